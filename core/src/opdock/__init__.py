@@ -1,0 +1,38 @@
+"""opdock runs one PyTorch program's specialised ops on any vendor's accelerator.
+
+The ops are in `opdock.ops`. This module asks which kernels serve them, steers that choice, and declares new ops.
+"""
+
+from opdock import integrations, ops, plugin, streams
+from opdock.runtime.decision import Decision, record
+from opdock.runtime.define import define_op
+from opdock.runtime.errors import FallbackError
+from opdock.runtime.policy import set_default, use
+from opdock.runtime.query import Capability, PluginInfo, capabilities, core_version, explain, plugins, supports
+from opdock.runtime.registry import register_kernel
+
+__all__ = [
+    "Capability",
+    "Decision",
+    "FallbackError",
+    "PluginInfo",
+    "capabilities",
+    "define_op",
+    "explain",
+    "integrations",
+    "ops",
+    "plugin",
+    "plugins",
+    "record",
+    "register_kernel",
+    "set_default",
+    "streams",
+    "supports",
+    "use",
+]
+
+
+def __getattr__(name: str) -> str:
+    if name == "__version__":
+        return core_version()
+    raise AttributeError(f"module 'opdock' has no attribute {name!r}")

@@ -1,0 +1,34 @@
+"""The `opdock` command."""
+
+import typer
+
+from opdock.cli.info import info
+from opdock.runtime import registry
+from opdock.runtime.environment import log
+
+_BUILT_IN = {"info": info}
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback(help="Inspect opdock's plugins and kernels.")(lambda: None)
+    commands = dict(_BUILT_IN)
+    for plugin in registry.installed:
+        for name, command in plugin.commands().items():
+            try:
+                if name in commands:
+                    raise ValueError("that name is taken")
+                # Typer reads every command's signature at start, so one that it cannot read would stop them all.
+                trial = typer.Typer()
+                trial.command(name)(command)
+                typer.main.get_command(trial)
+                commands[name] = command
+            except Exception as error:
+                log.warning("skipped the command %r of plugin %s: %s", name, plugin.name, error)
+    for name, command in commands.items():
+        app.command(name)(command)
+    return app
+
+
+def main() -> None:
+    build_app()(prog_name="opdock")

@@ -1,0 +1,85 @@
+"""`opdock info`: the plugins, their devices and their kernels."""
+
+import contextlib
+import dataclasses
+import json
+import platform
+import shutil
+import sys
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from opdock.runtime import query, registry
+from opdock.runtime.call import dtype_name
+from opdock.runtime.manifest import API_VERSION
+from opdock.runtime.tables import render_table
+
+
+def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False) -> None:
+    """Show the plugins, why each is or is not ready, the devices, and the kernels for each op."""
+    with contextlib.redirect_stdout(sys.stderr):  # vendor runtimes print banners when they load
+        report = _report()
+    typer.echo(json.dumps(report, indent=2, default=_to_json) if as_json else _text(report))
+
+
+def _report() -> dict[str, Any]:
+    devices = _devices()  # first, as asking for them can show a plugin to be broken
+    return {
+        "opdock": query.core_version(),
+        "api_version": API_VERSION,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "plugins": [dataclasses.asdict(plugin) for plugin in query.plugins()],
+        "devices": devices,
+        "capabilities": [dataclasses.asdict(capability) for capability in query.capabilities()],
+    }
+
+
+def _devices() -> list[dict[str, Any]]:
+    devices = [{"device": "cpu", "plugin": registry.REFERENCE, "chip": {}}]
+    for plugin in registry.installed:
+        kind = plugin.manifest.device_type
+        if plugin.status != "ready":
+            continue
+        with plugin.isolated("listing its devices"):
+            streams = registry.streams_for(kind)
+            for index in range(streams.device_count() if streams else 0):
+                device = torch.device(kind) if kind == "cpu" else torch.device(kind, index)
+                devices.append({"device": str(device), "plugin": plugin.name, "chip": dict(plugin.chip(device) or {})})
+    return devices
+
+
+def _to_json(value: object) -> str:
+    return dtype_name(value) if isinstance(value, torch.dtype) else str(value)
+
+
+def _text(report: dict[str, Any]) -> str:
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 1000
+    plugins, capabilities = report["plugins"], report["capabilities"]
+    columns = ("name", "version", "device_type", "status", "reason")
+    devices = [
+        (d["device"], d["plugin"], ", ".join(f"{k}={v}" for k, v in d["chip"].items())) for d in report["devices"]
+    ]
+    names = list(dict.fromkeys(capability["plugin"] for capability in capabilities))
+
+    def cell(op: str, plugin: str) -> str:
+        if plugin == registry.REFERENCE:
+            return "yes"
+        own = [c for c in capabilities if (c["op"], c["plugin"]) == (op, plugin)]
+        return (
+            "\n".join(f"{c['kernel']} ({c['evidence']}): {' '.join(map(dtype_name, c['dtypes']))}" for c in own) or "-"
+        )
+
+    ops = dict.fromkeys(capability["op"] for capability in capabilities)
+    sections = [
+        "opdock {opdock}, plugin API {api_version}, torch {torch}, Python {python}".format_map(report),
+        render_table(
+            ("plugin", "version", "device", "status", "reason"), [[p[c] for c in columns] for p in plugins], width
+        ),
+        "\n".join(f"note on {plugin['name']}: {note}" for plugin in plugins for note in plugin["notes"]),
+        render_table(("device", "plugin", "chip"), devices, width),
+        render_table(("op", *names), [(op, *(cell(op, name) for name in names)) for op in ops], width),
+    ]
+    return "\n\n".join(filter(None, sections))

@@ -1,0 +1,16 @@
+"""Runs other libraries' models on opdock's ops. Each integration is imported when it is first used."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from opdock.integrations import transformers
+
+__all__ = ["transformers"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,116 @@
+"""The target-neutral description of one call: all that validation and plans may look at."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class TensorMeta:
+    """A tensor without its data. Strides count elements."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> TensorMeta:
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.stride())
+
+    @classmethod
+    def contiguous(cls, shape: Sequence[int], dtype: torch.dtype) -> TensorMeta:
+        return cls(tuple(shape), dtype, _dense_strides(shape, range(len(shape))))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def dense(self, *, keep_order: bool = False) -> TensorMeta:
+        """The same shape with no gaps: contiguous, or with its dimensions in their present order in memory."""
+        order = list(range(self.ndim))
+        if keep_order:
+            # A broadcast or size-1 dimension has no place in memory, so it stays where it is.
+            placed = [dim for dim in order if self.shape[dim] != 1 and self.strides[dim] != 0]
+            for place, dim in zip(placed, sorted(placed, key=lambda dim: -self.strides[dim]), strict=True):
+                order[place] = dim
+        return TensorMeta(self.shape, self.dtype, _dense_strides(self.shape, order))
+
+    def empty(self, device: torch.device) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        size = shape[dim]
+        strides[dim] = step
+        step *= max(size, 1) if isinstance(size, int) else torch.sym_max(size, 1)
+    return tuple(strides)
+
+
+@dataclass(frozen=True)
+class RowAccess:
+    """`count` indexed reads from, or writes to, a table of `rows` rows of `width` elements."""
+
+    kind: Literal["gather", "scatter"]
+    rows: int
+    width: int
+    count: int
+    dtype: torch.dtype
+    combine: Literal["sum", "mean", "max", "min"] | None = None  # what happens when writes collide
+    order: Literal["any", "sorted", "unique"] = "any"  # what the op guarantees about the indices
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of an op. `call["x"]` is an argument: a TensorMeta for a tensor, otherwise its value.
+
+    An op's `check` and shape functions see it before `outputs`, `residuals`, `gradients` and `accesses` are filled in.
+    """
+
+    op: str
+    args: Mapping[str, Any]
+    device: torch.device
+    dtype: torch.dtype  # of the first floating-point tensor, or else of the first tensor
+    needs_grad: frozenset[str]  # names of the inputs that backward must differentiate
+    deterministic: bool
+    debug: bool  # OPDOCK_DEBUG: check indices even where that costs a host read
+    outputs: tuple[TensorMeta, ...] = ()
+    residuals: tuple[TensorMeta | None, ...] = ()  # None where backward will not need it
+    gradients: tuple[TensorMeta | None, ...] = ()  # None where the input needs none
+    accesses: tuple[RowAccess, ...] = ()
+
+    def __getitem__(self, name: str) -> Any:
+        return self.args[name]
+
+    def error(self, name: str, found: str, expected: str, kind: type[Exception] = ValueError) -> Exception:
+        """The error for a bad argument, as in `raise call.error("x", "has 1 dimension", "2")`."""
+        return argument_error(self.op, name, found, expected, kind)
+
+
+def argument_error(op: str, name: str, found: str, expected: str, kind: type[Exception]) -> Exception:
+    return kind(f"{op}: `{name}` {found}; expected {expected}")
+
+
+def like(name: str, *, keep_order: bool = False) -> Callable[[Call], TensorMeta]:
+    """A shape function for `define_op`: a fresh tensor with the shape and dtype of the input `name`."""
+
+    def shape(call: Call) -> TensorMeta:
+        meta: TensorMeta = call[name]
+        return meta.dense(keep_order=keep_order)
+
+    return shape
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

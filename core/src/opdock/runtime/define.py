@@ -1,0 +1,115 @@
+"""`define_op`: the one door through which every op, built in or a library's, enters the runtime."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+from opdock.runtime.call import Call, RowAccess, TensorMeta
+from opdock.runtime.dispatch import build_function
+from opdock.runtime.errors import unknown_name
+from opdock.runtime.signature import read_parameters, read_results
+from opdock.runtime.spec import CATALOGUE, OpSpec, Samples, Tolerance
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_WORD = r"[a-z][a-z0-9]*(_[a-z0-9]+)*"  # no double underscore: that separates the parts of a torch.library name
+_DEFAULT_TOLERANCE = Tolerance()
+
+
+def define_op(
+    name: str,
+    *,
+    check: Callable[[Call], None] | None = None,
+    outputs: Mapping[str, Callable[[Call], TensorMeta]] | None = None,
+    residuals: Mapping[str, Callable[[Call], TensorMeta | None]] | None = None,
+    describe: Callable[[Call], Sequence[RowAccess]] | None = None,
+    forward: Callable[..., Any] | None = None,
+    backward: Callable[..., Any] | None = None,
+    differentiable: Sequence[str | tuple[str, ...]] | None = None,
+    saves: Sequence[str] | None = None,
+    gradients_keep_order: bool = False,
+    differentiable_backward: bool = False,
+    autocast: Sequence[str] = (),
+    samples: Samples | None = None,
+    tolerance: Tolerance = _DEFAULT_TOLERANCE,
+) -> Callable[[_Function], _Function]:
+    """Turn a typed function in plain PyTorch into an op that plugins can serve. Only `name` is required.
+
+    Args:
+        name: "family.name", in lower case.
+        check: raises `call.error(...)` for bad shapes, dtypes and values. Types and devices are checked already.
+        outputs: a name and a shape function for each output. By default the reference runs on meta tensors.
+        residuals: the same for what forward computes only for backward. None from one means "not for this call".
+        describe: the call's indexed memory accesses, for plans.
+        forward: `(call, *arguments)`, returning the outputs and then the residuals. Needed only with residuals.
+        backward: `(call, *output_gradients, *saved)`, returning a gradient for each entry of `differentiable`.
+            By default autograd differentiates the reference.
+        differentiable: the inputs that get gradients; by default every tensor. A tuple of names shares one gradient.
+        saves: the inputs, outputs and residuals that backward takes; by default the tensor inputs and the residuals.
+        gradients_keep_order: gradients have their inputs' dimension order in memory, rather than being contiguous.
+        differentiable_backward: `backward` can itself be differentiated, when given None for each residual.
+            `create_graph` needs this unless every tensor input is saved.
+        autocast: the operands of matrix products, which autocast casts.
+        samples: `(make)`, yielding (label, keyword arguments) for tests. `make(*shape, dtype=...)` is a random tensor.
+        tolerance: how far a kernel may be from fp64.
+    """
+    if not isinstance(name, str) or not re.fullmatch(rf"{_WORD}\.{_WORD}", name):
+        raise ValueError(
+            f"define_op: the name is {name!r}; expected 'family.name' in lower case, such as 'mylib.scale'"
+        )
+
+    def declare(reference: _Function) -> _Function:
+        if name in CATALOGUE:
+            raise ValueError(f"define_op: {name} is already defined")
+        parameters = read_parameters(name, reference)
+        count, output_type = read_results(name, reference)
+        tensors = [parameter.name for parameter in parameters if parameter.is_tensor]
+        groups = tensors if differentiable is None else differentiable
+        spec = OpSpec(
+            name=name,
+            reference=reference,
+            parameters=parameters,
+            output_names=tuple(outputs or (f"output{i}" for i in range(count))),
+            output_type=output_type,
+            check=check,
+            outputs=outputs,
+            residuals=dict(residuals or {}),
+            describe=describe,
+            forward=forward,
+            backward=backward,
+            differentiable=tuple((group,) if isinstance(group, str) else tuple(group) for group in groups),
+            saves=(*tensors, *(residuals or ())) if saves is None else tuple(saves),
+            gradients_keep_order=gradients_keep_order,
+            differentiable_backward=differentiable_backward,
+            autocast=tuple(autocast),
+            samples=samples,
+            tolerance=tolerance,
+        )
+        _check_spec(spec, count)
+        function = build_function(spec)
+        CATALOGUE[name] = spec
+        return cast(_Function, function)
+
+    return declare
+
+
+def _check_spec(spec: OpSpec, output_count: int) -> None:
+    def require(condition: object, problem: str) -> None:
+        if not condition:
+            raise ValueError(f"define_op({spec.name}): {problem}")
+
+    def require_known(keyword: str, names: Iterable[str], known: Sequence[str]) -> None:
+        for name in names:
+            require(name in known, f"`{keyword}` has an {unknown_name('tensor', name, known)}")
+
+    results = (*spec.output_names, *spec.residuals)
+    found = len(spec.output_names)
+    require(found == output_count, f"`outputs` has {found} entries; expected {output_count}, as the reference returns")
+    require(len({*spec.names, *results}) == len(spec.names) + len(results), "a result needs a name of its own")
+    require(spec.forward or not spec.residuals, "`residuals` needs a `forward` that returns them")
+    require_known("differentiable", spec.gradient_of, spec.tensor_names)
+    require_known("autocast", spec.autocast, spec.tensor_names)
+    require_known("saves", spec.saves, (*spec.tensor_names, *results))
+    require(
+        spec.backward or not spec.differentiable or set(spec.tensor_names) <= set(spec.saves),
+        "without a `backward`, `saves` must hold every tensor input",
+    )

@@ -1,0 +1,186 @@
+"""Builds the function that users call. Its source is generated, so that the usual call binds no signature.
+
+Only parameter names, which Python has already accepted as identifiers, are written into that source.
+"""
+
+import functools
+import linecache
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdock.runtime import policy, reference, registry, torch_private
+from opdock.runtime.decision import note, recordings
+from opdock.runtime.eager import autograd_function
+from opdock.runtime.environment import log
+from opdock.runtime.errors import CompileError
+from opdock.runtime.policy import Policy
+from opdock.runtime.route import Route
+from opdock.runtime.selection import announce, select
+from opdock.runtime.signature import INTS, REQUIRED, Parameter
+from opdock.runtime.spec import OpSpec
+from opdock.runtime.traced import TracedOp
+
+# All that could change a call's lane, validity, kernel or plan is in the key, so a hit needs no further check.
+_TEMPLATE = """\
+def _key({names}):
+    _grad = _grad_enabled()
+    return ({key})
+
+def _op({signature}):
+{casts}
+    if _is_dynamo_compiling():
+        _results = _traced(_ambient.policy, {names})
+        return {traced_result}
+    _grad = _grad_enabled()
+    try:
+        _route, {options} = _routes[_policy(), _dispatch_modes() or _transforms_active(), {key}]
+    except _Exception:
+        _route = None
+    if _route is None:
+        _results = _miss({names})
+    elif _route.differentiates:
+        _results = _apply(_route, {names})
+    elif _recordings or not _route.trusted_forward:
+        _results = _route.forward({names})
+    else:
+        try:
+            _results = _route.trusted_forward({names})
+        except _CompileError:  # of a variant for other pointers; `forward` recovers from it
+            _results = _route.forward({names})
+    return {result}
+"""
+_TENSOR_KEY = "_type({0}), {0}.shape, {0}.stride(), {0}.dtype, {0}.device, _grad and {0}.requires_grad, {0}.is_neg()"
+
+
+def autocast_dtype(value: Any) -> torch.dtype | None:
+    """The dtype that autocast gives an operand of a matrix product, if it casts this one."""
+    if not isinstance(value, Tensor) or not value.is_floating_point() or value.dtype == torch.float64:
+        return None
+    device_type = value.device.type
+    enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if enabled else None
+
+
+def _autocast(value: Any) -> Any:
+    dtype = autocast_dtype(value)
+    return value if dtype is None else value.to(dtype)
+
+
+def _key_of(parameter: Parameter) -> str:
+    name = parameter.name
+    if parameter.is_tensor:
+        fields = _TENSOR_KEY.format(name)
+    elif parameter.kind is INTS:
+        fields = f"_type({name}), *{name}, *_map(_type, {name}), None"
+    else:
+        return f"_type({name}), {name}"  # 1, 1.0 and True are equal, but not equally valid
+    return f"None if {name} is None else ({fields})" if parameter.optional else fields
+
+
+def _source(spec: OpSpec) -> str:
+    signature: list[str] = []
+    for position, parameter in enumerate(spec.parameters):
+        if parameter.keyword_only and "*" not in signature:
+            signature.append("*")
+        signature.append(parameter.name + ("" if parameter.default is REQUIRED else f"=_defaults[{position}]"))
+    count = len(spec.output_names)
+    result = f"{'_output_type' * bool(spec.output_type)}({', '.join(f'_results[{i}]' for i in range(count))})"
+    return _TEMPLATE.format(
+        names=", ".join(spec.names),
+        signature=", ".join(signature),
+        casts="\n".join(f"    {name} = _autocast({name})" for name in spec.autocast),
+        key=", ".join(["_grad", "_any_autocast()", "_deterministic()", *map(_key_of, spec.parameters)]),
+        options="".join(f"{parameter.name}, " for parameter in spec.parameters if not parameter.is_tensor),
+        result=result,
+        traced_result=result if count > 1 else "_results",
+    )
+
+
+class _Dispatcher:
+    """The state behind one op's function, and its way for a call that is not in the cache."""
+
+    def __init__(self, spec: OpSpec, key: Callable[..., tuple[Hashable, ...]]) -> None:
+        self.spec, self.key = spec, key
+        self.routes = registry.new_cache()
+        self.apply: Callable[..., Any] = autograd_function(spec).apply
+        self.traced = TracedOp(spec, key).op
+        self._warned: set[str] = set()
+
+    def miss(self, *given: Any) -> Any:
+        spec, policy_text = self.spec, policy.current()
+        given = tuple(value.resolve_neg() if _is_negated(value) else value for value in given)
+        args = spec.clean(given)
+        if torch_private.transforms_active():
+            return self._transformed(args, Policy.decode(policy_text))
+        tensors = {name: value for name, value in zip(spec.names, args, strict=True) if isinstance(value, Tensor)}
+        constants = [name for name, tensor in tensors.items() if tensor.requires_grad and name not in spec.gradient_of]
+        if constants and torch.is_grad_enabled():
+            self._warn_of_constants(constants)
+            args = tuple(v.detach() if name in constants else v for name, v in zip(spec.names, args, strict=True))
+        if (
+            torch_private.dispatch_modes()
+            or torch_private.jit_tracing()
+            or not all(map(torch_private.is_plain, tensors.values()))
+        ):
+            results = self.traced(policy_text, *args)
+            return (results,) if isinstance(results, Tensor) else results
+
+        generation = registry.generation
+        route = Route(spec, spec.call(args, spec.needs_grad(args)), policy_text)
+        if not (constants and torch.is_grad_enabled()):
+            key = policy_text, False, *self.key(*given)
+            options = [value for parameter, value in zip(spec.parameters, args, strict=True) if not parameter.is_tensor]
+            registry.remember(self.routes, key, (route, *options), generation)
+        return self.apply(route, *args) if route.differentiates else route.forward(*args)
+
+    def _transformed(self, args: tuple[Any, ...], current: Policy) -> Any:
+        call = self.spec.call(args, frozenset())
+        decision, _ = select(self.spec, call, current, veto="torch.func and forward-mode AD need aten ops")
+        announce(decision, call, current)
+        note(decision)
+        return reference.run_transformed(self.spec, args)
+
+    def _warn_of_constants(self, names: list[str]) -> None:
+        for name in set(names) - self._warned:
+            self._warned.add(name)
+            log.warning("%s: `%s` requires a gradient, but this op gives it none", self.spec.name, name)
+
+
+def _is_negated(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_neg()
+
+
+def build_function(spec: OpSpec) -> Callable[..., Any]:
+    source, filename = _source(spec), f"<opdock {spec.name}>"
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename  # for tracebacks
+    # No `__name__`: Dynamo would look these globals up in the module of that name.
+    scope: dict[str, Any] = {
+        "_Exception": Exception,
+        "_CompileError": CompileError,
+        "_recordings": recordings,
+        "_map": map,
+        "_type": type,
+        "_defaults": [parameter.default for parameter in spec.parameters],
+        "_output_type": spec.output_type,
+        "_ambient": policy.ambient,
+        "_policy": policy.current,
+        "_autocast": _autocast,
+        "_is_dynamo_compiling": torch.compiler.is_dynamo_compiling,
+        "_grad_enabled": torch.is_grad_enabled,
+        "_any_autocast": torch_private.any_autocast,
+        "_deterministic": torch_private.deterministic,
+        "_dispatch_modes": torch_private.dispatch_modes,
+        "_transforms_active": torch_private.transforms_active,
+    }
+    exec(compile(source, filename, "exec"), scope)
+    dispatcher = _Dispatcher(spec, scope["_key"])
+    scope.update(_routes=dispatcher.routes, _apply=dispatcher.apply, _traced=dispatcher.traced, _miss=dispatcher.miss)
+    function = scope["_op"]
+    function.__code__ = function.__code__.replace(co_name=spec.name.rpartition(".")[2])
+    functools.update_wrapper(function, spec.reference)
+    del function.__wrapped__  # tools that unwrap a function would run the reference instead
+    function.opdock_name = spec.name
+    return function  # type: ignore[no-any-return]

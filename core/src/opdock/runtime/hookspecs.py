@@ -1,0 +1,38 @@
+"""The hooks that a plugin's package may implement, each marked with `opdock.plugin.hookimpl`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pluggy
+import torch
+
+from opdock.runtime.kernel import Chip, Kernel
+from opdock.runtime.streams import Streams
+
+hookspec = pluggy.HookspecMarker("opdock")
+hookimpl = pluggy.HookimplMarker("opdock")
+
+
+@hookspec(firstresult=True)
+def opdock_probe() -> str | None:
+    """Return None if the plugin can run on this machine, or else the reason. Initialise no device."""
+
+
+@hookspec(firstresult=True)
+def opdock_kernels() -> Mapping[str, Mapping[str, Kernel]] | None:
+    """Return {kernel name: {op name: Kernel}} for all that the manifest claims. Called once, if the probe passed."""
+
+
+@hookspec(firstresult=True)
+def opdock_chip(device: torch.device) -> str | Chip | None:
+    """Return the facts that plans get for `device`, or the name of a [chips.NAME] table. The default is "default"."""
+
+
+@hookspec(firstresult=True)
+def opdock_streams() -> Streams | None:
+    """Return the stream wrapper for the plugin's device type. The default works through torch.accelerator."""
+
+
+@hookspec(firstresult=True)
+def opdock_commands() -> Mapping[str, Callable[..., Any]] | None:
+    """Return {name: function} to add to the `opdock` command, as Typer commands. Called with or without hardware."""

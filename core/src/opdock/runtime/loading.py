@@ -1,0 +1,139 @@
+"""One plugin and its state. Its code is imported only when needed, and whatever that code raises stays here."""
+
+import contextlib
+import importlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+import pluggy
+import torch
+
+from opdock.runtime import hookspecs
+from opdock.runtime.contract import Implementation, check_kernel
+from opdock.runtime.environment import log
+from opdock.runtime.errors import PluginError, unknown_name
+from opdock.runtime.kernel import Chip
+from opdock.runtime.manifest import Claim, Manifest
+from opdock.runtime.spec import CATALOGUE
+from opdock.runtime.streams import Streams
+
+Status = Literal["ready", "unavailable", "broken", "disabled"]
+
+
+class Plugin:
+    """A plugin whose `package` holds its hooks. One without a package is ready from the start."""
+
+    def __init__(self, name: str, version: str, manifest: Manifest, package: str | None = None) -> None:
+        self.name, self.version, self.manifest = name, version, manifest
+        self.reason = ""
+        self.implementations: dict[tuple[str, str, str], Implementation] = {}
+        self.set_aside: dict[tuple[str, str], str] = {}  # (op, kernel name) -> why
+        self.loading = False
+        self._package = package
+        self._status: Status | None = None if package else "ready"
+        self._lock = threading.RLock()
+        self._manager: pluggy.PluginManager | None = None
+        self._kernels: Mapping[str, Mapping[str, object]] = {}
+        self._chips: dict[torch.device, Chip] = {}
+        self._streams: Streams | None = None
+
+    def retire(self, status: Status, reason: str) -> None:
+        self.reason, self._status = reason, status
+        self.implementations, self._kernels = {}, {}
+
+    @property
+    def status(self) -> Status:
+        """Imports, probes and checks the plugin when first read."""
+        with self._lock:
+            if self._status is None and not self.loading:
+                self.loading = True
+                try:
+                    with self.isolated("loading"):
+                        self._load()
+                finally:
+                    self.loading = False
+            return self._status or "unavailable"  # to the plugin's own hooks, while it loads
+
+    def implementation(self, claim: Claim) -> Implementation | None:
+        """None unless the plugin is ready."""
+        with self._lock:
+            if self.status == "ready":
+                with self.isolated("loading"):
+                    return self._checked(claim)
+            return None
+
+    def chip(self, device: torch.device) -> Chip | None:
+        """The facts that plans get for `device`; None if asking for them broke the plugin."""
+        with self._lock, self.isolated("opdock_chip"):
+            if device not in self._chips:
+                chips, answer = self.manifest.chips, self._call("opdock_chip", device=device)
+                if isinstance(answer, str) and answer not in chips:
+                    raise PluginError(f"opdock_chip returned an {unknown_name('chip', answer, chips)}")
+                if not isinstance(answer, str | Mapping | None):
+                    raise PluginError(f"opdock_chip returned {answer!r}; expected a chip's name or a mapping of facts")
+                self._chips[device] = answer if isinstance(answer, Mapping) else chips.get(answer or "default", {})
+            return self._chips[device]
+        return None
+
+    def streams(self) -> Streams | None:
+        with self._lock:
+            if self._streams is None and self.status == "ready":
+                with self.isolated("opdock_streams"):
+                    answer = self._call("opdock_streams")
+                    if not isinstance(answer, Streams | None):
+                        raise PluginError(f"opdock_streams returned {answer!r}; expected an opdock.plugin.Streams")
+                    self._streams = answer
+            return self._streams
+
+    def commands(self) -> Mapping[str, Callable[..., Any]]:
+        with self._lock:
+            if self._status not in ("broken", "disabled"):
+                with self.isolated("opdock_commands"):
+                    return dict(self._call("opdock_commands") or {})
+            return {}
+
+    def _load(self) -> None:
+        reason = self._call("opdock_probe")
+        if not isinstance(reason, str | None):
+            raise PluginError(f"opdock_probe returned {reason!r}; expected None, or a reason as a string")
+        if reason is not None:
+            self.retire("unavailable", reason)
+            return
+        self._kernels = self._call("opdock_kernels") or {}
+        for claim in self.manifest.claims:
+            if claim.op in CATALOGUE:  # a library may define the others later
+                self._checked(claim)
+        self._status = "ready"
+
+    def _checked(self, claim: Claim) -> Implementation:
+        key = claim.op, claim.name, claim.device_type
+        if key not in self.implementations:
+            kernel = self._kernels.get(claim.name, {}).get(claim.op)
+            if kernel is None:
+                raise PluginError(f"the manifest claims {claim.name!r} for {claim.op}, but opdock_kernels gave none")
+            self.implementations[key] = check_kernel(CATALOGUE[claim.op], kernel, f"{self.name}/{claim.name}")
+        return self.implementations[key]
+
+    def _call(self, hook: str, **arguments: Any) -> Any:
+        if self._package is None:
+            return None
+        if self._manager is None:
+            # A manager for each plugin: one that fails halfway through registering leaves nothing behind.
+            manager = pluggy.PluginManager("opdock")
+            manager.add_hookspecs(hookspecs)
+            manager.register(importlib.import_module(self._package), self.name)
+            manager.check_pending()
+            self._manager = manager
+        return getattr(self._manager.hook, hook)(**arguments)
+
+    @contextlib.contextmanager
+    def isolated(self, step: str) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # SystemExit too
+            log.debug("plugin %s is broken", self.name, exc_info=True)
+            cause = str(error) if isinstance(error, PluginError) else f"{step} raised {type(error).__name__}: {error}"
+            self.retire("broken", cause)

@@ -1,0 +1,157 @@
+"""Questions about plugins, kernels and calls. None of them runs a kernel."""
+
+import dataclasses
+import importlib.metadata
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from opdock.runtime import policy, registry
+from opdock.runtime.call import TensorMeta
+from opdock.runtime.decision import Decision
+from opdock.runtime.dispatch import autocast_dtype
+from opdock.runtime.errors import unknown_name
+from opdock.runtime.loading import Plugin, Status
+from opdock.runtime.registry import REFERENCE
+from opdock.runtime.selection import select
+from opdock.runtime.spec import CATALOGUE, Op, find_spec
+
+ANY_DEVICE = "any"
+_REFERENCE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class PluginInfo:
+    name: str
+    version: str
+    device_type: str  # empty if the manifest could not be read
+    status: Status
+    reason: str  # empty when ready
+    notes: tuple[str, ...] = ()  # what was skipped or set aside
+
+
+@dataclass(frozen=True)
+class Capability:
+    """One kernel for one op, as its plugin's manifest declares it."""
+
+    op: str
+    plugin: str
+    kernel: str
+    device_type: str
+    dtypes: tuple[torch.dtype, ...]
+    evidence: str
+    priority: int = 0
+    deterministic: bool = True
+    capturable: bool = True
+    limits: Mapping[str, int] = field(default_factory=dict, hash=False)
+
+
+def core_version() -> str:
+    try:
+        return importlib.metadata.version("opdock")
+    except importlib.metadata.PackageNotFoundError:  # imported straight from a source tree
+        return "unknown"
+
+
+def plugins() -> list[PluginInfo]:
+    """Every installed plugin, then the reference. The first call imports and probes them."""
+    return [*map(_info, registry.installed), PluginInfo(REFERENCE, core_version(), ANY_DEVICE, "ready", "")]
+
+
+def _info(plugin: Plugin) -> PluginInfo:
+    status, manifest = plugin.status, plugin.manifest
+    notes = [
+        *manifest.notes,
+        *(
+            f"skipped a kernel for an {unknown_name('op', c.op, CATALOGUE)}"
+            for c in manifest.claims
+            if c.op not in CATALOGUE
+        ),
+        *(f"{kernel} for {op} is set aside: {why}" for (op, kernel), why in plugin.set_aside.items()),
+    ]
+    return PluginInfo(plugin.name, plugin.version, manifest.device_type, status, plugin.reason, tuple(notes))
+
+
+def capabilities(
+    op: Op | None = None,
+    *,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    plugin: str | None = None,
+) -> list[Capability]:
+    """The kernels that match, from the manifests alone: a plugin's hardware need not be present."""
+    device_type = None if device is None else _device_type(device)
+    _check_dtype(dtype)
+    known = [REFERENCE, *(installed.name for installed in registry.installed)]
+    if plugin is not None and plugin not in known:
+        raise ValueError(unknown_name("plugin", plugin, known))
+    found = []
+    for name in sorted(CATALOGUE) if op is None else [find_spec(op).name]:
+        found += [
+            Capability(
+                name,
+                owner.name,
+                c.name,
+                c.device_type,
+                c.dtypes,
+                c.evidence,
+                c.priority,
+                c.deterministic,
+                c.capturable,
+                dict(c.limits),
+            )
+            for owner, c in registry.claims_for(name)
+        ]
+        found.append(Capability(name, REFERENCE, REFERENCE, ANY_DEVICE, _REFERENCE_DTYPES, "hardware"))
+    return [
+        capability
+        for capability in found
+        if (device_type is None or capability.device_type in (device_type, ANY_DEVICE))
+        and (dtype is None or dtype in capability.dtypes)
+        and plugin in (None, capability.plugin)
+    ]
+
+
+def supports(op: Op, device: str | torch.device, dtype: torch.dtype | None = None) -> bool:
+    """Whether a ready plugin, the reference aside, has a kernel for this."""
+    device_type = _device_type(device)
+    _check_dtype(dtype)
+    return any(
+        claim.device_type == device_type
+        and (dtype is None or dtype in claim.dtypes)
+        and plugin.implementation(claim) is not None
+        and (claim.op, claim.name) not in plugin.set_aside
+        for plugin, claim in registry.claims_for(find_spec(op).name)
+    )
+
+
+def explain(op: Op, /, *args: Any, **kwargs: Any) -> Decision:
+    """The Decision that `op(*args, **kwargs)` would get now. It neither warns of a fallback nor raises for one."""
+    spec = find_spec(op)
+    try:
+        bound = inspect.signature(spec.reference).bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{spec.name}: {error}") from None
+    bound.apply_defaults()
+    values = spec.clean(list(bound.arguments.values()))
+    metas = [TensorMeta.of(value) if isinstance(value, torch.Tensor) else value for value in values]
+    for position in map(spec.names.index, spec.autocast):
+        if dtype := autocast_dtype(values[position]):
+            metas[position] = dataclasses.replace(metas[position], dtype=dtype)
+    call = spec.call_from_metas(metas, spec.device_of(values), spec.needs_grad(values))
+    return select(spec, call, policy.Policy.decode(policy.current()))[0]
+
+
+def _device_type(device: str | torch.device) -> str:
+    if not isinstance(device, str | torch.device):
+        raise TypeError(f"`device` is {device!r}; expected a torch.device or a string such as 'cpu'")
+    # Not through torch.device, which rejects a vendor's device type until its runtime is imported.
+    return str(device).partition(":")[0].strip().lower()
+
+
+def _check_dtype(dtype: object) -> None:
+    if not isinstance(dtype, torch.dtype | None):
+        raise TypeError(f"`dtype` is {dtype!r}; expected a torch.dtype such as torch.float32")

@@ -1,0 +1,132 @@
+"""Chooses the kernel for a described call: the manifests filter, then each candidate plans or refuses."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+
+import torch
+
+from opdock.runtime import registry
+from opdock.runtime.call import Call, TensorMeta, dtype_name
+from opdock.runtime.contract import Implementation
+from opdock.runtime.decision import Decision, Rejection
+from opdock.runtime.environment import log
+from opdock.runtime.errors import FallbackError
+from opdock.runtime.kernel import Refusal
+from opdock.runtime.loading import Plugin
+from opdock.runtime.manifest import Claim
+from opdock.runtime.policy import AUTO, Policy, check_environment
+from opdock.runtime.registry import REFERENCE
+from opdock.runtime.spec import OpSpec
+
+_EMPTY = "core serves empty inputs for it"
+_warned: set[tuple[str, str]] = set()
+
+
+@dataclass(frozen=True)
+class Candidate:
+    plugin: Plugin
+    claim: Claim
+    implementation: Implementation
+
+
+def select(spec: OpSpec, call: Call, policy: Policy, veto: str | None = None) -> tuple[Decision, Candidate | None]:
+    """The decision, and its kernel unless that is the reference. `veto` is a reason why no kernel may run."""
+    check_environment(policy)
+    backend = policy.backend_for(spec.name)
+    rejected: list[Rejection] = []
+    chosen: tuple[Candidate, object] | None = None
+    for plugin, claim in registry.claims_for(spec.name):
+        reason = _steered_away(plugin, claim, backend) or _outside_claim(claim, call) or veto
+        if reason is None and chosen:
+            reason = f"ranks below {chosen[0].plugin.name}/{chosen[0].claim.name}"
+        outcome = Refusal(reason) if reason else _plan(spec, call, plugin, claim)
+        if isinstance(outcome, Refusal):
+            rejected.append(Rejection(plugin.name, claim.name, outcome.reason))
+        else:
+            chosen = outcome
+    rejected += [
+        Rejection(plugin.name, "", _not_ready(plugin))
+        for plugin in registry.installed
+        if not plugin.manifest.device_type  # its manifest could not be read, so it might have served
+    ]
+    if chosen is None:
+        return Decision(spec.name, REFERENCE, REFERENCE, None, tuple(rejected)), None
+    candidate, plan = chosen
+    claim = candidate.claim
+    return Decision(spec.name, candidate.plugin.name, claim.name, plan, tuple(rejected), claim.evidence), candidate
+
+
+def announce(decision: Decision, call: Call, policy: Policy) -> None:
+    """Before a call runs: raise if a strict policy forbids its fallback, or else warn once for each op and reason."""
+    log.info("%s", decision)
+    backend = policy.backend_for(call.op)
+    falls_back = (
+        decision.plugin == REFERENCE
+        and backend != REFERENCE
+        and all(rejection.reason != _EMPTY for rejection in decision.rejected)
+    )
+    troubled = any(r.reason.startswith(("set aside", "its plan raised")) for r in decision.rejected)
+    why = "; ".join(map(str, decision.rejected)) or "no installed plugin has a kernel for it"
+    if backend != AUTO and not any(backend in (r.plugin, f"{r.plugin}/{r.kernel}") for r in decision.rejected):
+        why = f"{backend} has no kernel for it"
+    if falls_back and policy.strict:
+        raise FallbackError(f"{call.op} on {call.device} would fall back to the reference, and strict is set: {why}")
+    if troubled or (falls_back and (call.device.type != "cpu" or backend != AUTO)):
+        key = call.op, re.sub(r"\b\d+\b", "N", f"{call.device.type} {why}")  # a new size is not a new reason
+        if key not in _warned:
+            _warned.add(key)
+            log.warning("%s on %s falls back to %s: %s", call.op, call.device.type, decision.plugin, why)
+
+
+def _steered_away(plugin: Plugin, claim: Claim, backend: str) -> str | None:
+    if backend == AUTO:
+        return "runs only when asked for by name" if claim.priority < 0 else None
+    return None if backend in (plugin.name, f"{plugin.name}/{claim.name}") else f"{backend} was asked for"
+
+
+def _outside_claim(claim: Claim, call: Call) -> str | None:
+    if claim.device_type != call.device.type:
+        return f"serves {claim.device_type} tensors, not {call.device.type}"
+    tensors = [meta for meta in call.args.values() if isinstance(meta, TensorMeta)]
+    beside = [meta.dtype for meta in tensors if meta.dtype.is_floating_point and meta.dtype != torch.float32]
+    for dtype in (call.dtype, *beside):
+        if dtype not in claim.dtypes:
+            return f"takes {', '.join(map(dtype_name, claim.dtypes))}, not {dtype_name(dtype)}"
+    if call.deterministic and not claim.deterministic:
+        return "is not deterministic, and torch.use_deterministic_algorithms is on"
+    sizes = {
+        "max_width": tensors[0].shape[-1] if tensors[0].ndim else 1,
+        "max_elements": max(meta.numel for meta in (*tensors, *call.outputs)),
+    }
+    for key, limit in claim.limits.items():
+        if sizes[key] > limit:
+            return f"{sizes[key]} is above its {key} of {limit}"
+    if claim.requires.get("non_empty") and any(meta.numel == 0 for meta in tensors):
+        return _EMPTY
+    return None
+
+
+def _not_ready(plugin: Plugin) -> str:
+    return f"the plugin is {plugin.status}: {plugin.reason or 'it is still loading'}"
+
+
+def _plan(spec: OpSpec, call: Call, plugin: Plugin, claim: Claim) -> tuple[Candidate, object] | Refusal:
+    implementation = plugin.implementation(claim)
+    chip = plugin.chip(call.device) if implementation else None
+    if implementation is None or chip is None:
+        return Refusal(_not_ready(plugin))
+    if why := plugin.set_aside.get((claim.op, claim.name)):
+        return Refusal(f"set aside: {why}")
+    for parameter in spec.parameters[implementation.forward_arity :]:
+        if call[parameter.name] != parameter.default:
+            return Refusal(f"does not take `{parameter.name}`")
+    if claim.requires.get("contiguous"):
+        args = {name: value.dense() if isinstance(value, TensorMeta) else value for name, value in call.args.items()}
+        call = dataclasses.replace(call, args=args)
+    try:
+        plan = implementation.kernel.plan(call, chip)
+    except Exception as error:  # a plan is pure, so this is a bug in one plugin and not a fault of the device
+        log.debug("the plan of %s/%s raised", plugin.name, claim.name, exc_info=True)
+        return Refusal(f"its plan raised {type(error).__name__}: {error}")
+    return plan if isinstance(plan, Refusal) else (Candidate(plugin, claim, implementation), plan)

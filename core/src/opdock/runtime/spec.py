@@ -1,0 +1,142 @@
+"""The declaration of an op, the catalogue of all ops, and the step from arguments to a described Call."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdock.runtime import environment, torch_private
+from opdock.runtime.call import Call, RowAccess, TensorMeta, argument_error
+from opdock.runtime.errors import unknown_name
+from opdock.runtime.signature import Parameter
+
+Op = str | Callable[..., Any]
+Samples = Callable[[Callable[..., Tensor]], Iterable[tuple[str, dict[str, Any]]]]
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The error allowed against fp64, in rounding units (`finfo.eps`) of a result's dtype.
+
+    An element may be off by that many units of its own magnitude plus its tensor's root mean square.
+    """
+
+    half: float = 2.0
+    full: float = 16.0
+
+
+@dataclass(frozen=True, eq=False)
+class OpSpec:
+    """An op as `define_op` declared it; that function documents the fields."""
+
+    name: str
+    reference: Callable[..., Any]
+    parameters: tuple[Parameter, ...]
+    output_names: tuple[str, ...]
+    output_type: Callable[..., Any] | None
+    check: Callable[[Call], None] | None
+    outputs: Mapping[str, Callable[[Call], TensorMeta]] | None
+    residuals: Mapping[str, Callable[[Call], TensorMeta | None]]
+    describe: Callable[[Call], Sequence[RowAccess]] | None
+    forward: Callable[..., Any] | None
+    backward: Callable[..., Any] | None
+    differentiable: tuple[tuple[str, ...], ...]
+    saves: tuple[str, ...]
+    gradients_keep_order: bool
+    differentiable_backward: bool
+    autocast: tuple[str, ...]
+    samples: Samples | None
+    tolerance: Tolerance
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(parameter.name for parameter in self.parameters)
+
+    @cached_property
+    def tensor_names(self) -> tuple[str, ...]:
+        return tuple(parameter.name for parameter in self.parameters if parameter.is_tensor)
+
+    @cached_property
+    def gradient_of(self) -> dict[str, int]:
+        """For each differentiable input, the position of its gradient among backward's results."""
+        return {name: position for position, group in enumerate(self.differentiable) for name in group}
+
+    @cached_property
+    def saved_positions(self) -> tuple[int, ...]:
+        """Where each saved tensor stands in (*arguments, *outputs, *residuals)."""
+        return tuple(map((*self.names, *self.output_names, *self.residuals).index, self.saves))
+
+    def clean(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        """All arguments in order, checked against their annotations. Missing ones at the end take their defaults."""
+        full = (*args, *(parameter.default for parameter in self.parameters[len(args) :]))
+        return tuple(p.clean(self.name, value) for p, value in zip(self.parameters, full, strict=True))
+
+    def needs_grad(self, args: Sequence[Any]) -> frozenset[str]:
+        if not torch.is_grad_enabled():
+            return frozenset()
+        return frozenset(
+            name
+            for name, value in zip(self.names, args, strict=False)
+            if name in self.gradient_of and value is not None and value.requires_grad
+        )
+
+    def device_of(self, args: Sequence[Any]) -> torch.device:
+        tensors = [(name, value) for name, value in zip(self.names, args, strict=True) if isinstance(value, Tensor)]
+        if not tensors:
+            raise TypeError(f"{self.name}: {', '.join(self.tensor_names)} are all None; expected at least one tensor")
+        first, device = tensors[0][0], tensors[0][1].device
+        for name, tensor in tensors:
+            if tensor.device != device:
+                expected = f"{device}, the device of `{first}`"
+                raise argument_error(self.name, name, f"is on {tensor.device}", expected, ValueError)
+        return device
+
+    def call(self, args: Sequence[Any], needs_grad: frozenset[str]) -> Call:
+        """Validate and describe cleaned arguments."""
+        metas = [TensorMeta.of(value) if isinstance(value, Tensor) else value for value in args]
+        return self.call_from_metas(metas, self.device_of(args), needs_grad)
+
+    def call_from_metas(self, metas: Sequence[Any], device: torch.device, needs_grad: frozenset[str]) -> Call:
+        dtypes = [meta.dtype for meta in metas if isinstance(meta, TensorMeta)]
+        dtype = next((dtype for dtype in dtypes if dtype.is_floating_point), dtypes[0])
+        args = dict(zip(self.names, metas, strict=True))
+        call = Call(self.name, args, device, dtype, needs_grad, torch_private.deterministic(), environment.DEBUG)
+        if self.check:
+            self.check(call)
+        return dataclasses.replace(
+            call,
+            outputs=tuple(shape(call) for shape in self.outputs.values()) if self.outputs else self._infer(metas),
+            residuals=tuple(shape(call) if needs_grad else None for shape in self.residuals.values()),
+            gradients=tuple(self._gradient(call, group) for group in self.differentiable),
+            accesses=tuple(self.describe(call)) if self.describe else (),
+        )
+
+    def run_reference(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
+        with torch_private.without_autocast():
+            result = self.reference(**dict(zip(self.names, args, strict=True)))
+        return (result,) if isinstance(result, Tensor) else tuple(result)
+
+    def _infer(self, metas: Sequence[Any]) -> tuple[TensorMeta, ...]:
+        args = [meta.empty(torch.device("meta")) if isinstance(meta, TensorMeta) else meta for meta in metas]
+        return tuple(TensorMeta.contiguous(output.shape, output.dtype) for output in self.run_reference(args))
+
+    def _gradient(self, call: Call, group: tuple[str, ...]) -> TensorMeta | None:
+        wanted: list[TensorMeta] = [call[name] for name in group if name in call.needs_grad]
+        return wanted[0].dense(keep_order=self.gradients_keep_order) if wanted else None
+
+
+CATALOGUE: dict[str, OpSpec] = {}
+
+
+def find_spec(op: Op) -> OpSpec:
+    """The spec of a registry name, or of the op itself."""
+    name = op if isinstance(op, str) else getattr(op, "opdock_name", None)
+    if name is None:
+        raise TypeError(f"`op` is {op!r}; expected an opdock op or its name, such as 'llm.rms_norm'")
+    if name not in CATALOGUE:
+        raise ValueError(unknown_name("op", name, CATALOGUE))
+    return CATALOGUE[name]

@@ -1,0 +1,46 @@
+"""The interface that puts a vendor's devices, streams and events behind `opdock.streams`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Streams:
+    """The default stream wrapper, over torch.accelerator. A plugin overrides what its vendor does differently.
+
+    The streams and events that it returns are the vendor's own, with the methods of torch.Stream and torch.Event.
+    """
+
+    def device_count(self) -> int:
+        return torch.accelerator.device_count()
+
+    def current_device(self) -> int:
+        return torch.accelerator.current_device_index()
+
+    def set_device(self, index: int) -> None:
+        torch.accelerator.set_device_index(index)
+
+    def new_stream(self, device: torch.device) -> Any:
+        return torch.Stream(device)
+
+    def current_stream(self, device: torch.device) -> Any:
+        return torch.accelerator.current_stream(device)
+
+    def set_stream(self, stream: Any) -> None:
+        torch.accelerator.set_stream(stream)
+
+    def new_event(self, device: torch.device, timing: bool) -> Any:
+        return torch.Event(device, enable_timing=timing)
+
+    def handle(self, stream: Any) -> int:
+        """The raw handle that a native launch takes."""
+        if not hasattr(stream, "native_handle"):
+            raise NotImplementedError(
+                f"torch {torch.__version__} gives no raw handle for {stream.device.type} streams; "
+                "install a plugin for this device"
+            )
+        return int(stream.native_handle)
+
+    def record_stream(self, tensor: Tensor, stream: Any) -> None:
+        tensor.record_stream(stream)

@@ -1,0 +1,40 @@
+"""The only module of core that touches torch's private APIs. tests/runtime/test_torch_private.py pins each."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+any_autocast = torch._C._is_any_autocast_enabled
+deterministic = torch._C._get_deterministic_algorithms
+dispatch_modes = torch._C._len_torch_dispatch_stack
+jit_tracing = torch._C._is_tracing
+without_autocast = torch._C._DisableAutocast
+
+_functorch_active = torch._C._are_functorch_transforms_active
+_has_storage = torch._C._has_storage
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def transforms_active() -> bool:
+    """Whether torch.func or forward-mode AD is on. Both must see aten ops, or they lose batches and tangents."""
+    return _functorch_active() or forward_ad._current_level >= 0
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a kernel that reads the tensor's memory sees its values."""
+    return type(tensor) in _PLAIN_TYPES and _has_storage(tensor) and not (tensor.is_neg() or tensor.is_meta)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return bool(tensor._is_view())
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Turn autograd on, even inside a torch.library op, where `enable_grad` alone does nothing."""
+    views = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+    with torch.inference_mode(False), views, torch.enable_grad():
+        yield
