@@ -1,0 +1,28 @@
+"""Triton kernels for any warp-based GPU. Plugins register them; core never imports this package.
+
+The kernels keep to the language of Triton 3.2. Their plans read `warp_size`, `cores` and `shared_memory` from the chip.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from opdock.plugin import Call, Chip, Kernel
+from opdock.simt import glu, norm, rotary
+from opdock.simt.launch import Launch, Profile
+
+__all__ = ["Launch", "kernels"]
+
+
+def kernels(launch: type[Launch] = Launch) -> dict[str, Kernel]:
+    """Every kernel, by op name. `launch` is a subclass of Launch with a faster way to start kernels."""
+
+    def on_chip(plan: Callable[[Call, Profile], Any]) -> Callable[[Call, Chip], Any]:
+        return lambda call, chip: plan(call, Profile(chip["warp_size"], chip["cores"], chip["shared_memory"], launch))
+
+    return {
+        "llm.rms_norm": Kernel(on_chip(norm.plan), norm.rms_norm, norm.rms_norm_backward),
+        "llm.fused_add_rms_norm": Kernel(on_chip(norm.plan), norm.fused_add_rms_norm, norm.fused_add_rms_norm_backward),
+        "llm.swiglu": Kernel(on_chip(glu.plan), glu.glu, glu.glu_backward),
+        "llm.geglu": Kernel(on_chip(glu.plan), glu.glu, glu.glu_backward),
+        "llm.rope": Kernel(on_chip(rotary.plan), rotary.rope, rotary.rope_backward),
+    }

@@ -1,0 +1,95 @@
+"""A kernel launch with everything fixed but its pointers, and the facts about a GPU that size it."""
+
+import subprocess
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+from triton.errors import TritonError
+from triton.runtime.errors import InterpreterError
+
+from opdock.plugin import CompileError
+
+_Step = TypeVar("_Step")
+_MAX_THREADS = 1024
+
+
+@dataclass(repr=False)
+class Launch:
+    """Calling it starts `kernel[grid](*tensors, *scalars, **constants)` on the current device and stream.
+
+    Every call must pass tensors of the same dtypes on the same device, with None in the same places.
+    """
+
+    kernel: Any
+    grid: tuple[int, int, int]
+    scalars: tuple[int | float, ...]
+    constants: Mapping[str, Any]
+    warps: int
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        self.through_triton(tensors)
+
+    def through_triton(self, tensors: tuple[Tensor | None, ...]) -> Any:
+        """Launch through Triton's public interface, and return the compiled kernel."""
+        args, options = (*tensors, *self.scalars), {**self.constants, "num_warps": self.warps}
+        try:
+            return self.kernel[self.grid](*args, **options)
+        except InterpreterError:
+            raise
+        except (TritonError, subprocess.CalledProcessError) as error:
+            raise _compile_error(error) from error
+        except Exception:
+            # Triton reports some compiler failures and all device faults as RuntimeError. Only the former recur here.
+            try:
+                self.kernel.run(*args, grid=self.grid, warmup=True, **options)
+            except Exception as error:
+                raise _compile_error(error) from error
+            raise
+
+    def __repr__(self) -> str:
+        constants = "".join(f", {name}={value}" for name, value in self.constants.items())
+        return f"{self.kernel.fn.__name__}(grid={self.grid}, warps={self.warps}{constants})"
+
+
+def _compile_error(error: Exception) -> CompileError:
+    last_line = str(error).strip().rpartition("\n")[2]
+    return CompileError(f"{type(error).__name__}: {last_line}")
+
+
+@dataclass(frozen=True)
+class Profile:
+    warp_size: int
+    cores: int
+    shared_memory: int  # bytes that one program may use
+    launch: type[Launch]
+
+    def warps(self, elements: int, per_thread: int) -> int:
+        """The warps that give each thread about `per_thread` of a tile's elements, both powers of two."""
+        return max(1, min(elements // per_thread, _MAX_THREADS) // self.warp_size)
+
+
+@dataclass(frozen=True)
+class ByStrides(Generic[_Step]):
+    """Backward launches, each built when its strides are first seen.
+
+    A plan cannot know them: gradients come in any layout, and hooks may repack saved tensors.
+    """
+
+    build: Callable[..., _Step] = field(compare=False)
+    _built: dict[tuple[Any, ...], _Step] = field(default_factory=dict, compare=False)
+
+    def __call__(self, *strides: Any) -> _Step:
+        step = self._built.get(strides)
+        if step is None:
+            step = self._built[strides] = self.build(*strides)
+        return step
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()

@@ -1,0 +1,154 @@
+"""Plans and launches for rms_norm and fused_add_rms_norm, whose kernels are in norm_kernels.py."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opdock.plugin import Call, Refusal
+from opdock.simt.launch import ByStrides, Launch, Profile, ceil_div, power_of_two
+from opdock.simt.norm_kernels import norm_backward, norm_dots, norm_forward, sum_rows
+from opdock.simt.rows import Strides, packed, row_layout
+
+_CONTIGUOUS = torch.contiguous_format
+_MAX_COLUMN_TILES = 65535  # the limit of a grid's second axis
+_WIDE_BLOCK = 4096
+_SUM_TILE = {"ROWS": 128, "BLOCK": 32}
+
+
+class Tile(NamedTuple):
+    rows: int
+    block: int
+    warps: int
+    stages: int = 1
+    programs_per_core: int = 1
+
+
+def forward_tile(width: int, itemsize: int, profile: Profile) -> Tile:
+    block = power_of_two(width) if width <= 16384 else _WIDE_BLOCK
+    rows = max(1, 2048 // block)
+    return Tile(rows, block, profile.warps(rows * block, 16))
+
+
+def backward_tile(width: int, itemsize: int, inputs: int, profile: Profile) -> Tile:
+    block = power_of_two(width) if width <= 8192 else _WIDE_BLOCK
+    rows = max(1, 2048 // block)
+    return Tile(rows, block, profile.warps(rows * block, 16), 1, 2)
+
+
+@dataclass(frozen=True)
+class _Backward:
+    needs_copy: bool
+    dots: Launch | None  # for rows wider than a tile
+    main: Launch
+    total: Launch | None  # for the weight's gradient
+
+
+@dataclass(frozen=True)
+class NormPlan:
+    launch: Launch
+    needs_copy: bool
+    rstd_shape: tuple[int, ...] | None = field(repr=False)
+    needs_grad_x: bool = field(repr=False)
+    backward: ByStrides[_Backward] = field(repr=False)
+
+
+def plan(call: Call, profile: Profile) -> NormPlan | Refusal:
+    x, residual, weight = call["x"], call.args.get("residual"), call["weight"]
+    layout = row_layout(x.shape, [x.strides, residual and residual.strides])
+    if layout.width > _MAX_COLUMN_TILES * _WIDE_BLOCK:
+        return Refusal(f"takes rows of at most {_MAX_COLUMN_TILES * _WIDE_BLOCK} elements")
+    tile = forward_tile(layout.width, x.dtype.itemsize, profile)
+    launch = profile.launch(
+        norm_forward,
+        (ceil_div(layout.rows, tile.rows), 1, 1),
+        (layout.rows, *layout.scalars, weight.strides[0] if weight else 0, call["offset"], call["eps"]),
+        _constants(call, layout.unit, tile),
+        tile.warps,
+    )
+    rstd = call.residuals[0]
+    backward = ByStrides(partial(_plan_backward, call, profile))
+    return NormPlan(launch, layout.needs_copy, rstd.shape if rstd else None, call.gradients[0] is not None, backward)
+
+
+def _constants(call: Call, unit: int, tile: Tile) -> dict[str, int]:
+    rounds = call["casting"] == "llama" and call.dtype != torch.float32
+    return {"WIDTH": call["x"].shape[-1], "UNIT": unit, "ROUND_FIRST": rounds, "ROWS": tile.rows, "BLOCK": tile.block}
+
+
+def _plan_backward(
+    call: Call, profile: Profile, grad: Strides, x: Strides, grad_total: Strides | None, weight_stride: int
+) -> _Backward:
+    layout = row_layout(call["x"].shape, [grad, x, grad_total])
+    rows, width = layout.rows, layout.width
+    tile = backward_tile(width, call.dtype.itemsize, 2 if grad_total is None else 3, profile)
+    column_tiles = ceil_div(width, tile.block)
+    programs = min(ceil_div(rows, tile.rows), ceil_div(profile.cores * tile.programs_per_core, column_tiles))
+    scale = weight_stride, call["offset"]
+    constants = _constants(call, layout.unit, tile) | {"STAGES": tile.stages}
+    main = profile.launch(
+        norm_backward, (programs, column_tiles, 1), (rows, *layout.scalars, *scale), constants, tile.warps
+    )
+    dots = total = None
+    if column_tiles > 1 and call.gradients[0]:
+        constants = {"WIDTH": width, "UNIT": layout.unit, "BLOCK": tile.block}
+        dots = profile.launch(norm_dots, (rows, 1, 1), (*layout.scalars[:-4], *scale), constants, tile.warps)
+    if call.gradients[1]:
+        grid = ceil_div(width, _SUM_TILE["BLOCK"]), 1, 1
+        warps = profile.warps(_SUM_TILE["ROWS"] * _SUM_TILE["BLOCK"], 16)
+        total = profile.launch(sum_rows, grid, (programs,), {"WIDTH": width, **_SUM_TILE}, warps)
+    return _Backward(layout.needs_copy, dots, main, total)
+
+
+def rms_norm(
+    plan: NormPlan, x: Tensor, weight: Tensor | None, eps: float, offset: float, casting: str
+) -> tuple[Tensor, Tensor | None]:
+    y = torch.empty_like(x, memory_format=_CONTIGUOUS)
+    rstd = None if plan.rstd_shape is None else x.new_empty(plan.rstd_shape, dtype=torch.float32)
+    plan.launch(x.contiguous() if plan.needs_copy else x, None, weight, y, None, rstd)
+    return y, rstd
+
+
+def fused_add_rms_norm(
+    plan: NormPlan, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float, casting: str
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    if plan.needs_copy:
+        x, residual = packed(x, residual)
+    y, total = torch.empty_like(x, memory_format=_CONTIGUOUS), torch.empty_like(x, memory_format=_CONTIGUOUS)
+    rstd = None if plan.rstd_shape is None else x.new_empty(plan.rstd_shape, dtype=torch.float32)
+    plan.launch(x, residual, weight, y, total, rstd)
+    return y, total, rstd
+
+
+def rms_norm_backward(
+    plan: NormPlan, grad_y: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    return fused_add_rms_norm_backward(plan, grad_y, None, x, weight, rstd)
+
+
+def fused_add_rms_norm_backward(
+    plan: NormPlan, grad_y: Tensor, grad_total: Tensor | None, total: Tensor, weight: Tensor | None, rstd: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    step = plan.backward(
+        grad_y.stride(),
+        total.stride(),
+        None if grad_total is None else grad_total.stride(),
+        0 if weight is None else weight.stride(0),
+    )
+    if step.needs_copy:
+        grad_y, total, grad_total = packed(grad_y, total, grad_total)
+    rstd = rstd.contiguous()
+    grad_x = torch.empty_like(total, memory_format=_CONTIGUOUS) if plan.needs_grad_x else None
+    dots = partials = grad_weight = None
+    if step.dots:
+        dots = torch.empty_like(rstd)
+        step.dots(grad_y, total, weight, rstd, dots)
+    if step.total:
+        partials = rstd.new_empty((step.main.grid[0], total.shape[-1]))
+    step.main(grad_y, total, grad_total, weight, rstd, dots, grad_x, partials)
+    if step.total and weight is not None:
+        grad_weight = torch.empty_like(weight, memory_format=_CONTIGUOUS)
+        step.total(partials, grad_weight)
+    return grad_x, grad_weight

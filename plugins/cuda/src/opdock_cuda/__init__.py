@@ -1,0 +1,45 @@
+"""opdock's plugin for `cuda` devices: the `simt` kernels, a launcher with little overhead, and CUDA's streams."""
+
+import importlib.util
+
+import torch
+
+from opdock.plugin import Chip, Kernel, Streams, hookimpl
+from opdock_cuda.streams import CudaStreams
+
+
+@hookimpl
+def opdock_probe() -> str | None:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is built without CUDA"
+    if torch.cuda.device_count() == 0:  # unlike is_available, this leaves CUDA usable in a forked child
+        return "no CUDA device is visible"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed; install the release that this torch asks for"
+    return None
+
+
+@hookimpl
+def opdock_kernels() -> dict[str, dict[str, Kernel]]:
+    # Imported here, so that the probe works without Triton.
+    from opdock import simt
+    from opdock_cuda.launcher import launch_type
+
+    return {"triton": simt.kernels(launch_type())}
+
+
+@hookimpl
+def opdock_chip(device: torch.device) -> Chip:
+    facts = torch.cuda.get_device_properties(device)
+    return {
+        "name": facts.name,
+        "warp_size": facts.warp_size,
+        "cores": facts.multi_processor_count,
+        # ROCm builds have no opt-in limit above the usual one.
+        "shared_memory": getattr(facts, "shared_memory_per_block_optin", 0) or facts.shared_memory_per_block,
+    }
+
+
+@hookimpl
+def opdock_streams() -> Streams:
+    return CudaStreams()

@@ -1,0 +1,71 @@
+"""Starts a compiled Triton kernel through its C launcher, skipping the Python that binds and specialises arguments.
+
+This is the plugin's only use of private Triton and torch APIs.
+"""
+
+from collections.abc import Callable
+from math import gcd
+from typing import Any
+
+import torch
+import triton
+from packaging.version import InvalidVersion, Version
+from torch import Tensor
+
+from opdock.simt import Launch
+
+# The C launcher's arguments change between releases. Add one here after tests/cuda passes with it on a GPU.
+KNOWN_TRITON = ("3.6.0",)
+_ALIGNMENT = 16  # Triton specialises a kernel on which of its pointers are multiples of this
+
+
+def launch_type() -> type[Launch]:
+    """CachedLaunch on NVIDIA with a known Triton; otherwise the plain Launch, which uses Triton's public interface."""
+    try:
+        known = Version(triton.__version__).public in KNOWN_TRITON
+    except InvalidVersion:
+        known = False
+    return CachedLaunch if known and torch.version.hip is None and not triton.knobs.runtime.interpret else Launch
+
+
+class CachedLaunch(Launch):
+    """A Launch has fixed scalars, dtypes and device, so pointer alignment is all that Triton could still specialise on.
+
+    The first call with every pointer aligned keeps its compiled kernel. Any other call goes through Triton.
+    """
+
+    _start: Callable[[list[int]], None] | None = None
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        if gcd(_ALIGNMENT, *pointers) != _ALIGNMENT or _is_hooked():
+            self.through_triton(tensors)
+        elif self._start:
+            self._start(pointers)
+        else:
+            device = next(tensor.get_device() for tensor in tensors if tensor is not None)
+            self._start = _starter(self, self.through_triton(tensors), device)
+
+
+def _is_hooked() -> bool:
+    """Whether a profiler wants to see launches. A hook is a chain of functions, a single one, or None."""
+    runtime = triton.knobs.runtime
+    enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
+def _starter(launch: Launch, compiled: Any, device: int) -> Callable[[list[int]], None] | None:
+    runner = compiled.run
+    if runner.global_scratch_size or runner.profile_scratch_size:
+        return None  # Triton allocates scratch memory for each launch
+    start, raw_stream = runner.launch, torch._C._cuda_getCurrentRawStream
+    x, y, z = launch.grid
+    flags = runner.launch_cooperative_grid, runner.launch_pdl
+    # After the flags: two scratch buffers, the kernel's metadata, the hooks' metadata and the two hooks.
+    before = compiled.function, *flags, None, None, compiled.packed_metadata, None, None, None
+    after = *launch.scalars, *launch.constants.values()  # the constants only fill their places
+
+    def launch_with(pointers: list[int]) -> None:
+        start(x, y, z, raw_stream(device), *before, *pointers, *after)
+
+    return launch_with

@@ -1,0 +1,74 @@
+"""Without a GPU the suite runs the cuda plugin's kernels in Triton's interpreter, as the plugin `interpreter`."""
+
+import logging
+import os
+
+for variable in [name for name in os.environ if name.startswith("OPDOCK_")]:
+    del os.environ[variable]
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import opdock
+from opdock.runtime import registry, selection
+from opdock.runtime.spec import CATALOGUE
+from support import backends
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+if not backends.HAS_GPU:
+    backends.install_interpreter()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not backends.HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _same_start():
+    torch.manual_seed(0)
+    yield
+    opdock.set_default()
+
+
+@pytest.fixture(params=[backends.REFERENCE, backends.TRITON], ids=lambda backend: backend.plugin)
+def backend(request):
+    """Runs the test on the reference and on the Triton kernels. Strict, so that a fallback cannot pass."""
+    opdock.set_default(request.param.plugin, strict=True)
+    return request.param
+
+
+@pytest.fixture
+def triton_backend():
+    opdock.set_default(backends.TRITON.plugin, strict=True)
+    return backends.TRITON
+
+
+@pytest.fixture
+def scratch_registry(monkeypatch):
+    """The test starts with no plugins, and the plugins and ops that it adds are gone after it."""
+    monkeypatch.setattr(registry, "installed", [])
+    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(selection, "_warned", set())
+    ops = set(CATALOGUE)
+    registry.invalidate()
+    yield
+    registry.invalidate()
+    for name in set(CATALOGUE) - ops:
+        del CATALOGUE[name]
+
+
+@pytest.fixture
+def logged_warnings(caplog):
+    return lambda: [r.getMessage() for r in caplog.records if r.name == "opdock" and r.levelno == logging.WARNING]
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()

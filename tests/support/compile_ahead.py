@@ -1,0 +1,105 @@
+"""Compiles the simt kernels for a GPU that is not here, and prints one JSON line for each launch.
+
+Run as a script, without TRITON_INTERPRET: compile_ahead.py BACKEND ARCH WARP_SIZE
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from opdock import simt
+from opdock.runtime.spec import CATALOGUE
+
+
+class AbsentDriver:
+    def __init__(self, target):
+        self.target = target
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def resources(compiled):
+    found = {"shared_bytes": compiled.metadata.shared}
+    if "amdgcn" in compiled.asm:
+        text = compiled.asm["amdgcn"]
+        spilled = int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", text)[1])
+        return found | {"spilled_bytes": spilled, "wide_stores": "store_dwordx4" in text}
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        Path(cubin.name).write_bytes(compiled.asm["cubin"])
+        tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+        text = subprocess.check_output([tool, "--dump-resource-usage", cubin.name], text=True)
+    registers, spilled = (int(re.search(rf"{field}:(\d+)", text)[1]) for field in ("REG", "STACK"))
+    return found | {
+        "registers": registers,
+        "spilled_bytes": spilled,
+        "wide_stores": "st.global.v4" in compiled.asm["ptx"],
+    }
+
+
+class CompileOnly(simt.Launch):
+    case = ""
+
+    def __call__(self, *tensors):
+        options = {**self.constants, "num_warps": self.warps}
+        compiled = self.kernel.run(*tensors, *self.scalars, grid=self.grid, warmup=True, **options)
+        names = self.kernel.arg_names
+        in_order = names[len(tensors) + len(self.scalars) :] == list(self.constants)
+        line = {"case": self.case, "launch": repr(self), "hash": compiled.hash, "arguments_in_order": in_order}
+        print(json.dumps(line | resources(compiled)), flush=True)
+
+
+def cases(tokens):
+    def make(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype)
+
+    def heads(count, dim):
+        return make(2, tokens, count, dim).transpose(1, 2)
+
+    yield "llm.rms_norm", "4096", (make(tokens, 4096), make(4096))
+    yield "llm.rms_norm", "heads", (heads(8, 128), make(128))
+    yield "llm.rms_norm", "wide and odd", (make(tokens, 70001), make(70001))
+    yield "llm.fused_add_rms_norm", "8192", (make(tokens, 8192), make(tokens, 8192), make(8192))
+    yield (
+        "llm.fused_add_rms_norm",
+        "fp32",
+        [make(*s, dtype=torch.float32) for s in ((tokens, 8192), (tokens, 8192), (8192,))],
+    )
+    yield "llm.swiglu", "contiguous", (make(tokens, 14336), make(tokens, 14336))
+    yield "llm.geglu", "halves", make(tokens, 2 * 1000).chunk(2, -1)
+    yield "llm.rope", "llama", (heads(32, 128), heads(8, 128), make(1, tokens, 128), make(1, tokens, 128))
+    yield "llm.rope", "partial", (heads(8, 96), heads(8, 96), make(tokens, 32), make(tokens, 32), 64, True)
+
+
+def main(backend, arch, warp_size, *token_counts):
+    triton.runtime.driver.set_active(
+        AbsentDriver(GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(warp_size)))
+    )
+    chip = {"warp_size": int(warp_size), "cores": 132, "shared_memory": 232448 if backend == "cuda" else 65536}
+    kernels = simt.kernels(CompileOnly)
+    for tokens in map(int, token_counts):
+        for op, label, args in cases(tokens):
+            CompileOnly.case = f"{op}, {label}"
+            spec, kernel = CATALOGUE[op], kernels[op]
+            args = spec.clean(args)
+            plan = kernel.plan(spec.call(args, frozenset(spec.gradient_of)), chip)
+            results = kernel.forward(plan, *args)
+            saved = [(*args, *results)[position] for position in spec.saved_positions]
+            kernel.backward(plan, *results[: len(spec.output_names)], *saved)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,81 @@
+"""Each op in fp64, written apart from its reference, and the comparison that holds results to it."""
+
+import math
+
+import torch
+
+from opdock.runtime.spec import CATALOGUE
+
+
+def rms_norm(x, weight=None, eps=1e-6, offset=0.0, casting="llama"):
+    length = x.square().sum(-1)
+    normed = x / (length[..., None] / max(x.shape[-1], 1) + eps).sqrt()
+    return (normed if weight is None else normed * (offset + weight),)
+
+
+def fused_add_rms_norm(x, residual, *, dtype, **rest):
+    total = x + residual
+    total = total + (total.to(dtype) - total).detach().nan_to_num()  # the op is defined on the rounded sum
+    return *rms_norm(total, **rest), total
+
+
+def _half_one_plus_tanh(z):
+    return torch.exp(-torch.logaddexp(torch.zeros_like(z), -2 * z))  # (1 + tanh z) / 2, without its cancellation
+
+
+def swiglu(gate, up):
+    return (gate * _half_one_plus_tanh(gate / 2) * up,)
+
+
+def geglu(gate, up):
+    return (gate * _half_one_plus_tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)) * up,)
+
+
+def rope(q, k, cos, sin, rotary_dim=None, interleaved=False):
+    half = (q.shape[-1] if rotary_dim is None else rotary_dim) // 2
+    pair = torch.arange(half)
+    real, imaginary = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + half)
+    turn = torch.complex(cos[..., :half], sin[..., :half])
+    turn = turn[:, None] if turn.ndim == 3 else turn
+
+    def rotate(x):
+        turned, out = torch.complex(x[..., real], x[..., imaginary]) * turn, x.clone()
+        out[..., real], out[..., imaginary] = turned.real, turned.imag
+        return out
+
+    return rotate(q), rotate(k)
+
+
+ORACLES = {f"llm.{oracle.__name__}": oracle for oracle in (rms_norm, fused_add_rms_norm, swiglu, geglu, rope)}
+
+
+def run_oracle(op, arguments, grads):
+    """The outputs, and the gradient of each input that requires one, on the CPU."""
+    wide = {
+        name: value.detach().cpu().double().requires_grad_(value.requires_grad) if torch.is_tensor(value) else value
+        for name, value in arguments.items()
+    }
+    rounding = {"dtype": arguments["x"].dtype} if op == "llm.fused_add_rms_norm" else {}
+    outputs = ORACLES[op](**wide, **rounding)
+    inputs = {name: value for name, value in wide.items() if torch.is_tensor(value) and value.requires_grad}
+    if not inputs:
+        return outputs, {}
+    loss = sum((output * grad.cpu().double()).sum() for output, grad in zip(outputs, grads, strict=True))
+    return outputs, dict(zip(inputs, torch.autograd.grad(loss, list(inputs.values())), strict=True))
+
+
+def assert_within_tolerance(op, found, exact, data_dtype, what):
+    """A result is as precise as the coarser of its own dtype and the data's."""
+    tolerance, exact = CATALOGUE[op].tolerance, exact.detach()
+    info = max(torch.finfo(found.dtype), torch.finfo(data_dtype), key=lambda info: info.eps)
+    units = tolerance.half if info.bits == 16 else tolerance.full
+    finite = exact[exact.isfinite()]
+    scale = finite.square().mean().sqrt().item() if finite.numel() else 0.0
+    torch.testing.assert_close(
+        found.detach().cpu().double(),
+        exact,
+        rtol=units * info.eps,
+        atol=units * info.eps * max(scale, info.smallest_normal),
+        equal_nan=True,
+        msg=lambda message: f"{op}, {what}: {message}",
+    )
