@@ -1,0 +1,104 @@
+"""What every `patch` shares: changing one module's class and nothing else, and the report of what was changed.
+
+A forward bound to an instance would stay bound to the original in DataParallel's replicas. A class does not.
+"""
+
+import fnmatch
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from opdock.runtime.errors import unknown_name
+from opdock.runtime.tables import render_table
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One module. `reason` says why it was left alone, and is empty if it was replaced."""
+
+    path: str
+    class_name: str
+    op: str  # empty if no op fits
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Report:
+    replaced: tuple[Entry, ...]
+    skipped: tuple[Entry, ...]
+
+    def __str__(self) -> str:
+        counts = Counter((e.class_name, e.op or "-", e.reason or "replaced") for e in (*self.replaced, *self.skipped))
+        rows = [(name, str(count), op, outcome) for (name, op, outcome), count in counts.items()]
+        return render_table(("module", "count", "op", "outcome"), rows)
+
+
+class Patched:
+    """Marks the classes that `subclass` makes."""
+
+    opdock_stock: type[nn.Module]
+
+
+def subclass(
+    stock: type[nn.Module], forward: Callable[..., Any], restore: Callable[[Any], nn.Module]
+) -> type[nn.Module]:
+    """`stock` with another forward. Pickles of it call `restore(stock)`, so that function's name must never change."""
+
+    def __reduce_ex__(self: nn.Module, protocol: Any) -> Any:
+        reduced = stock.__reduce_ex__(self, max(protocol, 2))
+        return (restore, (stock,), *reduced[2:]) if type(self) is patched else reduced
+
+    # The name is kept: libraries pick layers to shard, initialise and quantise by it.
+    members = {"forward": forward, "opdock_stock": stock, "__reduce_ex__": __reduce_ex__, "__module__": __name__}
+    patched = type(stock.__name__, (stock, Patched), members)
+    return patched
+
+
+def stock_class(module: nn.Module) -> type[nn.Module]:
+    """The class that `module` had before it was patched."""
+    return vars(type(module)).get("opdock_stock", type(module))  # type: ignore[no-any-return]
+
+
+def with_signature_of(stock: Callable[..., Any], forward: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.update_wrapper(forward, stock, assigned=("__name__", "__qualname__", "__doc__"), updated=())
+
+
+def check_model(where: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{where}: `model` has type {type(model).__name__}; expected a torch.nn.Module")
+
+
+def unpatch(model: nn.Module) -> None:
+    """Give every module of `model` its own code back."""
+    check_model("unpatch", model)
+    modules: dict[str, Any] = {path: module for path, module in model.named_modules() if isinstance(module, Patched)}
+    for path, module in modules.items():
+        if stock_class(module) is type(module) or "forward" in vars(module):
+            raise RuntimeError(f"unpatch: {path} was wrapped after it was patched; remove that wrapper first")
+    for module in modules.values():
+        module.__class__ = stock_class(module)
+
+
+def matcher(
+    keyword: str, patterns: str | Iterable[str], ops: Iterable[str], paths: Iterable[str]
+) -> Callable[[str, str], bool]:
+    """A test of (op, path). A pattern names an op, with or without its family, or a module and all below it."""
+    patterns, ops, paths = [patterns] if isinstance(patterns, str) else list(patterns), list(ops), list(paths)
+    patterns = [getattr(pattern, "opdock_name", pattern) for pattern in patterns]
+
+    def matches(pattern: str, op: str, path: str) -> bool:
+        names = op, op.partition(".")[2], path
+        return any(fnmatch.fnmatchcase(name, pattern) for name in names) or fnmatch.fnmatchcase(path, f"{pattern}.*")
+
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"patch: `{keyword}` holds {pattern!r}; expected ops, op names or module paths")
+        if not any(matches(pattern, op, "") for op in ops) and not any(matches(pattern, "", path) for path in paths):
+            raise ValueError(
+                f"patch: `{keyword}` matches no module's path, and has an {unknown_name('op', pattern, ops)}"
+            )
+    return lambda op, path: any(matches(pattern, op, path) for pattern in patterns)

@@ -1,0 +1,81 @@
+"""Gives one attention class opdock's rope.
+
+Its forward finds `apply_rotary_pos_emb` among its module's globals, and rebinding that would change every model in the
+process. So the patched class runs the same code object over a copy of those globals.
+"""
+
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdock.integrations.transformers.layers import keeps_dtype
+from opdock.ops import llm
+from opdock.runtime.spec import find_spec
+
+_ROTARY = "apply_rotary_pos_emb"
+
+
+def obstacle(forward: Any) -> str:
+    """Why this forward cannot be given opdock's rope, or an empty string."""
+    inner = inspect.unwrap(forward)
+    if _ROTARY not in inner.__code__.co_names or _rebuilt(forward, inner) is None:
+        return "its forward differs in this release of transformers"
+    if not _means_rope(inner.__globals__.get(_ROTARY)):
+        return f"its module's {_ROTARY} does not compute the usual rotation"
+    return ""
+
+
+def with_opdock_rope(forward: Any) -> Callable[..., Any]:
+    inner = inspect.unwrap(forward)
+    stock_rope = inner.__globals__[_ROTARY]
+
+    def apply_rotary_pos_emb(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
+        learns_tables = cos.requires_grad or sin.requires_grad
+        if unsqueeze_dim != 1 or learns_tables or q.dtype != k.dtype or not keeps_dtype(q, cos):
+            return stock_rope(q, k, cos, sin, unsqueeze_dim)
+        return llm.rope(q, k, cos, sin, rotary_dim=cos.shape[-1])
+
+    # Without `__name__`: Dynamo would look these globals up in the module of that name.
+    scope = {name: value for name, value in inner.__globals__.items() if name != "__name__"}
+    rebuilt = _rebuilt(forward, _copy(inner, scope | {_ROTARY: apply_rotary_pos_emb}, inner.__closure__))
+    assert rebuilt is not None  # `obstacle` checked
+    return rebuilt
+
+
+def _rebuilt(function: Any, inner: Callable[..., Any]) -> Callable[..., Any] | None:
+    """`function`'s decorators again, around `inner`. None if one does not hold what it wraps in its closure."""
+    wrapped = getattr(function, "__wrapped__", None)
+    if wrapped is None:
+        return inner
+    replacement, cells = _rebuilt(wrapped, inner), getattr(function, "__closure__", None) or ()
+    if replacement is None or not any(cell.cell_contents is wrapped for cell in cells):
+        return None
+    closure = tuple(types.CellType(replacement) if cell.cell_contents is wrapped else cell for cell in cells)
+    copy = _copy(function, function.__globals__, closure)
+    copy.__wrapped__ = replacement
+    return copy  # type: ignore[no-any-return]
+
+
+def _copy(function: Any, scope: dict[str, Any], closure: Any) -> Any:
+    # A code object of its own, as Dynamo keeps compiled graphs on code objects.
+    copy = types.FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, closure)
+    for name in ("__kwdefaults__", "__annotations__", "__doc__", "__qualname__", "__module__"):
+        setattr(copy, name, getattr(function, name))
+    vars(copy).update(vars(function))
+    return copy
+
+
+def _means_rope(function: Any) -> bool:
+    """Try it on a small input: a user or another library may have rebound the name."""
+    numbers = torch.arange(2 * 2 * 3 * 8, dtype=torch.float32, device="cpu").sin().view(2, 2, 3, 8)
+    q, k, angles = numbers, numbers[:, :1].flip(-1), numbers[:, 0, :, :4].repeat(1, 1, 2)
+    expected = find_spec(llm.rope).reference(q, k, angles.cos(), angles.sin())
+    try:
+        found = function(q.clone(), k.clone(), angles.cos(), angles.sin())
+        return all(torch.allclose(a, b, atol=1e-5) for a, b in zip(found, expected, strict=True))
+    except Exception:  # such as a replacement that runs only on a GPU
+        return False

@@ -1,0 +1,79 @@
+"""Forwards for norms and gated MLPs. Each keeps the stock arithmetic for a call that opdock's op would change."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opdock.integrations.patching import with_signature_of
+from opdock.ops import llm
+
+_Forward = Callable[..., Any]
+_GATED_OPS = {
+    ("torch.nn.modules.activation", "SiLU"): llm.swiglu,
+    ("transformers.activations", "SiLUActivation"): llm.swiglu,
+    ("transformers.activations", "GELUTanh"): llm.geglu,
+    ("transformers.activations", "NewGELUActivation"): llm.geglu,
+}
+
+
+def keeps_dtype(x: Tensor, other: Tensor) -> bool:
+    """Whether an op may return x's dtype where transformers would promote it to the other tensor's.
+
+    Under autocast it may: the matrix product that follows casts the result back down.
+    """
+    if x.dtype == other.dtype or x.dtype.itemsize > other.dtype.itemsize:
+        return True
+    kind = x.device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype == torch.get_autocast_dtype(kind)
+
+
+def llama_norm(stock: _Forward) -> _Forward:
+    def forward(self: Any, hidden_states: Tensor) -> Any:
+        weight = self.weight
+        if keeps_dtype(hidden_states, weight):
+            return llm.rms_norm(hidden_states, weight, self.variance_epsilon)
+        return weight * llm.rms_norm(hidden_states, None, self.variance_epsilon)
+
+    return with_signature_of(stock, forward)
+
+
+def gemma_norm(stock: _Forward) -> _Forward:
+    def forward(self: Any, x: Tensor) -> Any:
+        return llm.rms_norm(x, self.weight, self.eps, offset=1.0, casting="gemma")
+
+    return with_signature_of(stock, forward)
+
+
+def gated_op(activation: type) -> Callable[[Tensor, Tensor], Tensor] | None:
+    return _GATED_OPS.get((activation.__module__, activation.__name__))
+
+
+def _gate(activation: nn.Module, gate: Tensor, up: Tensor) -> Any:
+    """Checked on each call, as the activation may be swapped or hooked after the patch."""
+    op = gated_op(type(activation))
+    hooked = (
+        activation._forward_hooks
+        or activation._forward_pre_hooks
+        or activation._backward_hooks
+        or activation._backward_pre_hooks
+    )
+    if op is None or hooked or gate.dtype != up.dtype:
+        return activation(gate) * up
+    return op(gate, up)
+
+
+def gated_mlp(stock: _Forward) -> _Forward:
+    def forward(self: Any, x: Tensor) -> Any:
+        return self.down_proj(_gate(self.act_fn, self.gate_proj(x), self.up_proj(x)))
+
+    return with_signature_of(stock, forward)
+
+
+def fused_gated_mlp(stock: _Forward) -> _Forward:
+    def forward(self: Any, hidden_states: Tensor) -> Any:
+        gate, up = self.gate_up_proj(hidden_states).chunk(2, dim=-1)
+        return self.down_proj(_gate(self.activation_fn, gate, up))
+
+    return with_signature_of(stock, forward)

@@ -1,0 +1,335 @@
+"""Patched models against stock transformers."""
+
+import copy
+import inspect
+import io
+import sys
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import opdock
+from opdock.integrations.transformers import patch, unpatch
+from support.backends import TRITON
+
+FAMILIES = {
+    "Llama": {},
+    "Mistral": {},
+    "Qwen2": {},
+    "Qwen3": {"head_dim": 16},
+    "Gemma2": {"head_dim": 16},
+    "Phi3": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}},
+}
+
+
+def tiny(family="Llama", device="cpu", **overrides):
+    sizes = {"hidden_size": 64, "intermediate_size": 88, "num_attention_heads": 4, "num_key_value_heads": 2}
+    tokens = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    options = sizes | tokens | {"num_hidden_layers": 2, "initializer_range": 0.1} | FAMILIES.get(family, {}) | overrides
+    model = getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**options))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name:  # at their initial values, a norm that ignored its weight would pass
+                parameter.add_(0.2 * torch.randn_like(parameter))
+    return model.to(device)
+
+
+def stock_and_patched(family="Llama", device="cpu", **options):
+    stock = tiny(family, device)
+    patched = copy.deepcopy(stock)
+    patch(patched, strict=True, **options)
+    return stock, patched
+
+
+def some_ids(device="cpu"):
+    return torch.randint(3, 50, (2, 11), generator=torch.Generator().manual_seed(1)).to(device)
+
+
+def ops_run(model, ids=None):
+    with opdock.record() as calls:
+        model(some_ids() if ids is None else ids)
+    return {call.op for call in calls}
+
+
+def assert_same_step(stock, patched, ids):
+    results = []
+    for model in (stock, patched):
+        output = model(ids, labels=ids)
+        output.loss.backward()
+        results.append((output.logits, {name: parameter.grad for name, parameter in model.named_parameters()}))
+    torch.testing.assert_close(results[1], results[0], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_and_gradients_match_stock(backend, family):
+    stock, patched = stock_and_patched(family, backend.device)
+    with opdock.record() as calls:
+        assert_same_step(stock, patched, some_ids(backend.device))
+    gated = "llm.geglu" if family == "Gemma2" else "llm.swiglu"
+    norms = {"Qwen3": 9, "Gemma2": 9}.get(family, 5)
+    assert sorted(call.op for call in calls) == sorted(["llm.rms_norm"] * norms + ["llm.rope", gated] * 2)
+    assert {call.plugin for call in calls} == {backend.plugin}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generation_with_a_cache_and_padding_matches_stock(family):
+    ids = some_ids()
+    mask = torch.ones_like(ids)
+    mask[0, :4] = 0
+    options = {"attention_mask": mask, "max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+    stock, patched = (model.eval().generate(ids, **options) for model in stock_and_patched(family))
+    assert torch.equal(stock, patched)
+
+
+def train(model, ids, steps):
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=3e-3), []
+    for _ in range(steps):
+        loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return torch.tensor(losses)
+
+
+@pytest.mark.parametrize("mode", ["eager", "compiled", "checkpointed", "reentrant"])
+def test_training_follows_the_stock_loss_curve(triton_backend, fresh_compiler, mode):
+    stock, patched = stock_and_patched("Llama", triton_backend.device)
+    on_gpu = triton_backend.device == "cuda"
+    ids, steps = some_ids(triton_backend.device), 20 if on_gpu else 4
+    if mode not in ("eager", "compiled"):
+        patched.gradient_checkpointing_enable({"use_reentrant": mode == "reentrant"})
+    compiler = "inductor" if on_gpu else "aot_eager"
+    if mode == "compiled":
+        patched = torch.compile(patched, fullgraph=True, backend=compiler)
+    with opdock.record() as calls:
+        losses = train(patched, ids, steps)
+    torch.testing.assert_close(losses, train(stock, ids, steps), rtol=1e-3, atol=0)
+    assert losses[-1] < 0.9 * losses[0]
+    assert {(call.op, call.plugin) for call in calls} == {
+        (op, triton_backend.plugin) for op in ("llm.rms_norm", "llm.swiglu", "llm.rope")
+    }
+    assert sum(call.op == "llm.rope" for call in calls) == steps * (2 if mode in ("eager", "compiled") else 4)
+
+
+@pytest.mark.parametrize("family", ["Qwen3", "Gemma2", "Phi3"])
+def test_other_families_compile_whole(fresh_compiler, family):
+    stock, patched = stock_and_patched(family)
+    compiled = torch.compile(patched, fullgraph=True, backend="eager")
+    assert len(ops_run(compiled)) == 3
+    torch.testing.assert_close(compiled(some_ids()).logits, stock(some_ids()).logits, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["autocast", "bfloat16"])
+def test_half_precision_is_as_close_to_fp32_as_stock_is(backend, precision):
+    stock, patched = stock_and_patched("Qwen3", backend.device)
+    ids = some_ids(backend.device)
+    exact = stock(ids).logits
+    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+    with torch.autocast(backend.device, torch.bfloat16, enabled=precision == "autocast"), opdock.record() as calls:
+        theirs, ours = (model.to(dtype)(ids).logits for model in (stock, patched))
+    assert ours.dtype == theirs.dtype
+    assert len({call.op for call in calls}) == 3
+    assert (ours - exact).norm() < 1.2 * (theirs - exact).norm()
+
+
+def test_a_wider_norm_weight_still_promotes_outside_autocast():
+    stock, patched = (model.model.norm for model in stock_and_patched())
+    x = torch.randn(3, 64).bfloat16()
+    torch.testing.assert_close(patched(x), stock(x), rtol=0, atol=0)
+
+
+def test_learned_tables_keep_their_gradient():
+    gradients = []
+    for model in stock_and_patched():
+        attention, angles = (
+            model.model.layers[0].self_attn,
+            torch.linspace(0, 3, 5 * 16).view(1, 5, 16).requires_grad_(),
+        )
+        x = torch.linspace(-1, 1, 5 * 64).view(1, 5, 64)
+        attention(x, (angles.cos(), angles.sin()), None)[0].sum().backward()
+        gradients.append(angles.grad)
+    assert gradients[0].abs().sum() > 0
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_hook_or_a_new_activation_is_honoured_after_the_patch():
+    stock, patched = stock_and_patched()
+    for model in (stock, patched):
+        model.model.layers[0].mlp.act_fn.register_forward_hook(lambda module, args, out: out * 3)
+        model.model.layers[1].mlp.act_fn = nn.ReLU()
+    assert_same_step(stock, patched, some_ids())
+
+
+def test_only_that_model_changes_and_unpatch_restores_it():
+    model, bystander = tiny(), tiny()
+    source = sys.modules[type(model).__module__]
+
+    def facts():
+        modules = [(type(m).__name__, inspect.signature(m.forward)) for m in model.modules()]
+        return modules, list(model.state_dict()), model.config.to_json_string(), dict(vars(source))
+
+    classes, before = [type(module) for module in model.modules()], facts()
+    report = patch(model)
+    assert facts() == before
+    assert (len(report.replaced), report.skipped) == (9, ())
+    assert patch(model) == report
+    assert (len(ops_run(model)), ops_run(bystander)) == (3, set())
+    unpatch(model)
+    assert [type(module) for module in model.modules()] == classes
+    assert ops_run(model) == set()
+
+
+def through_pickle(model):
+    stored = io.BytesIO()
+    torch.save(model, stored)
+    stored.seek(0)
+    return torch.load(stored, weights_only=False)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, through_pickle])
+def test_a_copy_stays_patched_and_uses_its_own_weights(clone):
+    stock, patched = stock_and_patched()
+    twin = clone(patched)
+    for parameter in patched.parameters():
+        parameter.data.zero_()
+    assert len(ops_run(twin)) == 3
+    assert_same_step(stock.double(), twin.double(), some_ids())
+
+
+def test_a_data_parallel_replica_uses_its_own_weight():
+    norm = stock_and_patched()[1].model.norm
+    replica, x = norm._replicate_for_data_parallel(), torch.randn(2, 64)
+    replica.weight = norm.weight.detach() * 2
+    with opdock.record() as calls:
+        torch.testing.assert_close(replica(x), 2 * norm(x))
+    assert len(calls) == 2
+
+
+def test_a_saved_model_loads_as_stock(tmp_path):
+    stock, patched = stock_and_patched()
+    patched.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert torch.equal(loaded(some_ids()).logits, stock(some_ids()).logits)
+
+
+def test_attentions_and_hidden_states_can_still_be_asked_for():
+    outputs = []
+    for model in stock_and_patched():
+        model.set_attn_implementation("eager")
+        output = model(some_ids(), output_attentions=True, output_hidden_states=True)
+        outputs.append((output.attentions, output.hidden_states))
+    assert len(outputs[1][0]) == 2
+    torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"include": ["rope"]}, {"llm.rope"}),
+        ({"include": "llm.rms_norm"}, {"llm.rms_norm"}),
+        ({"exclude": [opdock.ops.llm.rope, "*.mlp"]}, {"llm.rms_norm"}),
+        ({"include": ["model.layers.0"], "exclude": ["*norm"]}, {"llm.rope", "llm.swiglu"}),
+    ],
+)
+def test_include_and_exclude(options, expected):
+    model = tiny()
+    report = patch(model, strict=True, **options)
+    assert ops_run(model) == {entry.op for entry in report.replaced} == expected
+    assert len(report.replaced) + len(report.skipped) == 9
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"exclude": ["rop"]}, "`exclude`.*'rop'.*llm.rope"), ({"fused_loss": "yes"}, "`fused_loss` is 'yes'")],
+)
+def test_a_bad_option_is_an_error(options, message):
+    with pytest.raises(ValueError, match=message):
+        patch(tiny(), **options)
+
+
+def test_an_unknown_family_keeps_its_own_code():
+    model = tiny("Cohere")  # the same function name, with adjacent features as pairs
+    report = patch(model)
+    assert (report.replaced, ops_run(model)) == ((), set())
+    assert "CohereAttention" in str(report)
+    assert "known family" in str(report)
+
+
+def subclassed(model, monkeypatch):
+    norm = model.model.norm
+    norm.__class__ = type("MyNorm", (type(norm),), {})
+    return "model.norm", "not a stock class"
+
+
+def with_instance_forward(model, monkeypatch):
+    model.model.norm.forward = lambda x: x
+    return "model.norm", "has set this module's forward"
+
+
+def with_class_forward(model, monkeypatch):
+    monkeypatch.setattr(type(model.model.norm), "forward", lambda self, x: x)
+    return "model.norm", "replaced its class's forward"
+
+
+def with_other_activation(model, monkeypatch):
+    model.model.layers[0].mlp.act_fn = nn.GELU()
+    return "model.layers.0.mlp", "GELU"
+
+
+def with_other_rotation(model, monkeypatch):
+    monkeypatch.setattr(sys.modules[type(model).__module__], "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k))
+    return "model.layers.0.self_attn", "usual rotation"
+
+
+@pytest.mark.parametrize(
+    "alter", [subclassed, with_instance_forward, with_class_forward, with_other_activation, with_other_rotation]
+)
+def test_altered_modules_are_skipped_with_a_reason(alter, monkeypatch):
+    model = tiny()
+    path, reason = alter(model, monkeypatch)
+    expected = model(some_ids()).logits
+    with pytest.raises(ValueError, match=f"strict.*{reason}"):
+        patch(model, strict=True)
+    assert ops_run(model) == set()
+    assert reason in {entry.path: entry.reason for entry in patch(model).skipped}[path]
+    torch.testing.assert_close(model(some_ids()).logits, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_patch_sees_the_globals_of_its_time(monkeypatch):
+    patch(tiny())
+    model, seen = tiny(), []
+    model.set_attn_implementation("eager")
+    source = sys.modules[type(model).__module__]
+    attend = source.eager_attention_forward
+    monkeypatch.setattr(source, "eager_attention_forward", lambda *a, **k: seen.append(1) or attend(*a, **k))
+    patch(model, strict=True)
+    assert "llm.rope" in ops_run(model)
+    assert len(seen) == 2
+
+
+@pytest.mark.network
+def test_smollm2_gives_stock_logits_and_text():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(TRITON.device)
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    prompt = prompt.to(TRITON.device)
+
+    with torch.no_grad():
+        stock, stock_text = model(**prompt).logits, model.generate(**prompt, max_new_tokens=24, do_sample=False)
+        patch(model, strict=True)
+        text = model.generate(**prompt, max_new_tokens=24, do_sample=False)
+        for plugin in ("reference", TRITON.plugin):
+            with opdock.use(plugin, strict=True), opdock.record() as calls:
+                logits = model(**prompt).logits
+            assert [call.plugin for call in calls] == [plugin] * (61 + 30 + 30)
+            assert (logits - stock).norm() / stock.norm() < 32 * torch.finfo(torch.float32).eps
+    assert torch.equal(text, stock_text)
+    assert "Paris" in tokenizer.decode(text[0])
