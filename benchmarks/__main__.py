@@ -1,0 +1,63 @@
+"""python -m benchmarks [PATTERN ...] [--json FILE]: opdock against its peers. Most rows need a GPU."""
+
+import argparse
+import fnmatch
+import importlib.metadata
+import json
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import opdock
+from benchmarks import harness, host, llm, timing
+from opdock.runtime.tables import render_table
+
+FAMILIES = (llm,)  # each has workloads()
+
+
+def _version(distribution: str) -> str:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="how rows' names start, such as 'rope' or 'import'")
+    parser.add_argument("--json", type=Path, help="also write every figure to this file")
+    options = parser.parse_args()
+
+    def wanted(name: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, f"{pattern}*") for pattern in options.patterns)
+
+    has_gpu = torch.cuda.is_available()
+    machine: dict[str, Any] = {"device": torch.cuda.get_device_name() if has_gpu else "cpu"}
+    machine |= {name: _version(name) for name in ("torch", "triton", "liger-kernel")}
+    machine["python"] = platform.python_version()
+    results = []
+    if has_gpu:
+        opdock.set_default(strict=True)  # the reference must not be timed in a kernel's name
+        bytes_per_ms = timing.copy_bytes_per_ms()
+        machine["copy_tb_per_s"] = round(bytes_per_ms / 1e9, 3)
+        workloads = [workload for family in FAMILIES for workload in family.workloads() if wanted(workload.name)]
+        results = [harness.measure(workload, bytes_per_ms) for workload in workloads]
+    groups = (host.ON_A_GPU if has_gpu else {}) | host.ON_ANY_MACHINE
+    rows = [row for name, measure in groups.items() if wanted(name) for row in measure()]
+    if not results and not rows:
+        parser.error("no row that can run on this machine matches")
+
+    if options.json:
+        options.json.write_text(json.dumps({"machine": machine, "workloads": results, "host": rows}, indent=1) + "\n")
+    print(", ".join(f"{key} {value}" for key, value in machine.items()), end="\n\n")
+    if results:
+        print(harness.tables(results), end="\n\n")
+    if rows:
+        cells = [(row["name"], f"{row['value']:.2f} {row['unit']}", row["beside"], row["target"]) for row in rows]
+        print(render_table(("host", "opdock", "beside", "target"), cells))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""What the host pays: importing, dispatching, a small call, and the first call on a cold Triton cache."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import opdock
+from benchmarks import llm as workloads
+from benchmarks import timing
+from opdock.ops import llm
+from opdock.plugin import Kernel
+
+Row = dict[str, Any]
+
+_IMPORT = """
+import time
+start = time.perf_counter()
+import torch
+middle = time.perf_counter()
+import opdock
+print(middle - start, time.perf_counter() - middle)
+"""
+_FIRST_CALL = """
+import sys, time, torch, opdock
+x = torch.randn(2, 8, 64, 128, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+table = torch.randn(64, 128, dtype=torch.bfloat16, device="cuda")
+weight = table[0].clone().requires_grad_()
+arguments = {"rms_norm": (x, weight), "fused_add_rms_norm": (x, x, weight), "rope": (x, x, table, table)}
+(x * 2).sum().backward()  # CUDA and autograd start up whether or not opdock is used
+torch.cuda.synchronize()
+start = time.perf_counter()
+with opdock.use("cuda", strict=True):
+    result = getattr(opdock.ops.llm, sys.argv[1])(*arguments.get(sys.argv[1], (x, x)))
+torch.cuda.synchronize()
+middle = time.perf_counter()
+(result[0] if isinstance(result, tuple) else result).sum().backward()
+torch.cuda.synchronize()
+print(middle - start, time.perf_counter() - middle)
+"""
+
+
+def _run(script: str, *args: str, **variables: str) -> list[float]:
+    output = subprocess.check_output([sys.executable, "-c", script, *args], env=os.environ | variables, text=True)
+    return [float(word) for word in output.split()]
+
+
+def _row(name: str, value: float, unit: str, beside: str, target: str) -> Row:
+    return {"name": name, "value": value, "unit": unit, "beside": beside, "target": target}
+
+
+def import_time() -> Iterator[Row]:
+    runs = [_run(_IMPORT) for _ in range(5)]
+    torch_s, ours_s = (statistics.median(column) for column in zip(*runs, strict=True))
+    beside = f"{ours_s / torch_s:.1%} of torch's {torch_s * 1e3:.0f} ms"
+    yield _row("import opdock", ours_s * 1e3, "ms", beside, "at most 10%")
+
+
+def dispatch_time() -> Iterator[Row]:
+    """Through the op, less the same kernel called directly. The kernels only allocate, so little else is timed."""
+
+    def norm(plan: None, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, None]:
+        return torch.empty_like(x), None
+
+    def rope(plan: None, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.empty_like(q), torch.empty_like(k)
+
+    x, weight, table = torch.randn(1, 1, 1, 8), torch.randn(8), torch.randn(1, 8)
+    cases: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]] = {
+        "rms_norm": (norm, (x, weight, 1e-6)),
+        "rope": (rope, (x, x, table, table)),
+    }
+    for name, (forward, args) in cases.items():
+        op, kernel = getattr(llm, name), Kernel(lambda call, chip: None, forward)
+        opdock.register_kernel(op, kernel, name="idle", device_type="cpu", dtypes=[torch.float32], priority=-1)
+        steps = {"op": partial(op, *args), "direct": partial(forward, None, *args), "aten": partial(torch.add, x, x)}
+        with torch.no_grad(), opdock.use("idle", strict=True):
+            times = timing.wall_us(steps)
+        cost = times["op"] - times["direct"]
+        yield _row(f"dispatch of {name}", cost, "µs", f"{cost / times['aten']:.1f} small aten calls", "at most 3")
+
+
+def small_call() -> Iterator[Row]:
+    x, weight = workloads.random(8, 4096), workloads.random(4096)
+    peers = workloads.peers(workloads.plain_rms_norm, "rms_norm", workloads.EPS, aten=workloads.aten_rms_norm)
+    steps = {name: partial(function, x, weight) for name, function in {"opdock": llm.rms_norm, **peers}.items()}
+    steps["aten"] = partial(torch.nn.functional.rms_norm, x, (4096,), weight, workloads.EPS)
+    torch.compiler.reset()
+    with torch.no_grad():
+        exact = workloads.plain_rms_norm(x.double(), weight.double())
+        for step in steps.values():
+            torch.testing.assert_close(step().double(), exact, rtol=2e-2, atol=1e-6)
+        times = timing.wall_us(steps)
+    ours = times.pop("opdock")
+    beside = ", ".join(f"{name} {time:.1f} ({time / ours:.2f}x ours)" for name, time in times.items())
+    yield _row("rms_norm 8x4096, no grad", ours, "µs", beside, "at most 1.6x aten; liger at least 3x ours")
+
+
+def first_call() -> Iterator[Row]:
+    for name in llm.__all__:
+        with tempfile.TemporaryDirectory() as cache:
+            forward, backward = _run(_FIRST_CALL, name, TRITON_CACHE_DIR=cache)
+        yield _row(
+            f"first call of {name}", forward, "s", f"then {backward:.2f} s for the first backward", "at most 3 s"
+        )
+
+
+ON_ANY_MACHINE = {"import": import_time, "dispatch": dispatch_time}
+ON_A_GPU = {"small call": small_call, "first call": first_call}

@@ -1,0 +1,112 @@
+"""The transformer ops' workloads, in bf16."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.harness import Workload
+from opdock.ops import llm
+
+EPS = 1e-6
+_BYTES = torch.bfloat16.itemsize
+
+
+def random(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def peers(plain: Callable[..., Any], liger: str, *liger_args: Any, aten: Any = None) -> dict[str, Callable[..., Any]]:
+    """Eager PyTorch (its fused op, where it has one), torch.compile with static shapes, and Liger with its defaults."""
+    found = {"aten": aten or plain, "compile": torch.compile(plain, dynamic=False, fullgraph=True)}
+    if importlib.util.find_spec("liger_kernel"):
+        function = getattr(importlib.import_module("liger_kernel.transformers.functional"), f"liger_{liger}")
+        found["liger"] = lambda *inputs: function(*inputs, *liger_args)
+    return found
+
+
+def plain_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + EPS)).to(x.dtype) * weight
+
+
+def aten_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, EPS)
+
+
+def _after_add(norm: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
+    def fused(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        total = x + residual
+        return norm(total, weight), total
+
+    return fused
+
+
+def _plain_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+def _plain_geglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.gelu(gate, approximate="tanh") * up
+
+
+def _plain_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def turn(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, dim=-1)
+        return x * cos[:, None] + torch.cat((-second, first), dim=-1) * sin[:, None]
+
+    return turn(q), turn(k)
+
+
+def _leaves(*shapes: tuple[int, ...]) -> list[Tensor]:
+    return [random(*shape).requires_grad_() for shape in shapes]
+
+
+def _rms_norm(rows: int, width: int, target: float | None = None) -> Workload:
+    inputs = partial(_leaves, (rows, width), (width,))
+    others = peers(plain_rms_norm, "rms_norm", EPS, aten=aten_rms_norm)
+    least = 5 * rows * width * _BYTES
+    return Workload(f"rms_norm {rows}x{width}", inputs, llm.rms_norm, plain_rms_norm, others, least, target)
+
+
+def _fused_add_rms_norm(rows: int, width: int, target: float) -> Workload:
+    inputs, plain = partial(_leaves, (rows, width), (rows, width), (width,)), _after_add(plain_rms_norm)
+    others = peers(plain, "fused_add_rms_norm", EPS, aten=_after_add(aten_rms_norm))
+    least = 8 * rows * width * _BYTES
+    return Workload(f"fused_add_rms_norm {rows}x{width}", inputs, llm.fused_add_rms_norm, plain, others, least, target)
+
+
+def _glu(name: str, plain: Callable[..., Tensor], rows: int, width: int, target: float) -> Workload:
+    inputs, least = partial(_leaves, (rows, width), (rows, width)), 8 * rows * width * _BYTES
+    return Workload(f"{name} {rows}x{width}", inputs, getattr(llm, name), plain, peers(plain, name), least, target)
+
+
+def _rope(batch: int, tokens: int, q_heads: int, k_heads: int, dim: int, target: float | None = None) -> Workload:
+    def inputs() -> list[Tensor]:
+        q, k = (random(batch, tokens, heads, dim).transpose(1, 2).requires_grad_() for heads in (q_heads, k_heads))
+        angles = 3 * random(1, tokens, dim // 2).repeat(1, 1, 2)
+        return [q, k, angles.cos(), angles.sin()]
+
+    name, least = (
+        f"rope {batch}x{tokens}, {q_heads}+{k_heads} heads of {dim}",
+        4 * batch * tokens * (q_heads + k_heads) * dim * _BYTES,
+    )
+    return Workload(name, inputs, llm.rope, _plain_rope, peers(_plain_rope, "rope"), least, target)
+
+
+def workloads() -> Iterator[Workload]:
+    yield _rms_norm(16384, 4096, target=1.3)
+    yield _fused_add_rms_norm(16384, 4096, target=1.2)
+    yield _glu("swiglu", _plain_swiglu, 16384, 14336, target=0.98)
+    yield _glu("geglu", _plain_geglu, 16384, 14336, target=0.98)
+    yield _rope(4, 4096, 32, 8, 128, target=1.3)
+    # Other shapes, to show that the above are no lucky points.
+    yield _rms_norm(524288, 128)
+    yield _rms_norm(16384, 5120)
+    yield _rms_norm(16384, 4099)
+    yield _rms_norm(512, 131072)
+    yield _rope(16, 4096, 9, 3, 64)

@@ -1,0 +1,77 @@
+"""Clocks. Each compares several steps in interleaved rounds, so that a drifting machine affects them alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Step = Callable[[], object]
+
+
+def device_times_ms(step: Step, repeats: int) -> list[float]:
+    """Each call between two device events, with no sync in between: the slower of host and device sets the time."""
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)]
+    for _ in range(3):
+        step()
+    for start, end in events:
+        start.record()
+        step()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) for start, end in events]
+
+
+def device_ms(steps: Mapping[str, Callable[[], Step]], rounds: int = 7, repeats: int = 30) -> dict[str, float]:
+    """The median time of each step. Steps are made anew for each round, as some peers overwrite their inputs."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name, make_step in steps.items():
+            times[name] += device_times_ms(make_step(), repeats)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def as_graph(make_step: Callable[[], Step]) -> Step:
+    """The step as a CUDA graph replay, which takes the host out of its time."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step = make_step()
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+
+    def replay(inputs_kept_alive: Step = step) -> None:
+        graph.replay()
+
+    return replay
+
+
+def wall_us(steps: Mapping[str, Step], rounds: int = 41, repeats: int = 300) -> dict[str, float]:
+    """The median wall time per call, including the wait for the device after each round's calls."""
+    finish = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(rounds + 1):
+        for name, step in steps.items():
+            finish()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                step()
+            finish()
+            times[name].append((time.perf_counter() - start) / repeats * 1e6)
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def peak_bytes(step: Step) -> int:
+    """The most memory that a step holds beyond its inputs."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def copy_bytes_per_ms() -> float:
+    """Device-to-device bandwidth, counting bytes read and written."""
+    source = torch.randn(2**28, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / statistics.median(device_times_ms(lambda: target.copy_(source), 30))
