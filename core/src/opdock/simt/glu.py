@@ -92,6 +92,7 @@ class Tile(NamedTuple):
 
 
 def choose_tile(profile: Profile) -> Tile:
+    """At the memory floor on an H100 and an H200, as are most tiles in benchmarks/tune.py."""
     return Tile(2048, profile.warps(2048, 8))
 
 

@@ -14,8 +14,14 @@ from opdock.simt.rows import Strides, packed, row_layout
 
 _CONTIGUOUS = torch.contiguous_format
 _MAX_COLUMN_TILES = 65535  # the limit of a grid's second axis
-_WIDE_BLOCK = 4096
 _SUM_TILE = {"ROWS": 128, "BLOCK": 32}
+
+# Measured with benchmarks/tune.py on an H100 and an H200.
+_MAX_ONE_PASS = 16384  # a wider row does not fit in a program's registers
+_WIDE_BLOCK = 2048  # backward's share of such a row
+_SMALL_TILE, _LARGE_TILE = 2048, 8192  # elements
+_PREFETCH = 56 * 1024  # bytes in flight per core: fewer leave the memory idle, and half as many again cost 10%
+_SHARED_RESERVE = 24 * 1024  # bytes that reductions and layout changes take besides the prefetch buffers
 
 
 class Tile(NamedTuple):
@@ -26,16 +32,28 @@ class Tile(NamedTuple):
     programs_per_core: int = 1
 
 
-def forward_tile(width: int, itemsize: int, profile: Profile) -> Tile:
-    block = power_of_two(width) if width <= 16384 else _WIDE_BLOCK
-    rows = max(1, 2048 // block)
-    return Tile(rows, block, profile.warps(rows * block, 16))
+def forward_tile(width: int, profile: Profile) -> Tile:
+    if width > _MAX_ONE_PASS:
+        return Tile(1, _LARGE_TILE, profile.warps(_LARGE_TILE, 8))
+    block = power_of_two(width)
+    elements = max(block, _SMALL_TILE)
+    # Masked lanes cost instructions and move no bytes, so a padded row takes fewer, fuller threads.
+    return Tile(elements // block, block, profile.warps(elements, 16 if width == block else 32))
 
 
-def backward_tile(width: int, itemsize: int, inputs: int, profile: Profile) -> Tile:
-    block = power_of_two(width) if width <= 8192 else _WIDE_BLOCK
-    rows = max(1, 2048 // block)
-    return Tile(rows, block, profile.warps(rows * block, 16), 1, 2)
+def backward_tile(width: int, bytes_per_column: int, profile: Profile) -> Tile:
+    """`bytes_per_column` counts all the tensors that the kernel reads row by row."""
+    if width > _MAX_ONE_PASS:
+        return Tile(1, _WIDE_BLOCK, profile.warps(_WIDE_BLOCK, 8), 1, 4)
+    block = power_of_two(width)
+    elements = _SMALL_TILE if block <= _SMALL_TILE else max(block, _LARGE_TILE)
+    rows, warps = elements // block, profile.warps(elements, 8 if block < 256 else 32)
+    tile_bytes = rows * width * bytes_per_column
+    ahead = 3 if 2 * tile_bytes < _PREFETCH else 2
+    ahead = min(ahead, max(0, profile.shared_memory - _SHARED_RESERVE) // (elements * bytes_per_column))
+    if block > _LARGE_TILE:
+        ahead = 0  # no registers are left to prefetch with
+    return Tile(rows, block, warps, ahead + 1, max(1, round(_PREFETCH / (max(ahead, 1) * tile_bytes))))
 
 
 @dataclass(frozen=True)
@@ -60,7 +78,7 @@ def plan(call: Call, profile: Profile) -> NormPlan | Refusal:
     layout = row_layout(x.shape, [x.strides, residual and residual.strides])
     if layout.width > _MAX_COLUMN_TILES * _WIDE_BLOCK:
         return Refusal(f"takes rows of at most {_MAX_COLUMN_TILES * _WIDE_BLOCK} elements")
-    tile = forward_tile(layout.width, x.dtype.itemsize, profile)
+    tile = forward_tile(layout.width, profile)
     launch = profile.launch(
         norm_forward,
         (ceil_div(layout.rows, tile.rows), 1, 1),
@@ -83,9 +101,9 @@ def _plan_backward(
 ) -> _Backward:
     layout = row_layout(call["x"].shape, [grad, x, grad_total])
     rows, width = layout.rows, layout.width
-    tile = backward_tile(width, call.dtype.itemsize, 2 if grad_total is None else 3, profile)
+    tile = backward_tile(width, call.dtype.itemsize * (2 if grad_total is None else 3), profile)
     column_tiles = ceil_div(width, tile.block)
-    programs = min(ceil_div(rows, tile.rows), ceil_div(profile.cores * tile.programs_per_core, column_tiles))
+    programs = min(ceil_div(rows, tile.rows), max(1, profile.cores * tile.programs_per_core // column_tiles))
     scale = weight_stride, call["offset"]
     constants = _constants(call, layout.unit, tile) | {"STAGES": tile.stages}
     main = profile.launch(

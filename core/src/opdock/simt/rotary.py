@@ -17,7 +17,7 @@ from opdock.simt.launch import ByStrides, Launch, Profile, ceil_div, power_of_tw
 from opdock.simt.rows import Strides
 
 _MAX_FEATURE_TILES = 65535  # the limit of a grid's second axis
-_MAX_PAIRS = 1024
+_MAX_PAIRS, _SMALL_TILE = 1024, 512  # pairs in a tile
 
 
 @triton.jit
@@ -87,9 +87,11 @@ class Tile(NamedTuple):
 
 
 def choose_tile(q_heads: int, k_heads: int, pairs: int, profile: Profile) -> Tile:
-    heads = max(1, min(power_of_two(k_heads), 1024 // pairs))
-    tokens = max(1, 1024 // (heads * pairs))
-    return Tile(tokens, heads, profile.warps(tokens * heads * pairs, 8))
+    """Measured with benchmarks/tune.py on an H100 and an H200: one token per program, unless tokens are small."""
+    if q_heads * pairs >= _MAX_PAIRS:
+        return Tile(1, _MAX_PAIRS // pairs, profile.warps(_MAX_PAIRS, 8))
+    heads = min(power_of_two(k_heads), max(1, _SMALL_TILE // pairs))
+    return Tile(max(1, _SMALL_TILE // (heads * pairs)), heads, profile.warps(_SMALL_TILE, 16))
 
 
 @dataclass(frozen=True)
