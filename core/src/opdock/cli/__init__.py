@@ -1,5 +1,8 @@
 """The `opdock` command."""
 
+import contextlib
+import sys
+
 import typer
 
 from opdock.cli.info import info
@@ -31,4 +34,6 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
-    build_app()(prog_name="opdock")
+    with contextlib.redirect_stdout(sys.stderr):  # a plugin may print when it is imported
+        app = build_app()
+    app(prog_name="opdock")

@@ -62,7 +62,7 @@ def _text(report: dict[str, Any]) -> str:
     devices = [
         (d["device"], d["plugin"], ", ".join(f"{k}={v}" for k, v in d["chip"].items())) for d in report["devices"]
     ]
-    names = list(dict.fromkeys(capability["plugin"] for capability in capabilities))
+    names = sorted({c["plugin"] for c in capabilities}, key=lambda name: (name == registry.REFERENCE, name))
 
     def cell(op: str, plugin: str) -> str:
         if plugin == registry.REFERENCE:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.runtime import policy, reference, registry, torch_private
+from opdock.runtime import caches, policy, reference, torch_private
 from opdock.runtime.decision import note, recordings
 from opdock.runtime.eager import autograd_function
-from opdock.runtime.environment import log
+from opdock.runtime.environment import warn_once
 from opdock.runtime.errors import CompileError
 from opdock.runtime.policy import Policy
 from opdock.runtime.route import Route
@@ -32,11 +32,14 @@ def _key({names}):
 def _op({signature}):
 {casts}
     if _is_dynamo_compiling():
+        if _transforms_active():
+            _results = _transformed({names})
+            return {result}
         _results = _traced(_ambient.policy, {names})
         return {traced_result}
     _grad = _grad_enabled()
     try:
-        _route, {options} = _routes[_policy(), _dispatch_modes() or _transforms_active(), {key}]
+        _route, {options} = _routes[(_policy(), _dispatch_modes() or _transforms_active(), {key})]
     except _Exception:
         _route = None
     if _route is None:
@@ -60,7 +63,7 @@ def autocast_dtype(value: Any) -> torch.dtype | None:
     if not isinstance(value, Tensor) or not value.is_floating_point() or value.dtype == torch.float64:
         return None
     device_type = value.device.type
-    enabled = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    enabled = device_type != "meta" and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if enabled else None
 
 
@@ -104,10 +107,9 @@ class _Dispatcher:
 
     def __init__(self, spec: OpSpec, key: Callable[..., tuple[Hashable, ...]]) -> None:
         self.spec, self.key = spec, key
-        self.routes = registry.new_cache()
+        self.routes = caches.new_cache()
         self.apply: Callable[..., Any] = autograd_function(spec).apply
         self.traced = TracedOp(spec, key).op
-        self._warned: set[str] = set()
 
     def miss(self, *given: Any) -> Any:
         spec, policy_text = self.spec, policy.current()
@@ -118,7 +120,8 @@ class _Dispatcher:
         tensors = {name: value for name, value in zip(spec.names, args, strict=True) if isinstance(value, Tensor)}
         constants = [name for name, tensor in tensors.items() if tensor.requires_grad and name not in spec.gradient_of]
         if constants and torch.is_grad_enabled():
-            self._warn_of_constants(constants)
+            for name in constants:
+                warn_once((spec.name, name), f"{spec.name}: `{name}` requires a gradient, but this op gives it none")
             args = tuple(v.detach() if name in constants else v for name, v in zip(spec.names, args, strict=True))
         if (
             torch_private.dispatch_modes()
@@ -128,12 +131,12 @@ class _Dispatcher:
             results = self.traced(policy_text, *args)
             return (results,) if isinstance(results, Tensor) else results
 
-        generation = registry.generation
+        generation = caches.generation
         route = Route(spec, spec.call(args, spec.needs_grad(args)), policy_text)
         if not (constants and torch.is_grad_enabled()):
             key = policy_text, False, *self.key(*given)
             options = [value for parameter, value in zip(spec.parameters, args, strict=True) if not parameter.is_tensor]
-            registry.remember(self.routes, key, (route, *options), generation)
+            caches.remember(self.routes, key, (route, *options), generation)
         return self.apply(route, *args) if route.differentiates else route.forward(*args)
 
     def _transformed(self, args: tuple[Any, ...], current: Policy) -> Any:
@@ -142,11 +145,6 @@ class _Dispatcher:
         announce(decision, call, current)
         note(decision)
         return reference.run_transformed(self.spec, args)
-
-    def _warn_of_constants(self, names: list[str]) -> None:
-        for name in set(names) - self._warned:
-            self._warned.add(name)
-            log.warning("%s: `%s` requires a gradient, but this op gives it none", self.spec.name, name)
 
 
 def _is_negated(value: Any) -> bool:
@@ -161,6 +159,7 @@ def build_function(spec: OpSpec) -> Callable[..., Any]:
         "_Exception": Exception,
         "_CompileError": CompileError,
         "_recordings": recordings,
+        "_transformed": lambda *args: reference.run_transformed(spec, args),
         "_map": map,
         "_type": type,
         "_defaults": [parameter.default for parameter in spec.parameters],

@@ -1,14 +1,22 @@
-"""The OPDOCK_* variables, read once at import. A bad value is reported, and never stops the import."""
+"""The log, and the OPDOCK_* variables, read once at import. A bad value is reported, and never stops the import."""
 
 import logging
 import os
+from collections.abc import Hashable
 
 from opdock.runtime.errors import unknown_name
 
 log = logging.getLogger("opdock")
 
+_warned: set[Hashable] = set()
 _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _LEVELS = {name: getattr(logging, name.upper()) for name in ("debug", "info", "warning", "error")}
+
+
+def warn_once(key: Hashable, message: str) -> None:
+    if key not in _warned:
+        _warned.add(key)
+        log.warning("%s", message)
 
 
 def _text(variable: str) -> str:

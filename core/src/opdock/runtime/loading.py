@@ -9,7 +9,7 @@ from typing import Any, Literal
 import pluggy
 import torch
 
-from opdock.runtime import hookspecs
+from opdock.runtime import caches, hookspecs
 from opdock.runtime.contract import Implementation, check_kernel
 from opdock.runtime.environment import log
 from opdock.runtime.errors import PluginError, unknown_name
@@ -29,7 +29,7 @@ class Plugin:
         self.reason = ""
         self.implementations: dict[tuple[str, str, str], Implementation] = {}
         self.set_aside: dict[tuple[str, str], str] = {}  # (op, kernel name) -> why
-        self.loading = False
+        self._loading = False
         self._package = package
         self._status: Status | None = None if package else "ready"
         self._lock = threading.RLock()
@@ -39,6 +39,8 @@ class Plugin:
         self._streams: Streams | None = None
 
     def retire(self, status: Status, reason: str) -> None:
+        if self._status == "ready":
+            caches.invalidate()
         self.reason, self._status = reason, status
         self.implementations, self._kernels = {}, {}
 
@@ -46,14 +48,17 @@ class Plugin:
     def status(self) -> Status:
         """Imports, probes and checks the plugin when first read."""
         with self._lock:
-            if self._status is None and not self.loading:
-                self.loading = True
+            if self._loading:  # one of its own hooks is calling an op
+                caches.invalidate()
+                return "unavailable"
+            if self._status is None:
+                self._loading = True
                 try:
                     with self.isolated("loading"):
                         self._load()
                 finally:
-                    self.loading = False
-            return self._status or "unavailable"  # to the plugin's own hooks, while it loads
+                    self._loading = False
+            return self._status or "broken"
 
     def implementation(self, claim: Claim) -> Implementation | None:
         """None unless the plugin is ready."""

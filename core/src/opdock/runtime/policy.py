@@ -111,17 +111,21 @@ def _checked(
     return None if backend is None else _check_backend(where, backend), rules, strict
 
 
-@contextlib.contextmanager
 def use(
     backend: str | None = None, *, ops: Mapping[Any, str] | None = None, strict: bool | None = None
-) -> Iterator[None]:
+) -> contextlib.AbstractContextManager[None]:
     """Steer the ops called inside the block, in this thread or asyncio task.
 
     `backend` is "auto", "reference", a plugin or "plugin/kernel", and `ops` maps ops or name patterns to the same.
     With `strict=True` a call raises FallbackError rather than fall back to the reference. Nested blocks inherit what
     they leave out.
     """
-    token = _scoped.set(Policy.decode(current()).refined(*_checked("opdock.use", backend, ops, strict)).encode())
+    return _using(*_checked("opdock.use", backend, ops, strict))
+
+
+@contextlib.contextmanager
+def _using(backend: str | None, ops: Mapping[str, str], strict: bool | None) -> Iterator[None]:
+    token = _scoped.set(Policy.decode(current()).refined(backend, ops, strict).encode())
     try:
         yield
     finally:

@@ -36,13 +36,18 @@ def backward_with_graph(spec: OpSpec, call: Call, tensors: Sequence[Any]) -> Res
 
 
 def run_transformed(spec: OpSpec, args: Sequence[Any]) -> tuple[Tensor, ...]:
-    """The reference as plain aten ops, for torch.func and forward-mode AD."""
-    return spec.run_reference(
-        [
-            value.detach() if isinstance(value, Tensor) and name not in spec.gradient_of else value
-            for name, value in zip(spec.names, args)  # noqa: B905 (older Dynamo cannot trace `strict`)
-        ]
-    )
+    """The reference as plain aten ops, for torch.func and forward-mode AD. Dynamo traces this function."""
+    arguments, kind = {}, "cpu"
+    for position, name in enumerate(spec.names):
+        arguments[name] = value = args[position]
+        if isinstance(value, Tensor):
+            arguments[name], kind = value if name in spec.gradient_of else value.detach(), value.device.type
+    if torch_private.any_autocast() and kind != "meta":
+        with torch.autocast(kind, enabled=False):
+            result = spec.reference(**arguments)
+    else:
+        result = spec.reference(**arguments)
+    return (result,) if isinstance(result, Tensor) else tuple(result)
 
 
 def _differentiate(spec: OpSpec, call: Call, tensors: Sequence[Any], create_graph: bool) -> Results:

@@ -1,13 +1,13 @@
-"""The plugins of this process, and the caches that must be emptied when they change."""
+"""The plugins of this process: those installed, and those that `register_kernel` makes."""
 
 import dataclasses
 import threading
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 
-from opdock.runtime import discovery
+from opdock.runtime import caches, discovery
 from opdock.runtime.call import dtype_name
 from opdock.runtime.contract import check_kernel
 from opdock.runtime.errors import PluginError
@@ -19,40 +19,11 @@ from opdock.runtime.spec import Op, find_spec
 from opdock.runtime.streams import Streams
 
 REFERENCE = "reference"
-CACHE_SIZE = 1024  # per op and lane; an entry holds a plan and no tensor
 
 installed: list[Plugin] = discovery.discover()
-generation = 0  # counts changes to what selection may choose
-
-_Value = TypeVar("_Value")
-_caches: list[dict[Hashable, Any]] = []
 _lock = threading.Lock()
 _registered: dict[str, Plugin] = {}
 _HOST_STREAMS, _ACCELERATOR_STREAMS = HostStreams(), Streams()
-
-
-def new_cache() -> dict[Hashable, Any]:
-    """A plain dict, for the speed of reading it. Write to it with `remember`."""
-    cache: dict[Hashable, Any] = {}
-    _caches.append(cache)
-    return cache
-
-
-def remember(cache: dict[Hashable, _Value], key: Hashable, value: _Value, as_of: int) -> None:
-    """Store what was worked out in generation `as_of`, unless that has passed or a plugin is half loaded."""
-    with _lock:
-        if as_of == generation and not any(plugin.loading for plugin in installed):
-            if len(cache) >= CACHE_SIZE:
-                del cache[next(iter(cache))]
-            cache[key] = value
-
-
-def invalidate() -> None:
-    global generation
-    with _lock:
-        generation += 1
-        for cache in _caches:
-            cache.clear()
 
 
 def claims_for(op: str) -> list[tuple[Plugin, Claim]]:
@@ -121,4 +92,4 @@ def register_kernel(
             raise ValueError(f"register_kernel({spec.name}): {name!r} is already registered for {device_type}")
         plugin.implementations[key] = implementation
         plugin.manifest = dataclasses.replace(plugin.manifest, claims=(*plugin.manifest.claims, *claims))
-    invalidate()
+    caches.invalidate()

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opdock.runtime import reference, registry, torch_private
+from opdock.runtime import caches, reference, registry, torch_private
 from opdock.runtime.call import Call, TensorMeta
 from opdock.runtime.decision import note, recordings
 from opdock.runtime.errors import CompileError
@@ -111,7 +111,7 @@ class Route:
             raise error
         claim = self._candidate.claim
         self._candidate.plugin.set_aside[claim.op, claim.name] = f"it failed to compile: {error}"
-        registry.invalidate()
+        caches.invalidate()
         self._choose()
 
 

@@ -10,7 +10,7 @@ from opdock.runtime import registry
 from opdock.runtime.call import Call, TensorMeta, dtype_name
 from opdock.runtime.contract import Implementation
 from opdock.runtime.decision import Decision, Rejection
-from opdock.runtime.environment import log
+from opdock.runtime.environment import log, warn_once
 from opdock.runtime.errors import FallbackError
 from opdock.runtime.kernel import Refusal
 from opdock.runtime.loading import Plugin
@@ -20,7 +20,6 @@ from opdock.runtime.registry import REFERENCE
 from opdock.runtime.spec import OpSpec
 
 _EMPTY = "core serves empty inputs for it"
-_warned: set[tuple[str, str]] = set()
 
 
 @dataclass(frozen=True)
@@ -74,9 +73,7 @@ def announce(decision: Decision, call: Call, policy: Policy) -> None:
         raise FallbackError(f"{call.op} on {call.device} would fall back to the reference, and strict is set: {why}")
     if troubled or (falls_back and (call.device.type != "cpu" or backend != AUTO)):
         key = call.op, re.sub(r"\b\d+\b", "N", f"{call.device.type} {why}")  # a new size is not a new reason
-        if key not in _warned:
-            _warned.add(key)
-            log.warning("%s on %s falls back to %s: %s", call.op, call.device.type, decision.plugin, why)
+        warn_once(key, f"{call.op} on {call.device.type} falls back to {decision.plugin}: {why}")
 
 
 def _steered_away(plugin: Plugin, claim: Claim, backend: str) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.runtime import reference, registry, torch_private
+from opdock.runtime import caches, reference, torch_private
 from opdock.runtime.call import Call, TensorMeta, dtype_name
 from opdock.runtime.eager import spread
 from opdock.runtime.results import Results
@@ -28,7 +28,7 @@ class TracedOp:
 
     def __init__(self, spec: OpSpec, key: Callable[..., Hashable]) -> None:
         self._spec, self._key = spec, key
-        self._routes = registry.new_cache()
+        self._routes = caches.new_cache()
         self._options = [parameter for parameter in spec.parameters if not parameter.is_tensor]
         name, arguments = spec.name.replace(".", "__"), _schema_arguments(spec)
         outputs, results = len(spec.output_names), len(spec.output_names) + len(spec.residuals)
@@ -64,9 +64,9 @@ class TracedOp:
     def _route(self, key: Hashable, policy: str, describe: Callable[[], Call]) -> Route:
         route: Route | None = self._routes.get(key)
         if route is None:
-            generation = registry.generation
+            generation = caches.generation
             route = Route(self._spec, describe(), policy)
-            registry.remember(self._routes, key, route, generation)
+            caches.remember(self._routes, key, route, generation)
         return route
 
     def _forward(self, policy: str, needs: int, *args: Any) -> Any:

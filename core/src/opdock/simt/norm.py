@@ -34,7 +34,7 @@ class Tile(NamedTuple):
 
 def forward_tile(width: int, profile: Profile) -> Tile:
     if width > _MAX_ONE_PASS:
-        return Tile(1, _LARGE_TILE, profile.warps(_LARGE_TILE, 8))
+        return Tile(1, 2 * _WIDE_BLOCK, profile.warps(2 * _WIDE_BLOCK, 8))
     block = power_of_two(width)
     elements = max(block, _SMALL_TILE)
     # Masked lanes cost instructions and move no bytes, so a padded row takes fewer, fuller threads.

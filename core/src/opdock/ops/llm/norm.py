@@ -137,7 +137,7 @@ def _fused_backward(
 
 def _fused_samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]]:
     for label, sample in _samples(make):
-        yield label, {**sample, "residual": make(*sample["x"].shape)}
+        yield label, {"x": sample["x"], "residual": make(*sample["x"].shape)} | sample
     yield "strided residual", {"x": make(4, 6, 32), "residual": make(6, 4, 64).transpose(0, 1)[..., ::2]}
 
 

@@ -43,7 +43,7 @@ def _check(call: Call) -> None:
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | None, interleaved: bool) -> Tensor:
     rotated = x.shape[-1] if rotary_dim is None else rotary_dim
-    half, wide = rotated // 2, widen(x[..., :rotated])
+    half, wide = rotated // 2, widen(x.narrow(-1, 0, rotated))
     cos, sin = ((t.unsqueeze(1) if t.ndim == 3 else t)[..., :half].to(wide.dtype) for t in (cos, sin))
     first, second = (wide[..., 0::2], wide[..., 1::2]) if interleaved else (wide[..., :half], wide[..., half:])
     turned = first * cos - second * sin, second * cos + first * sin
