@@ -71,7 +71,10 @@ def _norm_tiles(width: int) -> list[tuple[int, int, int]]:
 
 def sweeps() -> Iterator[Sweep]:
     bf16, fp32 = torch.bfloat16, torch.float32
-    shapes = [(1, width, bf16) for width in (128, 256, 512, 576, 1024, 2048, 2304, 3072, 4096, 4099, 5120, 8192, 16384, 131072)]
+    shapes = [
+        (1, width, bf16)
+        for width in (128, 256, 512, 576, 1024, 2048, 2304, 3072, 4096, 4099, 5120, 8192, 16384, 131072)
+    ]
     for count, width, dtype in [*shapes, (1, 4096, fp32), (2, 1024, bf16), (2, 4096, bf16), (2, 8192, bf16)]:
         op, inputs = "rms_norm" if count == 1 else "fused_add_rms_norm", partial(_norm_inputs, count, width, dtype)
         tiles = _norm_tiles(width)

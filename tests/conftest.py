@@ -11,7 +11,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import opdock
-from opdock.runtime import registry, selection
+from opdock.runtime import caches, environment, registry
 from opdock.runtime.spec import CATALOGUE
 from support import backends
 
@@ -55,17 +55,18 @@ def scratch_registry(monkeypatch):
     """The test starts with no plugins, and the plugins and ops that it adds are gone after it."""
     monkeypatch.setattr(registry, "installed", [])
     monkeypatch.setattr(registry, "_registered", {})
-    monkeypatch.setattr(selection, "_warned", set())
     ops = set(CATALOGUE)
-    registry.invalidate()
+    caches.invalidate()
     yield
-    registry.invalidate()
+    caches.invalidate()
     for name in set(CATALOGUE) - ops:
         del CATALOGUE[name]
 
 
 @pytest.fixture
-def logged_warnings(caplog):
+def logged_warnings(caplog, monkeypatch):
+    monkeypatch.setattr(environment, "_warned", set())
+    caches.invalidate()
     return lambda: [r.getMessage() for r in caplog.records if r.name == "opdock" and r.levelno == logging.WARNING]
 
 

@@ -33,7 +33,7 @@ def test_replays_in_a_cuda_graph(op, warm):
     with torch.cuda.stream(stream):
         forward_and_backward(op, arguments)
     if not warm:
-        opdock.runtime.registry.invalidate()
+        opdock.runtime.caches.invalidate()
     with torch.cuda.graph(graph, stream=stream):
         captured = forward_and_backward(op, arguments)
     for _ in range(2):

@@ -1,6 +1,6 @@
 """Compiles the simt kernels for a GPU that is not here, and prints one JSON line for each launch.
 
-Run as a script, without TRITON_INTERPRET: compile_ahead.py BACKEND ARCH WARP_SIZE
+Run as a script, without TRITON_INTERPRET: compile_ahead.py BACKEND ARCH WARP_SIZE SHARED_MEMORY TOKENS...
 """
 
 import json
@@ -84,11 +84,11 @@ def cases(tokens):
     yield "llm.rope", "partial", (heads(8, 96), heads(8, 96), make(tokens, 32), make(tokens, 32), 64, True)
 
 
-def main(backend, arch, warp_size, *token_counts):
+def main(backend, arch, warp_size, shared_memory, *token_counts):
     triton.runtime.driver.set_active(
         AbsentDriver(GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(warp_size)))
     )
-    chip = {"warp_size": int(warp_size), "cores": 132, "shared_memory": 232448 if backend == "cuda" else 65536}
+    chip = {"warp_size": int(warp_size), "cores": 132, "shared_memory": int(shared_memory)}
     kernels = simt.kernels(CompileOnly)
     for tokens in map(int, token_counts):
         for op, label, args in cases(tokens):

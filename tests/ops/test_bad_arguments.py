@@ -1,0 +1,100 @@
+"""Each bad argument gets an error that names the op, the argument, what came and what was expected."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import opdock
+from support.cases import function_of
+
+
+def t(*shape, **options):
+    return torch.ones(shape, **options)
+
+
+GOOD = {
+    "llm.rms_norm": {"x": t(2, 4), "weight": t(4), "eps": 1.0},
+    "llm.fused_add_rms_norm": {"x": t(2, 4), "residual": t(2, 4)},
+    "llm.swiglu": {"gate": t(2, 4), "up": t(2, 4)},
+    "llm.geglu": {"gate": t(2, 4), "up": t(2, 4)},
+    "llm.rope": {"q": t(2, 3, 5, 8), "k": t(2, 1, 5, 8), "cos": t(5, 8), "sin": t(5, 8), "rotary_dim": 8},
+}
+BAD = [
+    ("llm.rms_norm", {"x": [1.0]}, TypeError, "`x` has type list; expected a tensor"),
+    ("llm.rms_norm", {"x": None}, TypeError, "`x` is None; expected a tensor"),
+    ("llm.rms_norm", {"x": np.ones((2, 4))}, TypeError, "`x` has type ndarray"),
+    ("llm.rms_norm", {"x": t(2, 4).long()}, TypeError, "`x` has dtype torch.int64; expected float16"),
+    ("llm.rms_norm", {"x": t(2, 4).cfloat()}, TypeError, "`x` has dtype torch.complex64"),
+    ("llm.rms_norm", {"x": t(2, 4).to_sparse()}, TypeError, "`x` has layout torch.sparse_coo; expected a dense"),
+    ("llm.rms_norm", {"x": t()}, ValueError, "`x` has no dimensions"),
+    ("llm.rms_norm", {"weight": t(3)}, ValueError, "`weight` has shape [3]; expected [4]"),
+    ("llm.rms_norm", {"weight": t(1, 4)}, ValueError, "`weight` has shape [1, 4]; expected [4]"),
+    ("llm.rms_norm", {"weight": t(4).int()}, TypeError, "`weight` has dtype torch.int32"),
+    ("llm.rms_norm", {"weight": 1e-6}, TypeError, "`weight` has type float; expected a tensor or None"),
+    ("llm.rms_norm", {"weight": t(4, device="meta")}, ValueError, "`weight` is on meta; expected cpu"),
+    ("llm.rms_norm", {"eps": -1.0}, ValueError, "`eps` is -1.0"),
+    ("llm.rms_norm", {"eps": torch.nan}, ValueError, "`eps` is nan"),
+    ("llm.rms_norm", {"eps": "1e-6"}, TypeError, "`eps` has type str; expected a number"),
+    ("llm.rms_norm", {"eps": True}, TypeError, "`eps` has type bool"),
+    ("llm.rms_norm", {"eps": t()}, TypeError, "`eps` has type Tensor"),
+    ("llm.rms_norm", {"offset": torch.inf}, ValueError, "`offset` is inf"),
+    ("llm.rms_norm", {"casting": "lama"}, ValueError, "`casting` is 'lama'; expected one of 'llama', 'gemma', 'none'"),
+    ("llm.rms_norm", {"casting": []}, TypeError, "`casting` has type list"),
+    ("llm.fused_add_rms_norm", {"residual": t(1, 4)}, ValueError, "`residual` has shape [1, 4]; expected [2, 4]"),
+    ("llm.fused_add_rms_norm", {"residual": t(2, 4).half()}, TypeError, "`residual` has dtype torch.float16"),
+    ("llm.swiglu", {"up": t(2, 1)}, ValueError, "`up` has shape [2, 1]; expected [2, 4]"),
+    ("llm.swiglu", {"gate": t(2, 4).bool()}, TypeError, "`gate` has dtype torch.bool"),
+    ("llm.geglu", {"up": t(2, 4).double()}, TypeError, "`up` has dtype torch.float64; expected torch.float32"),
+    ("llm.geglu", {"gate": t(2, 4, device="meta")}, ValueError, "`up` is on cpu; expected meta"),
+    ("llm.rope", {"q": t(3, 5, 8)}, ValueError, "`q` has shape [3, 5, 8]; expected [batch, heads"),
+    ("llm.rope", {"k": t(2, 1, 4, 8)}, ValueError, "`k` has shape [2, 1, 4, 8]; expected [2, heads, 5, 8]"),
+    ("llm.rope", {"k": t(2, 1, 5, 8).half()}, TypeError, "`k` has dtype torch.float16"),
+    ("llm.rope", {"cos": t(6, 8)}, ValueError, "`cos` has shape [6, 8]; expected [5, width]"),
+    ("llm.rope", {"cos": t(3, 5, 8)}, ValueError, "`cos` has shape [3, 5, 8]"),
+    ("llm.rope", {"cos": t(2, 3, 5, 8)}, ValueError, "`cos` has shape [2, 3, 5, 8]"),
+    ("llm.rope", {"sin": t(5, 4)}, ValueError, "`sin` has shape [5, 4]; expected [5, 8]"),
+    (
+        "llm.rope",
+        {"cos": t(5, 4), "sin": t(5, 4), "rotary_dim": None},
+        ValueError,
+        "`cos` has width 4; expected 8, or a `rotary_dim`",
+    ),
+    ("llm.rope", {"cos": t(5, 3), "sin": t(5, 3)}, ValueError, "`cos` has width 3; expected at least 4"),
+    (
+        "llm.rope",
+        {"q": t(2, 3, 5, 7), "k": t(2, 1, 5, 7), "rotary_dim": None},
+        ValueError,
+        "`q` has the odd head_dim 7",
+    ),
+    ("llm.rope", {"rotary_dim": 3}, ValueError, "`rotary_dim` is 3; expected an even"),
+    ("llm.rope", {"rotary_dim": 10}, ValueError, "`rotary_dim` is 10"),
+    ("llm.rope", {"rotary_dim": -2}, ValueError, "`rotary_dim` is -2"),
+    ("llm.rope", {"rotary_dim": 8.0}, TypeError, "`rotary_dim` has type float; expected an int or None"),
+    ("llm.rope", {"interleaved": 0}, TypeError, "`interleaved` has type int; expected True or False"),
+]
+
+
+@pytest.mark.parametrize(("op", "change", "kind", "message"), BAD, ids=[f"{row[0]} {row[3]}" for row in BAD])
+def test_bad_argument(op, change, kind, message):
+    function_of(op)(**GOOD[op])  # a cached good call must not let the bad one through
+    for attempt in (function_of(op), lambda **arguments: opdock.explain(op, **arguments)):
+        with pytest.raises(kind, match=re.escape(f"{op}: {message}")):
+            attempt(**GOOD[op] | change)
+
+
+def test_a_missing_argument_names_the_op():
+    with pytest.raises(TypeError, match=r"swiglu\(\) missing 1 required positional argument: 'up'"):
+        opdock.ops.llm.swiglu(t(2))
+
+
+def test_numpy_and_integer_numbers_are_accepted(backend):
+    x = torch.tensor([[3.0, 4.0]], device=backend.device)
+    for eps in (np.float32(3.5), np.float64(3.5), 3.5) * 2:
+        assert opdock.ops.llm.rms_norm(x, x[0], eps, offset=1).tolist() == [pytest.approx([3, 5])]
+
+
+def test_the_message_survives_compilation(fresh_compiler):
+    with pytest.raises(Exception, match=re.escape("llm.swiglu: `up` has shape [3]; expected [2]")):
+        torch.compile(opdock.ops.llm.swiglu, fullgraph=True, backend="eager")(t(2), t(3))

@@ -1,0 +1,90 @@
+"""Reading opdock.toml."""
+
+import re
+
+import pytest
+import torch
+
+from opdock.plugin import PluginError
+from opdock.runtime.manifest import Claim, read_manifest
+from support.plugins import MANIFEST
+
+# Version 1 of the format with every key. Every later release must read this text in the same way.
+VERSION_1 = """
+api_version = 1
+device_type = "npu"
+
+[chips.default]
+cores = 20
+
+[[kernels]]
+op = ["llm.swiglu", "llm.geglu"]
+name = "vendor"
+dtypes = ["float16", "bfloat16"]
+evidence = "compiled"
+priority = 7
+deterministic = false
+capturable = false
+requires = { contiguous = true, alignment = 32, non_empty = true }
+limits = { max_width = 8192, max_elements = 2147483647 }
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8"):
+        (tmp_path / "opdock.toml").write_bytes(text.encode(encoding))
+        return read_manifest(tmp_path / "opdock.toml")
+
+    return read
+
+
+def test_version_1_opens_whole(read):
+    manifest = read(VERSION_1)
+    requires, limits = (
+        {"contiguous": True, "alignment": 32, "non_empty": True},
+        {"max_width": 8192, "max_elements": 2**31 - 1},
+    )
+    rest = "vendor", "npu", (torch.float16, torch.bfloat16), "compiled", 7, False, False, requires, limits
+    assert manifest.claims == (Claim("llm.swiglu", *rest), Claim("llm.geglu", *rest))
+    assert (manifest.chips, manifest.notes) == ({"default": {"cores": 20}}, ())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_saved_on_windows(read, encoding):
+    assert read(VERSION_1.replace("\n", "\r\n"), encoding) == read(VERSION_1)
+
+
+def test_an_unknown_key_is_skipped_with_a_note(read):
+    manifest = read("vendor = 'us'\n" + MANIFEST + "priorty = 3")
+    assert manifest.claims == read(MANIFEST).claims
+    assert "unknown key 'vendor'" in manifest.notes[0]
+    assert "kernel 1: skipped an unknown key 'priorty' (did you mean 'priority'?)" in manifest.notes[1]
+
+
+@pytest.mark.parametrize("section", ["requires", "limits"])
+def test_a_kernel_with_a_condition_that_core_cannot_meet_is_skipped(read, section):
+    manifest = read(f"{MANIFEST}{section} = {{ tiled = 8 }}")
+    assert manifest.claims == ()
+    assert f"the kernel is skipped for an unknown key in `{section}` 'tiled'" in manifest.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("api_version = 1", "", "`api_version` is missing; expected 1"),
+        ("api_version = 1", "api_version = true", "`api_version` is True"),
+        ("device_type", "device", "`device_type` is missing (unknown keys here: device); expected a torch device type"),
+        ("[[kernels]]", "[kernels]", "expected [[kernels]] tables"),
+        ("[chips.default]", "[chips]", "`chips` is {'cores': 20}; expected one [chips.NAME] table"),
+        ('"vendor"', '"My Kernel"', "kernel 1: `name` is 'My Kernel'; expected a name in lower-case"),
+        ('["float16", "bfloat16"]', '"float16"', "`dtypes` is 'float16'; expected a list"),
+        ('["float16", "bfloat16"]', '["nn"]', "`dtypes` is ['nn']"),
+        ('"compiled"', '"tested"', "`evidence` is 'tested'; expected one of 'hardware', 'compiled', 'simulated'"),
+        ("deterministic = false", 'deterministic = "false"', "`deterministic` is 'false'; expected true or false"),
+        ("= 32", "= 0", "`requires`: `alignment` is 0; expected a positive integer"),
+    ],
+)
+def test_a_mistake_names_the_file_the_key_and_what_was_expected(read, old, new, message):
+    with pytest.raises(PluginError, match=r"opdock\.toml.*" + re.escape(message)):
+        read(VERSION_1.replace(old, new))

@@ -1,0 +1,44 @@
+"""Fails when one of the private torch APIs that core relies on moves or changes its meaning."""
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from opdock.runtime import torch_private
+
+
+def test_autocast():
+    assert not torch_private.any_autocast()
+    with torch.autocast("cpu"):
+        assert torch_private.any_autocast()
+        with torch_private.without_autocast():
+            assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
+
+
+def test_deterministic():
+    assert torch_private.deterministic() is torch.are_deterministic_algorithms_enabled()
+
+
+def test_modes_and_transforms():
+    seen = [torch_private.dispatch_modes(), torch_private.transforms_active(), torch_private.jit_tracing()]
+    with FlopCounterMode(display=False):
+        seen.append(torch_private.dispatch_modes())
+    with forward_ad.dual_level():
+        seen.append(torch_private.transforms_active())
+    torch.func.vmap(lambda x: seen.append(torch_private.transforms_active()) or x)(torch.ones(1))
+    assert seen == [0, False, False, 1, True, True]
+
+
+def test_plain_tensors_and_views():
+    x = torch.ones(2)
+    assert torch_private.is_plain(x) and torch_private.is_plain(torch.nn.Parameter(x))
+    assert not any(map(torch_private.is_plain, [x.to("meta"), x.to_sparse(), x.cfloat().conj().imag]))
+    assert torch_private.is_view(x[:1]) and not torch_private.is_view(x[:1].detach())
+
+
+def test_autograd_can_be_turned_on_below_the_dispatcher():
+    x = torch.ones(2, requires_grad=True)
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch_private.with_autograd():
+        y = x * 1
+        y[:1].mul_(3)
+        assert torch.autograd.grad(y.sum(), x)[0].tolist() == [3, 1]
