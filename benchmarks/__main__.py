@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import opdock
-from benchmarks import harness, host, llm, timing
+from benchmarks import harness, host, llm, models, timing
 from opdock.runtime.tables import render_table
 
 FAMILIES = (llm,)  # each has workloads()
@@ -44,19 +44,21 @@ def main() -> None:
         machine["copy_tb_per_s"] = round(bytes_per_ms / 1e9, 3)
         workloads = [workload for family in FAMILIES for workload in family.workloads() if wanted(workload.name)]
         results = [harness.measure(workload, bytes_per_ms) for workload in workloads]
-    groups = (host.ON_A_GPU if has_gpu else {}) | host.ON_ANY_MACHINE
+    groups = (models.ROWS | host.ON_A_GPU if has_gpu else {}) | host.ON_ANY_MACHINE
     rows = [row for name, measure in groups.items() if wanted(name) for row in measure()]
     if not results and not rows:
         parser.error("no row that can run on this machine matches")
 
     if options.json:
-        options.json.write_text(json.dumps({"machine": machine, "workloads": results, "host": rows}, indent=1) + "\n")
+        options.json.write_text(
+            json.dumps({"machine": machine, "workloads": results, "rows": list(map(vars, rows))}, indent=1) + "\n"
+        )
     print(", ".join(f"{key} {value}" for key, value in machine.items()), end="\n\n")
     if results:
         print(harness.tables(results), end="\n\n")
     if rows:
-        cells = [(row["name"], f"{row['value']:.2f} {row['unit']}", row["beside"], row["target"]) for row in rows]
-        print(render_table(("host", "opdock", "beside", "target"), cells))
+        cells = [(row.name, f"{row.value:.2f} {row.unit}", row.beside, row.target) for row in rows]
+        print(render_table(("row", "opdock", "beside", "target"), cells))
 
 
 if __name__ == "__main__":

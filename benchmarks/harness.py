@@ -29,6 +29,17 @@ class Workload:
     target: float | None = None  # the speed-up wanted over the best peer
 
 
+@dataclass(frozen=True)
+class Row:
+    """A single figure, for what is not one op's forward and backward."""
+
+    name: str
+    value: float
+    unit: str
+    beside: str
+    target: str = "-"
+
+
 def _as_tuple(result: Any) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)
 

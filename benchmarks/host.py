@@ -15,10 +15,9 @@ from torch import Tensor
 import opdock
 from benchmarks import llm as workloads
 from benchmarks import timing
+from benchmarks.harness import Row
 from opdock.ops import llm
 from opdock.plugin import Kernel
-
-Row = dict[str, Any]
 
 _IMPORT = """
 import time
@@ -52,15 +51,11 @@ def _run(script: str, *args: str, **variables: str) -> list[float]:
     return [float(word) for word in output.split()]
 
 
-def _row(name: str, value: float, unit: str, beside: str, target: str) -> Row:
-    return {"name": name, "value": value, "unit": unit, "beside": beside, "target": target}
-
-
 def import_time() -> Iterator[Row]:
     runs = [_run(_IMPORT) for _ in range(5)]
     torch_s, ours_s = (statistics.median(column) for column in zip(*runs, strict=True))
     beside = f"{ours_s / torch_s:.1%} of torch's {torch_s * 1e3:.0f} ms"
-    yield _row("import opdock", ours_s * 1e3, "ms", beside, "at most 10%")
+    yield Row("import opdock", ours_s * 1e3, "ms", beside, "at most 10%")
 
 
 def dispatch_time() -> Iterator[Row]:
@@ -84,7 +79,7 @@ def dispatch_time() -> Iterator[Row]:
         with torch.no_grad(), opdock.use("idle", strict=True):
             times = timing.wall_us(steps)
         cost = times["op"] - times["direct"]
-        yield _row(f"dispatch of {name}", cost, "µs", f"{cost / times['aten']:.1f} small aten calls", "at most 3")
+        yield Row(f"dispatch of {name}", cost, "µs", f"{cost / times['aten']:.1f} small aten calls", "at most 3")
 
 
 def small_call() -> Iterator[Row]:
@@ -100,17 +95,40 @@ def small_call() -> Iterator[Row]:
         times = timing.wall_us(steps)
     ours = times.pop("opdock")
     beside = ", ".join(f"{name} {time:.1f} ({time / ours:.2f}x ours)" for name, time in times.items())
-    yield _row("rms_norm 8x4096, no grad", ours, "µs", beside, "at most 1.6x aten; liger at least 3x ours")
+    yield Row("rms_norm 8x4096, no grad", ours, "µs", beside, "at most 1.6x aten; liger at least 3x ours")
+
+
+class _Empty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.empty_like, ctx.saved_tensors))
+
+
+def small_step() -> Iterator[Row]:
+    """The host's share of the eager rows, beside the least that any op written in Python could take."""
+    x, weight, grad = (workloads.random(*shape) for shape in ((8, 4096), (4096,), (8, 4096)))
+    leaves = x.requires_grad_(), weight.requires_grad_()
+
+    def step(function: Callable[..., Tensor]) -> object:
+        return torch.autograd.grad(function(*leaves), leaves, grad)
+
+    functions: dict[str, Any] = {"opdock": llm.rms_norm, "aten": workloads.aten_rms_norm, "empty": _Empty.apply}
+    times = timing.wall_us({name: partial(step, function) for name, function in functions.items()}, 11, 100)
+    beside = f"aten {times['aten']:.0f}, an autograd.Function that launches nothing {times['empty']:.0f}"
+    yield Row("rms_norm 8x4096, forward and backward", times["opdock"], "µs", beside)
 
 
 def first_call() -> Iterator[Row]:
     for name in llm.__all__:
         with tempfile.TemporaryDirectory() as cache:
             forward, backward = _run(_FIRST_CALL, name, TRITON_CACHE_DIR=cache)
-        yield _row(
-            f"first call of {name}", forward, "s", f"then {backward:.2f} s for the first backward", "at most 3 s"
-        )
+        yield Row(f"first call of {name}", forward, "s", f"then {backward:.2f} s for the first backward", "at most 3 s")
 
 
 ON_ANY_MACHINE = {"import": import_time, "dispatch": dispatch_time}
-ON_A_GPU = {"small call": small_call, "first call": first_call}
+ON_A_GPU = {"small call": small_call, "small step": small_step, "first call": first_call}

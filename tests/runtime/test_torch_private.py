@@ -36,6 +36,14 @@ def test_plain_tensors_and_views():
     assert torch_private.is_view(x[:1]) and not torch_private.is_view(x[:1].detach())
 
 
+def test_direct_apply():
+    class Triple(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 3 * x)
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(torch_private.direct_apply(Triple)(x), x)[0] == 3
+
+
 def test_autograd_can_be_turned_on_below_the_dispatcher():
     x = torch.ones(2, requires_grad=True)
     with torch._C._AutoDispatchBelowADInplaceOrView(), torch_private.with_autograd():

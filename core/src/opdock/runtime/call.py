@@ -54,7 +54,7 @@ def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...
     for dim in reversed(order):
         size = shape[dim]
         strides[dim] = step
-        step *= max(size, 1) if isinstance(size, int) else torch.sym_max(size, 1)
+        step *= max(size, 1) if isinstance(size, int) else size  # a symbolic size must stay a plain factor
     return tuple(strides)
 
 

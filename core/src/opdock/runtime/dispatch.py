@@ -80,7 +80,7 @@ def _key_of(parameter: Parameter) -> str:
         fields = f"_type({name}), *{name}, *_map(_type, {name}), None"
     else:
         return f"_type({name}), {name}"  # 1, 1.0 and True are equal, but not equally valid
-    return f"None if {name} is None else ({fields})" if parameter.optional else fields
+    return f"None if {name} is None else ({fields})" if parameter.optional else f"({fields})"
 
 
 def _source(spec: OpSpec) -> str:
@@ -108,7 +108,7 @@ class _Dispatcher:
     def __init__(self, spec: OpSpec, key: Callable[..., tuple[Hashable, ...]]) -> None:
         self.spec, self.key = spec, key
         self.routes = caches.new_cache()
-        self.apply: Callable[..., Any] = autograd_function(spec).apply
+        self.apply = torch_private.direct_apply(autograd_function(spec))
         self.traced = TracedOp(spec, key).op
 
     def miss(self, *given: Any) -> Any:

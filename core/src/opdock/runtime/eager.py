@@ -21,7 +21,10 @@ def spread(spec: OpSpec, call: Call, gradients: Results) -> list[Any]:
 def _kernel_can_read(tensors: Sequence[Any]) -> bool:
     if torch_private.dispatch_modes() or torch_private.transforms_active():
         return False
-    return all(tensor is None or torch_private.is_plain(tensor) for tensor in tensors)
+    for tensor in tensors:  # noqa: SIM110 (a generator would cost more than the checks)
+        if tensor is not None and not torch_private.is_plain(tensor):
+            return False
+    return True
 
 
 def autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:

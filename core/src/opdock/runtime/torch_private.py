@@ -1,7 +1,8 @@
 """The only module of core that touches torch's private APIs. tests/runtime/test_torch_private.py pins each."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,11 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_view(tensor: Tensor) -> bool:
     return bool(tensor._is_view())
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, whose only work is for torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
 @contextlib.contextmanager
