@@ -3,6 +3,9 @@
 The ops are in `opdock.ops`. This module asks which kernels serve them, steers that choice, and declares new ops.
 """
 
+import importlib
+from typing import Any
+
 from opdock import integrations, ops, plugin, streams
 from opdock.runtime.decision import Decision, record
 from opdock.runtime.define import define_op
@@ -32,7 +35,9 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> str:
+def __getattr__(name: str) -> Any:
     if name == "__version__":
         return core_version()
+    if name == "testing":
+        return importlib.import_module("opdock.testing")
     raise AttributeError(f"module 'opdock' has no attribute {name!r}")

@@ -3,6 +3,7 @@
 from opdock.runtime.call import Call, RowAccess, TensorMeta, like
 from opdock.runtime.errors import CompileError, PluginError
 from opdock.runtime.hookspecs import hookimpl
+from opdock.runtime.host_streams import HostStreams
 from opdock.runtime.kernel import Chip, Kernel, Refusal
 from opdock.runtime.manifest import API_VERSION
 from opdock.runtime.spec import Tolerance
@@ -13,6 +14,7 @@ __all__ = [
     "Call",
     "Chip",
     "CompileError",
+    "HostStreams",
     "Kernel",
     "PluginError",
     "Refusal",

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opdock.runtime import registry
-from opdock.runtime.streams import Streams
+from opdock.runtime import registry, torch_private
+from opdock.runtime.streams import Streams, on_device
 
-__all__ = ["Event", "Stream", "current", "new", "record_stream"]
+__all__ = ["Event", "Stream", "current", "launch", "new", "record_stream"]
 
 
 class _Entered(threading.local):
@@ -134,6 +136,33 @@ def record_stream(tensor: Tensor, stream: Stream) -> None:
     _require(tensor, Tensor, "record_stream")
     _require_same_type(tensor.device, _require(stream, Stream, "record_stream").device, "record_stream")
     stream._wrapper.record_stream(tensor, stream.native)
+
+
+def launch(kernel: Callable[..., Any], /, *args: Any) -> Any:
+    """Start a native kernel as `kernel(handle, *args)`, with each tensor replaced by its address, and return its result.
+
+    The tensors' device is made current, and `handle` is that of its current stream. So the kernel runs after the work
+    that made its inputs and before whatever uses its results, in backward too, and nothing waits.
+    """
+    tensors = [value for value in args if isinstance(value, Tensor)]
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) != 1:
+        found = f"tensors on {' and '.join(sorted(map(str, devices)))}" if devices else "no tensor"
+        raise ValueError(f"launch: the arguments have {found}; expected tensors on one device")
+    if not all(torch_private.is_plain(tensor) and not tensor.is_conj() for tensor in tensors):
+        raise TypeError(
+            "launch: an argument is a meta, fake, sparse, subclassed or lazily negated or conjugated tensor"
+        )
+    if isinstance(kernel, ctypes._CFuncPtr) and kernel.argtypes is None:  # type: ignore[attr-defined]
+        raise TypeError("launch: the ctypes function has no `argtypes`, so each address would be cut to 32 bits")
+    wrapper, device = _resolve(devices.pop())
+    values = [value.data_ptr() if isinstance(value, Tensor) else value for value in args]
+
+    def start() -> Any:
+        # Read last, and for each launch: that is what submits the work still in a vendor's host queue.
+        return kernel(wrapper.handle(wrapper.current_stream(device)), *values)
+
+    return on_device(start, wrapper, device.index or 0)
 
 
 def _resolve(device: str | torch.device | None) -> tuple[Streams, torch.device]:

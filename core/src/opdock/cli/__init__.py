@@ -5,16 +5,18 @@ import sys
 
 import typer
 
+from opdock.cli.bench import bench
+from opdock.cli.check import check
 from opdock.cli.info import info
 from opdock.runtime import registry
 from opdock.runtime.environment import log
 
-_BUILT_IN = {"info": info}
+_BUILT_IN = {"info": info, "check": check, "bench": bench}
 
 
 def build_app() -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-    app.callback(help="Inspect opdock's plugins and kernels.")(lambda: None)
+    app.callback(help="Inspect, check, time and create opdock's plugins.")(lambda: None)
     commands = dict(_BUILT_IN)
     for plugin in registry.installed:
         for name, command in plugin.commands().items():

@@ -4,20 +4,19 @@ import contextlib
 import dataclasses
 import json
 import platform
-import shutil
 import sys
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 import typer
 
+from opdock.cli.shared import AsJson, table
 from opdock.runtime import query, registry
 from opdock.runtime.call import dtype_name
 from opdock.runtime.manifest import API_VERSION
-from opdock.runtime.tables import render_table
 
 
-def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False) -> None:
+def info(as_json: AsJson = False) -> None:
     """Show the plugins, why each is or is not ready, the devices, and the kernels for each op."""
     with contextlib.redirect_stdout(sys.stderr):  # vendor runtimes print banners when they load
         report = _report()
@@ -56,7 +55,6 @@ def _to_json(value: object) -> str:
 
 
 def _text(report: dict[str, Any]) -> str:
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 1000
     plugins, capabilities = report["plugins"], report["capabilities"]
     columns = ("name", "version", "device_type", "status", "reason")
     devices = [
@@ -75,11 +73,9 @@ def _text(report: dict[str, Any]) -> str:
     ops = dict.fromkeys(capability["op"] for capability in capabilities)
     sections = [
         "opdock {opdock}, plugin API {api_version}, torch {torch}, Python {python}".format_map(report),
-        render_table(
-            ("plugin", "version", "device", "status", "reason"), [[p[c] for c in columns] for p in plugins], width
-        ),
+        table(("plugin", "version", "device", "status", "reason"), [[p[c] for c in columns] for p in plugins]),
         "\n".join(f"note on {plugin['name']}: {note}" for plugin in plugins for note in plugin["notes"]),
-        render_table(("device", "plugin", "chip"), devices, width),
-        render_table(("op", *names), [(op, *(cell(op, name) for name in names)) for op in ops], width),
+        table(("device", "plugin", "chip"), devices),
+        table(("op", *names), [(op, *(cell(op, name) for name in names)) for op in ops]),
     ]
     return "\n\n".join(filter(None, sections))

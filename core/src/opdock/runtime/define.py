@@ -8,7 +8,7 @@ from opdock.runtime.call import Call, RowAccess, TensorMeta
 from opdock.runtime.dispatch import build_function
 from opdock.runtime.errors import unknown_name
 from opdock.runtime.signature import read_parameters, read_results
-from opdock.runtime.spec import CATALOGUE, OpSpec, Samples, Tolerance
+from opdock.runtime.spec import CATALOGUE, OpSpec, Samples, Tolerance, Workload
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _WORD = r"[a-z][a-z0-9]*(_[a-z0-9]+)*"  # no double underscore: that separates the parts of a torch.library name
@@ -30,6 +30,7 @@ def define_op(
     differentiable_backward: bool = False,
     autocast: Sequence[str] = (),
     samples: Samples | None = None,
+    workload: Workload | None = None,
     tolerance: Tolerance = _DEFAULT_TOLERANCE,
 ) -> Callable[[_Function], _Function]:
     """Turn a typed function in plain PyTorch into an op that plugins can serve. Only `name` is required.
@@ -49,7 +50,9 @@ def define_op(
         differentiable_backward: `backward` can itself be differentiated, when given None for each residual.
             `create_graph` needs this unless every tensor input is saved.
         autocast: the operands of matrix products, which autocast casts.
-        samples: `(make)`, yielding (label, keyword arguments) for tests. `make(*shape, dtype=...)` is a random tensor.
+        samples: `(make)`, yielding (label, keyword arguments) for conformance and the first-use proof, a small and
+            ordinary one first. `make(*shape, dtype=..., high=2)` is a random CPU tensor; integers lie in [0, high).
+        workload: `(make, rows)`, returning keyword arguments for `opdock bench`. By default, the largest sample.
         tolerance: how far a kernel may be from fp64.
     """
     if not isinstance(name, str) or not re.fullmatch(rf"{_WORD}\.{_WORD}", name):
@@ -82,6 +85,7 @@ def define_op(
             differentiable_backward=differentiable_backward,
             autocast=tuple(autocast),
             samples=samples,
+            workload=workload,
             tolerance=tolerance,
         )
         _check_spec(spec, count)

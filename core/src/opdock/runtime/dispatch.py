@@ -23,6 +23,8 @@ from opdock.runtime.signature import INTS, REQUIRED, Parameter
 from opdock.runtime.spec import OpSpec
 from opdock.runtime.traced import TracedOp
 
+FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by op name
+
 # All that could change a call's lane, validity, kernel or plan is in the key, so a hit needs no further check.
 _TEMPLATE = """\
 def _key({names}):
@@ -133,7 +135,7 @@ class _Dispatcher:
 
         generation = caches.generation
         route = Route(spec, spec.call(args, spec.needs_grad(args)), policy_text)
-        if not (constants and torch.is_grad_enabled()):
+        if route.lasts and not (constants and torch.is_grad_enabled()):
             key = policy_text, False, *self.key(*given)
             options = [value for parameter, value in zip(spec.parameters, args, strict=True) if not parameter.is_tensor]
             caches.remember(self.routes, key, (route, *options), generation)
@@ -182,4 +184,5 @@ def build_function(spec: OpSpec) -> Callable[..., Any]:
     functools.update_wrapper(function, spec.reference)
     del function.__wrapped__  # tools that unwrap a function would run the reference instead
     function.opdock_name = spec.name
+    FUNCTIONS[spec.name] = function
     return function  # type: ignore[no-any-return]

@@ -19,6 +19,11 @@ def opdock_probe() -> str | None:
 
 
 @hookspec(firstresult=True)
+def opdock_simulate(simulator: Any) -> str | None:
+    """Get ready to run on an opdock.testing.Simulator, or return why not. Called in place of the probe."""
+
+
+@hookspec(firstresult=True)
 def opdock_kernels() -> Mapping[str, Mapping[str, Kernel]] | None:
     """Return {kernel name: {op name: Kernel}} for all that the manifest claims. Called once, if the probe passed."""
 

@@ -31,6 +31,8 @@ class _HostEvent(_HostQueue):
 
 
 class HostStreams(Streams):
+    """The wrapper for one device whose work needs no ordering by the program."""
+
     def __init__(self) -> None:
         self._default = _HostQueue()
         self._thread = threading.local()

@@ -1,9 +1,10 @@
 """One plugin and its state. Its code is imported only when needed, and whatever that code raises stays here."""
 
 import contextlib
+import dataclasses
 import importlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, Literal
 
 import pluggy
@@ -21,6 +22,17 @@ from opdock.runtime.streams import Streams
 Status = Literal["ready", "unavailable", "broken", "disabled"]
 
 
+class _Hooks(threading.local):
+    running = 0
+
+
+_hooks = _Hooks()
+
+
+def inside_a_hook() -> bool:
+    return _hooks.running > 0
+
+
 class Plugin:
     """A plugin whose `package` holds its hooks. One without a package is ready from the start."""
 
@@ -29,6 +41,9 @@ class Plugin:
         self.reason = ""
         self.implementations: dict[tuple[str, str, str], Implementation] = {}
         self.set_aside: dict[tuple[str, str], str] = {}  # (op, kernel name) -> why
+        self.proven: set[Hashable] = set()
+        self._simulator: Any = None
+        self._stands_in = False  # the simulated device has another type than the plugin's own
         self._loading = False
         self._package = package
         self._status: Status | None = None if package else "ready"
@@ -43,6 +58,17 @@ class Plugin:
             caches.invalidate()
         self.reason, self._status = reason, status
         self.implementations, self._kernels = {}, {}
+
+    def move_to(self, simulator: Any) -> None:
+        """Load the plugin afresh, to serve a simulated device in place of its own."""
+        with self._lock:
+            if self._package is None or self._simulator or self._status in ("broken", "disabled"):
+                return
+            self._simulator, self._stands_in = simulator, simulator.name != self.manifest.device_type
+            claims = tuple(dataclasses.replace(claim, device_type=simulator.name) for claim in self.manifest.claims)
+            self.manifest = dataclasses.replace(self.manifest, device_type=simulator.name, claims=claims)
+            self._status, self.reason, self._chips, self._streams = None, "", {}, None
+            caches.invalidate()
 
     @property
     def status(self) -> Status:
@@ -72,7 +98,11 @@ class Plugin:
         """The facts that plans get for `device`; None if asking for them broke the plugin."""
         with self._lock, self.isolated("opdock_chip"):
             if device not in self._chips:
-                chips, answer = self.manifest.chips, self._call("opdock_chip", device=device)
+                chips = self.manifest.chips
+                if self._simulator and "simulated" in chips:
+                    answer = "simulated"
+                else:
+                    answer = None if self._stands_in else self._call("opdock_chip", device=device)
                 if isinstance(answer, str) and answer not in chips:
                     raise PluginError(f"opdock_chip returned an {unknown_name('chip', answer, chips)}")
                 if not isinstance(answer, str | Mapping | None):
@@ -83,7 +113,7 @@ class Plugin:
 
     def streams(self) -> Streams | None:
         with self._lock:
-            if self._streams is None and self.status == "ready":
+            if self._streams is None and not self._stands_in and self.status == "ready":
                 with self.isolated("opdock_streams"):
                     answer = self._call("opdock_streams")
                     if not isinstance(answer, Streams | None):
@@ -99,9 +129,15 @@ class Plugin:
             return {}
 
     def _load(self) -> None:
-        reason = self._call("opdock_probe")
+        hook = (
+            "opdock_simulate" if self._simulator and self._hook("opdock_simulate").get_hookimpls() else "opdock_probe"
+        )
+        if self._stands_in and hook == "opdock_probe":
+            reason = "it has no opdock_simulate hook to say that its kernels can run on another type of device"
+        else:
+            reason = self._call(hook, **({} if hook == "opdock_probe" else {"simulator": self._simulator}))
         if not isinstance(reason, str | None):
-            raise PluginError(f"opdock_probe returned {reason!r}; expected None, or a reason as a string")
+            raise PluginError(f"{hook} returned {reason!r}; expected None, or a reason as a string")
         if reason is not None:
             self.retire("unavailable", reason)
             return
@@ -123,17 +159,21 @@ class Plugin:
     def _call(self, hook: str, **arguments: Any) -> Any:
         if self._package is None:
             return None
+        return self._hook(hook)(**arguments)
+
+    def _hook(self, name: str) -> Any:
         if self._manager is None:
             # A manager for each plugin: one that fails halfway through registering leaves nothing behind.
             manager = pluggy.PluginManager("opdock")
             manager.add_hookspecs(hookspecs)
-            manager.register(importlib.import_module(self._package), self.name)
+            manager.register(importlib.import_module(self._package or ""), self.name)
             manager.check_pending()
             self._manager = manager
-        return getattr(self._manager.hook, hook)(**arguments)
+        return getattr(self._manager.hook, name)
 
     @contextlib.contextmanager
     def isolated(self, step: str) -> Iterator[None]:
+        _hooks.running += 1
         try:
             yield
         except KeyboardInterrupt:
@@ -142,3 +182,5 @@ class Plugin:
             log.debug("plugin %s is broken", self.name, exc_info=True)
             cause = str(error) if isinstance(error, PluginError) else f"{step} raised {type(error).__name__}: {error}"
             self.retire("broken", cause)
+        finally:
+            _hooks.running -= 1

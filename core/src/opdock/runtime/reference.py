@@ -1,6 +1,6 @@
 """An op's reference as a kernel, and the gradients that only the reference can give."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,14 +20,14 @@ def backward(spec: OpSpec, call: Call, *tensors: Any) -> Any:
     if spec.backward:
         return spec.backward(call, *tensors)
     with torch_private.with_autograd():
-        return _differentiate(spec, call, tensors, create_graph=False)
+        return _from_saved(spec, call, tensors, create_graph=False)
 
 
 def backward_with_graph(spec: OpSpec, call: Call, tensors: Sequence[Any]) -> Results:
     """Gradients under `create_graph`. Residuals carry no history, so they are never used."""
     with torch_private.without_autocast():
         if set(spec.tensor_names) <= set(spec.saves):
-            return _differentiate(spec, call, tensors, create_graph=True)
+            return _from_saved(spec, call, tensors, create_graph=True)
         if spec.backward is None or not spec.differentiable_backward:
             raise RuntimeError(f"{spec.name} does not support create_graph: it does not save its inputs")
         names = (*spec.output_names, *spec.saves)
@@ -50,10 +50,18 @@ def run_transformed(spec: OpSpec, args: Sequence[Any]) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)
 
 
-def _differentiate(spec: OpSpec, call: Call, tensors: Sequence[Any], create_graph: bool) -> Results:
+def _from_saved(spec: OpSpec, call: Call, tensors: Sequence[Any], create_graph: bool) -> Results:
     count = len(spec.output_names)
     saved = dict(zip(spec.saves, tensors[count:], strict=True))
-    args = {name: saved.get(name, value) for name, value in call.args.items()}
+    inputs = {name: saved.get(name, value) for name, value in call.args.items()}
+    return differentiate(spec, call, inputs, tensors[:count], create_graph)
+
+
+def differentiate(
+    spec: OpSpec, call: Call, arguments: Mapping[str, Any], output_grads: Sequence[Any], create_graph: bool
+) -> Results:
+    """Backward's results, from autograd on the reference."""
+    args = dict(arguments)
     for name in spec.tensor_names:
         if (tensor := args[name]) is not None:
             # Each input gets a node of its own: one tensor may be passed twice, or be computed from another input.
@@ -62,7 +70,7 @@ def _differentiate(spec: OpSpec, call: Call, tensors: Sequence[Any], create_grap
                 tensor.view_as(tensor) if keeps_history else tensor.detach().requires_grad_(name in call.needs_grad)
             )
     outputs = spec.run_reference(list(args.values()))
-    pairs = [(output, grad) for output, grad in zip(outputs, tensors[:count], strict=True) if output.requires_grad]
+    pairs = [(output, grad) for output, grad in zip(outputs, output_grads, strict=True) if output.requires_grad]
     wanted = [name for name in spec.names if name in call.needs_grad]
     inputs = [args[name] for name in wanted]
     if pairs:

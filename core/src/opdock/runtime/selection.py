@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -19,7 +20,10 @@ from opdock.runtime.policy import AUTO, Policy, check_environment
 from opdock.runtime.registry import REFERENCE
 from opdock.runtime.spec import OpSpec
 
+# For these two reasons the reference runs, but no speed is lost.
 _EMPTY = "core serves empty inputs for it"
+TRACING = "it proves itself when the traced graph runs"
+FAULTS = ("set aside", "its plan raised")  # how the reasons begin that are a kernel's fault
 
 
 @dataclass(frozen=True)
@@ -29,14 +33,24 @@ class Candidate:
     implementation: Implementation
 
 
-def select(spec: OpSpec, call: Call, policy: Policy, veto: str | None = None) -> tuple[Decision, Candidate | None]:
-    """The decision, and its kernel unless that is the reference. `veto` is a reason why no kernel may run."""
+def select(
+    spec: OpSpec,
+    call: Call,
+    policy: Policy,
+    veto: str | None = None,
+    unproven: Mapping[tuple[str, str], str] | None = None,
+) -> tuple[Decision, Candidate | None]:
+    """The decision, and its kernel unless that is the reference.
+
+    `veto` is a reason why no kernel may run, and `unproven` has one for each (plugin, kernel) that may not run yet.
+    """
     check_environment(policy)
     backend = policy.backend_for(spec.name)
     rejected: list[Rejection] = []
     chosen: tuple[Candidate, object] | None = None
     for plugin, claim in registry.claims_for(spec.name):
         reason = _steered_away(plugin, claim, backend) or _outside_claim(claim, call) or veto
+        reason = reason or (unproven or {}).get((plugin.name, claim.name))
         if reason is None and chosen:
             reason = f"ranks below {chosen[0].plugin.name}/{chosen[0].claim.name}"
         outcome = Refusal(reason) if reason else _plan(spec, call, plugin, claim)
@@ -63,9 +77,9 @@ def announce(decision: Decision, call: Call, policy: Policy) -> None:
     falls_back = (
         decision.plugin == REFERENCE
         and backend != REFERENCE
-        and all(rejection.reason != _EMPTY for rejection in decision.rejected)
+        and all(rejection.reason not in (_EMPTY, TRACING) for rejection in decision.rejected)
     )
-    troubled = any(r.reason.startswith(("set aside", "its plan raised")) for r in decision.rejected)
+    troubled = any(r.reason.startswith(FAULTS) for r in decision.rejected)
     why = "; ".join(map(str, decision.rejected)) or "no installed plugin has a kernel for it"
     if backend != AUTO and not any(backend in (r.plugin, f"{r.plugin}/{r.kernel}") for r in decision.rejected):
         why = f"{backend} has no kernel for it"

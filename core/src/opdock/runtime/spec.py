@@ -16,6 +16,7 @@ from opdock.runtime.signature import Parameter
 
 Op = str | Callable[..., Any]
 Samples = Callable[[Callable[..., Tensor]], Iterable[tuple[str, dict[str, Any]]]]
+Workload = Callable[[Callable[..., Tensor], int], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class OpSpec:
     differentiable_backward: bool
     autocast: tuple[str, ...]
     samples: Samples | None
+    workload: Workload | None
     tolerance: Tolerance
 
     @cached_property
@@ -64,6 +66,10 @@ class OpSpec:
     def gradient_of(self) -> dict[str, int]:
         """For each differentiable input, the position of its gradient among backward's results."""
         return {name: position for position, group in enumerate(self.differentiable) for name in group}
+
+    @cached_property
+    def gradient_names(self) -> tuple[str, ...]:
+        return tuple(f"grad_{group[0]}" for group in self.differentiable)
 
     @cached_property
     def saved_positions(self) -> tuple[int, ...]:
@@ -114,6 +120,14 @@ class OpSpec:
             gradients=tuple(self._gradient(call, group) for group in self.differentiable),
             accesses=tuple(self.describe(call)) if self.describe else (),
         )
+
+    def result_metas(self, call: Call) -> list[tuple[str, TensorMeta | None]]:
+        """What forward returns."""
+        return list(zip((*self.output_names, *self.residuals), (*call.outputs, *call.residuals), strict=True))
+
+    def gradient_metas(self, call: Call) -> list[tuple[str, TensorMeta | None]]:
+        """What backward returns."""
+        return list(zip(self.gradient_names, call.gradients, strict=True))
 
     def run_reference(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
         with torch_private.without_autocast():

@@ -1,5 +1,6 @@
 """The interface that puts a vendor's devices, streams and events behind `opdock.streams`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,3 +45,19 @@ class Streams:
 
     def record_stream(self, tensor: Tensor, stream: Any) -> None:
         tensor.record_stream(stream)
+
+    def is_capturing(self, device: torch.device) -> bool:
+        """Whether the current stream is capturing a graph."""
+        ask = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
+        return bool(ask and ask())
+
+
+def on_device(function: Callable[..., Any], streams: Streams, index: int, *args: Any) -> Any:
+    previous = streams.current_device()
+    if previous == index:
+        return function(*args)
+    streams.set_device(index)
+    try:
+        return function(*args)
+    finally:
+        streams.set_device(previous)

@@ -1,4 +1,4 @@
-"""The only module of core that touches torch's private APIs. tests/runtime/test_torch_private.py pins each."""
+"""The runtime's one door to torch's private APIs. tests/runtime/test_torch_private.py pins each."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.fx import _symbolic_trace
 
 any_autocast = torch._C._is_any_autocast_enabled
 deterministic = torch._C._get_deterministic_algorithms
@@ -22,6 +23,11 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 def transforms_active() -> bool:
     """Whether torch.func or forward-mode AD is on. Both must see aten ops, or they lose batches and tangents."""
     return _functorch_active() or forward_ad._current_level >= 0
+
+
+def tracing() -> bool:
+    """Whether torch.compile, export or make_fx is at work. Unlike a mode, this shows inside a torch.library op."""
+    return torch.compiler.is_compiling() or _symbolic_trace._is_fx_tracing_flag
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -66,7 +66,8 @@ class TracedOp:
         if route is None:
             generation = caches.generation
             route = Route(self._spec, describe(), policy)
-            caches.remember(self._routes, key, route, generation)
+            if route.lasts:
+                caches.remember(self._routes, key, route, generation)
         return route
 
     def _forward(self, policy: str, needs: int, *args: Any) -> Any:

@@ -20,6 +20,12 @@ def opdock_probe() -> str | None:
 
 
 @hookimpl
+def opdock_simulate() -> str | None:
+    missing = [name for name in ("triton", "numpy") if importlib.util.find_spec(name) is None]
+    return f"its kernels would run in Triton's interpreter, which needs {' and '.join(missing)}" if missing else None
+
+
+@hookimpl
 def opdock_kernels() -> dict[str, dict[str, Kernel]]:
     # Imported here, so that the probe works without Triton.
     from opdock import simt

@@ -83,6 +83,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     yield "fp32 weight", {"x": make(6, 4096), "weight": make(4096, dtype=torch.float32)}
     yield "one row", {"x": make(24), "weight": make(24)}
     yield "odd width", {"x": make(11, 123), "weight": make(123)}
+    yield "squares beyond fp16", {"x": make(4, 64) * 1000, "weight": make(64)}
     yield "many rows", {"x": make(2501, 20), "weight": make(20)}
     yield "wide", {"x": make(3, 70001), "weight": make(70001)}
     yield "half of a tensor", {"x": make(5, 2, 66)[..., 33:], "weight": make(66)[::2]}
@@ -102,6 +103,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     forward=_forward,
     backward=_backward,
     samples=_samples,
+    workload=lambda make, rows: {"x": make(rows, 4096), "weight": make(4096)},
     tolerance=_TOLERANCE,
 )
 def rms_norm(
@@ -152,6 +154,7 @@ def _fused_samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str,
     saves=["total", "weight", "rstd"],
     differentiable_backward=True,
     samples=_fused_samples,
+    workload=lambda make, rows: {"x": make(rows, 4096), "residual": make(rows, 4096), "weight": make(4096)},
     tolerance=_TOLERANCE,
 )
 def fused_add_rms_norm(

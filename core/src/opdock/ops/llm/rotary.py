@@ -82,6 +82,11 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     yield "no key heads", heads(2, 2, 0, 3, 16) | tables(3, 16)
 
 
+def _workload(make: Callable[..., Tensor], rows: int) -> dict[str, Tensor]:
+    q, k = (make(1, rows, heads, 128).transpose(1, 2) for heads in (32, 8))
+    return {"q": q, "k": k, "cos": make(rows, 128), "sin": make(rows, 128)}
+
+
 @define_op(
     "llm.rope",
     check=_check,
@@ -92,6 +97,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     gradients_keep_order=True,
     differentiable_backward=True,
     samples=_samples,
+    workload=_workload,
     tolerance=Tolerance(half=1, full=4),  # two products and a sum, rounded once
 )
 def rope(

@@ -1,0 +1,58 @@
+"""Binds a kernel to its plan, adding only what it needs from core, so that the usual call goes straight to it."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from opdock.runtime import reference, registry
+from opdock.runtime.call import Call
+from opdock.runtime.selection import Candidate
+from opdock.runtime.spec import OpSpec
+from opdock.runtime.streams import on_device
+
+Step = Callable[..., Any]
+
+
+def bind(spec: OpSpec, call: Call, candidate: Candidate | None, plan: Any) -> tuple[Step, Step]:
+    """`forward(*arguments)` and `backward(*output_gradients, *saved)`. The reference fills in for what is missing."""
+    forward: Step = partial(reference.forward, spec, call)
+    backward: Step = partial(reference.backward, spec, call)
+    if candidate:
+        implementation = candidate.implementation
+        kernel = implementation.kernel
+        forward = _adapt(partial(kernel.forward, plan), candidate, call, implementation.forward_arity, len(spec.names))
+        if kernel.backward and call.needs_grad:
+            given = len(spec.output_names) + len(spec.saves)
+            backward = _adapt(partial(kernel.backward, plan), candidate, call, implementation.backward_arity, given)
+    return forward, backward
+
+
+def _adapt(step: Step, candidate: Candidate, call: Call, arity: int, given: int) -> Step:
+    if arity < given:
+        step = partial(_with_first, step, arity)
+    requires = candidate.claim.requires
+    if requires.get("contiguous") or requires.get("alignment"):
+        step = partial(_with_copies, step, requires)
+    streams = None if call.device.index is None else registry.streams_for(call.device.type)
+    if streams and streams.device_count() > 1:
+        step = partial(on_device, step, streams, call.device.index)
+    return step
+
+
+def _with_first(step: Step, count: int, *args: Any) -> Any:
+    return step(*args[:count])
+
+
+def _with_copies(step: Step, requires: Mapping[str, Any], *args: Any) -> Any:
+    def prepare(tensor: Tensor) -> Tensor:
+        if requires.get("contiguous"):
+            tensor = tensor.contiguous()
+        if tensor.data_ptr() % requires.get("alignment", 1) == 0:
+            return tensor
+        # The plan was made for these strides, so the span of memory is copied and the strides are kept.
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+    return step(*(prepare(value) if isinstance(value, Tensor) else value for value in args))

@@ -1,0 +1,150 @@
+"""The first-use proof: a kernel without `hardware` evidence must match fp64 on a small sample before it serves a call.
+
+A proof runs on a thread of its own, so that the caller's modes, autocast and saved-tensor hooks never see it, and
+draws from a private generator, so that the caller's random numbers stay as they were.
+"""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Hashable, Iterator
+from concurrent.futures import Future
+
+import torch
+
+from opdock.runtime import caches, loading, registry, samples, torch_private
+from opdock.runtime.call import Call, TensorMeta, dtype_name
+from opdock.runtime.decision import Decision, record
+from opdock.runtime.environment import log, warn_once
+from opdock.runtime.policy import Policy
+from opdock.runtime.selection import TRACING, Candidate, select
+from opdock.runtime.spec import OpSpec
+from opdock.runtime.trial import Trial
+
+_SMALL = 2**22  # elements in a sample's largest tensor
+_DEVICE_FAULTS = (torch.OutOfMemoryError, getattr(torch, "AcceleratorError", torch.OutOfMemoryError))
+
+_locks: dict[Hashable, threading.Lock] = {}
+_waived: list[tuple[str, str]] = []
+
+
+class _Proving(threading.local):
+    chain: tuple[tuple[str, str], ...] = ()  # a kernel may call ops, its own among them
+
+
+_proving = _Proving()
+
+
+def select_proven(spec: OpSpec, call: Call, policy: Policy) -> tuple[Decision, Candidate | None, bool]:
+    """As `select`, among kernels that need no proof or pass it. The flag is false if the choice holds only for now."""
+    postponed: dict[tuple[str, str], str] = {}
+    while True:
+        decision, candidate = select(spec, call, policy, unproven=postponed)
+        if candidate is None or candidate.claim.evidence == "hardware":
+            return decision, candidate, not postponed
+        kernel, variant = (spec.name, _backend(candidate)), _variant(call, candidate)
+        if variant in candidate.plugin.proven or kernel in _waived:
+            return decision, candidate, not postponed
+        if kernel in _proving.chain:
+            return decision, candidate, False
+        if reason := _reason_to_wait(call.device):
+            postponed[candidate.plugin.name, candidate.claim.name] = reason
+        else:
+            _prove(spec, call, candidate)
+
+
+@contextlib.contextmanager
+def waived(op: str, backend: str) -> Iterator[None]:
+    """Let a kernel run unproven, for the conformance suite to say what is wrong with it."""
+    _waived.append((op, backend))
+    try:
+        yield
+    finally:
+        _waived.remove((op, backend))
+        caches.invalidate()
+
+
+def _backend(candidate: Candidate) -> str:
+    return f"{candidate.plugin.name}/{candidate.claim.name}"
+
+
+def _variant(call: Call, candidate: Candidate) -> Hashable:
+    """Each dtype is other code, and so is training."""
+    return call.op, candidate.claim.name, call.device.type, call.dtype, bool(call.needs_grad)
+
+
+def _reason_to_wait(device: torch.device) -> str | None:
+    if torch_private.tracing():
+        return TRACING
+    if loading.inside_a_hook():  # the proof's thread would wait for that plugin's lock
+        return "it has not proved itself yet, and a plugin is loading"
+    streams = registry.streams_for(device.type)
+    if streams and streams.is_capturing(device):
+        return "it has not proved itself yet, and a graph is being captured; call the op once before the capture"
+    return None
+
+
+def _prove(spec: OpSpec, call: Call, candidate: Candidate) -> None:
+    plugin, name, variant = candidate.plugin, candidate.claim.name, _variant(call, candidate)
+    chain, outcome = (*_proving.chain, (spec.name, _backend(candidate))), Future[str | None]()
+
+    def work() -> None:
+        _proving.chain = chain
+        try:
+            # The ops that the kernel calls stay out of the user's recordings. The caller may be autograd's own thread.
+            with record(), torch.autograd.set_multithreading_enabled(False):
+                outcome.set_result(_fault(spec, call, _backend(candidate)))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    with _locks.setdefault((plugin.name, variant), threading.Lock()):
+        if variant in plugin.proven or (spec.name, name) in plugin.set_aside:
+            return
+        threading.Thread(target=work, name="opdock-proof", daemon=True).start()
+        if fault := outcome.result():
+            plugin.set_aside[spec.name, name] = f"it failed its first-use proof in {dtype_name(call.dtype)}: {fault}"
+            caches.invalidate()
+        else:
+            plugin.proven.add(variant)
+
+
+def _fault(spec: OpSpec, call: Call, backend: str) -> str | None:
+    if call.device.index is not None and (streams := registry.streams_for(call.device.type)):
+        streams.set_device(call.device.index)  # a new thread starts on device 0
+    try:
+        trial = _small_trial(spec, call, backend)
+        exact = trial.exact()
+    except Exception as error:  # not the kernel's doing
+        warn_once((spec.name, backend, "unproven"), f"{backend} serves {spec.name} without a first-use proof: {error}")
+        return None
+    try:
+        return trial.mismatch(trial.run().results, exact)
+    except _DEVICE_FAULTS:
+        raise
+    except Exception as error:
+        log.debug("the proof of %s for %s raised", backend, spec.name, exc_info=True)
+        return f"{type(error).__name__}: {error}"
+
+
+def _small_trial(spec: OpSpec, call: Call, backend: str) -> Trial:
+    """On the first of the op's samples that the kernel takes, or else on random values in the shape of this call."""
+    make = samples.maker(call.dtype)
+
+    def random(meta: TensorMeta) -> torch.Tensor:
+        return make(_span(meta), dtype=meta.dtype).as_strided(meta.shape, meta.strides)
+
+    def like_the_call() -> Iterator[tuple[str, samples.Arguments]]:
+        metas = [value for value in call.args.values() if isinstance(value, TensorMeta)]
+        if all(meta.dtype.is_floating_point and _span(meta) <= _SMALL for meta in metas):
+            yield "", tuple(random(value) if isinstance(value, TensorMeta) else value for value in call.args.values())
+
+    for _, sample in itertools.chain(samples.draw(spec, make), like_the_call()):
+        if 0 < max(samples.elements(sample)) <= _SMALL:
+            trial = Trial(spec, sample, call.device, backend, spec.gradient_of if call.needs_grad else ())
+            if trial.refusal is None and trial.call.dtype == call.dtype:
+                return trial
+    raise LookupError("the op has no small sample that the kernel takes")
+
+
+def _span(meta: TensorMeta) -> int:
+    return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(meta.shape, meta.strides, strict=True))

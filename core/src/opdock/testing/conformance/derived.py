@@ -1,0 +1,136 @@
+"""The checks that make new inputs from an op's samples: other layouts, frozen inputs, NaN, and long sums."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest import SkipTest
+
+import torch
+from torch import Tensor
+
+from opdock.runtime.samples import Arguments, maker
+from opdock.runtime.trial import Trial
+from opdock.testing.conformance.sampled import require_own_backward
+from opdock.testing.conformance.target import Target, Variants, fail, require_close
+
+_Layout = Callable[[Tensor], Tensor]
+
+
+def _stepped(tensor: Tensor) -> Tensor:
+    """Every other element of a tensor twice the size in each dimension."""
+    wide = tensor.new_full([2 * size for size in tensor.shape], torch.nan if tensor.is_floating_point() else 1)
+    return wide[(slice(None, None, 2),) * tensor.ndim].copy_(tensor)
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    order = list(reversed(range(tensor.ndim)))
+    return tensor.permute(order).contiguous().permute(order)
+
+
+def _broadcast(tensor: Tensor) -> Tensor:
+    return tensor[:1].clone().expand(tensor.shape) if tensor.ndim > 1 and tensor.is_floating_point() else tensor
+
+
+def _stride_0(tensor: Tensor) -> Tensor:
+    return tensor.new_full((), 0.5).expand(tensor.shape)
+
+
+def _misaligned(tensor: Tensor) -> Tensor:
+    """The same strides, one element further on."""
+    memory = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+    return torch.cat([memory[:1], memory]).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() + 1)
+
+
+def _each(layout: _Layout, values: Arguments) -> Arguments:
+    return tuple(layout(value) if isinstance(value, Tensor) else value for value in values)
+
+
+def _require_right(trial: Trial, sample: Arguments | None = None, grads: Any = None, **options: Any) -> None:
+    require_close(trial, trial.run(sample, grads, **options).results, trial.exact(sample, grads))
+
+
+def strides(target: Target) -> Variants:
+    def of_inputs(layout: _Layout) -> None:
+        _require_right(target.trial(_each(layout, target.ordinary())))
+
+    def used_plan() -> Trial:
+        """One plan serves every address, and every layout of what backward gets."""
+        trial = target.trial(target.ordinary())
+        trial.run()
+        return trial
+
+    def of_addresses() -> None:
+        trial = used_plan()
+        _require_right(trial, _each(_misaligned, target.ordinary(seed=2)), _each(_misaligned, trial.grads))
+
+    def of_gradients(layout: _Layout) -> None:
+        require_own_backward(trial := used_plan())
+        _require_right(trial, grads=_each(layout, trial.grads))
+
+    def of_saved() -> None:
+        require_own_backward(trial := used_plan())
+        _require_right(trial, before_backward=lambda name, saved: _transposed(saved))
+
+    for label, layout in (("stepped", _stepped), ("transposed", _transposed), ("broadcast", _broadcast)):
+        yield f"{label}-inputs", partial(of_inputs, layout)
+    yield "misaligned", of_addresses
+    if target.spec.differentiable:
+        for label, layout in (("stepped", _stepped), ("transposed", _transposed), ("stride-0", _stride_0)):
+            yield f"{label}-gradients", partial(of_gradients, layout)
+        yield "transposed-saved-tensors", of_saved
+
+
+def frozen(target: Target) -> Variants:
+    def only(name: str, size: Callable[[torch.Size], float]) -> None:
+        require_own_backward(trial := target.trial(target.draw()[target.pick(size)], trainable=[name]))
+        _require_right(trial)
+
+    for name in target.spec.gradient_of if len(target.spec.gradient_of) > 1 else ():
+        yield f"all-but-{name}", partial(only, name, lambda shape: 0)
+        yield f"all-but-{name}-widest", partial(only, name, _width)
+
+
+def nonfinite(target: Target) -> Variants:
+    def planted(position: int, value: float) -> None:
+        sample = target.ordinary()
+        tensor = sample[position]
+        if tensor is None or not tensor.is_floating_point():
+            raise SkipTest("the sample has no floating-point tensor there")
+        tensor[(0,) * tensor.ndim] = value
+        # Whether a gradient at infinity is 0, inf or NaN depends on how its formula is arranged.
+        _require_right(target.trial(sample, trainable=() if value == torch.inf else None))
+
+    for position, parameter in enumerate(target.spec.parameters):
+        if parameter.is_tensor and target.dtype.is_floating_point:
+            yield f"nan-in-{parameter.name}", partial(planted, position, torch.nan)
+            yield f"inf-in-{parameter.name}", partial(planted, position, torch.inf)
+
+
+def accumulation(target: Target) -> Variants:
+    def of_one_sign(size: Callable[[torch.Size], float]) -> None:
+        """Such a sum soon outgrows its terms, and stalls if it is kept in half precision."""
+        trial = target.trial(target.draw(positive=True)[target.pick(size)])
+        _require_right(trial, grads=trial.make_grads(maker(target.dtype, seed=1, positive=True)))
+
+    if target.dtype in (torch.float16, torch.bfloat16):
+        yield "widest", partial(of_one_sign, _width)
+        yield "most-rows", partial(of_one_sign, lambda shape: shape.numel() / _width(shape))
+
+
+def claim(target: Target) -> Variants:
+    def serves_a_sample() -> None:
+        if not target.labels:
+            fail(f"{target.spec.name} has no `samples`, so nothing can be checked")
+        if not target.served:
+            try:
+                target.trial(target.draw()[target.labels[0]])
+            except SkipTest as reason:
+                fail(f"it takes none of the op's samples; the first was {reason}")
+            fail("it takes none of the op's samples but empty ones")
+        target.trial(target.ordinary())
+
+    yield "serves-a-sample", serves_a_sample
+
+
+def _width(shape: torch.Size) -> int:
+    return shape[-1] if shape else 1

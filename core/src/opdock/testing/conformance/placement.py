@@ -1,0 +1,131 @@
+"""The checks of where a kernel runs: on its tensors' device, on the current stream, and with no wait by the host."""
+
+import functools
+import math
+import time
+from functools import partial
+from unittest import SkipTest
+
+import torch
+from torch import Tensor
+
+from opdock import streams
+from opdock.runtime import registry
+from opdock.runtime.host_streams import HostStreams
+from opdock.runtime.samples import Placed
+from opdock.runtime.trial import Trial
+from opdock.testing.conformance.target import Target, Variants, fail, require_close
+
+# Seconds for which a real stream is held up. A longer delay is tried when a slow host could explain the outcome.
+_DELAYS = (0.1, 0.5, 2.5)
+
+
+def device(target: Target) -> Variants:
+    def not_current() -> None:
+        wrapper = registry.streams_for(target.device.type)
+        if wrapper is None or wrapper.device_count() < 2:
+            raise SkipTest(f"needs two {target.device.type} devices")
+        current = wrapper.current_device()
+        for index in (current, (current + 1) % wrapper.device_count(), current):  # what a kernel keeps would show
+            there = torch.device(target.device.type, index)
+            trial = target.trial(target.ordinary(), device=there)
+            found = target.call(trial, Placed(trial.sample, there).values, Placed(trial.grads, there).values)
+            require_close(trial, found, trial.exact(), f"on {there} while device {current} was current")
+            if (left := wrapper.current_device()) != current:
+                wrapper.set_device(current)
+                fail(f"it left device {left} current, in place of {current}")
+
+    yield "not-current", not_current
+
+
+def stream(target: Target) -> Variants:
+    def late_inputs() -> None:
+        """A kernel on any other stream starts before its inputs arrive."""
+        for _ in range(2):  # a handle kept from one call is wrong for the next
+            _SideStream(target).with_late_inputs(_DELAYS[1] / 2)
+
+    def busy_device() -> None:
+        """A kernel on the default stream ends after its results are read, and a device-wide wait outlasts it."""
+        if not any(_SideStream(target).beside_other_work(seconds) for seconds in _DELAYS):
+            fail("it waited for work on another stream, as a device-wide sync does")
+
+    def no_host_wait() -> None:
+        if not any(_SideStream(target).with_late_inputs(seconds) for seconds in _DELAYS):
+            fail("it made the host wait for its stream, but the manifest has capturable = true")
+
+    yield "late-inputs", late_inputs
+    yield "busy-device", busy_device
+    if target.claim.capturable:
+        yield "no-host-wait", no_host_wait
+
+
+class _SideStream:
+    """A kernel that has run on the current stream and on a new one, but only on NaN and zeros."""
+
+    def __init__(self, target: Target) -> None:
+        wrapper = registry.streams_for(target.device.type)
+        if wrapper is None or isinstance(wrapper, HostStreams):
+            raise SkipTest(f"{target.device.type} has no streams")
+        self._target, self._trial = target, target.trial(target.ordinary())
+        self._real, self._blank = (Placed((*self._trial.sample, *self._trial.grads), target.device) for _ in range(2))
+        for buffer in self._blank.buffers:
+            buffer.fill_(torch.nan if buffer.is_floating_point() else 0)
+        self._main, self._side = streams.current(target.device), streams.new(target.device)
+        for queue in (self._main, self._side):  # compiling and allocating may wait for the device, so they come first
+            with queue:
+                self._run(self._blank)
+                self._hold_up(0)
+            queue.synchronize()
+
+    def with_late_inputs(self, seconds: float) -> bool:
+        """Whether the stream was still held up when the op returned."""
+        with self._side:
+            self._hold_up(seconds)
+            for blank, real in zip(self._blank.buffers, self._real.buffers, strict=True):
+                blank.copy_(real)
+            found = self._run(self._blank)
+        still_busy = not self._side.query()
+        self._side.synchronize()
+        self._compare(self._trial, found, "when its inputs arrived late on a side stream")
+        return still_busy
+
+    def beside_other_work(self, seconds: float) -> bool:
+        """Whether the other stream was still held up when the op returned."""
+        self._hold_up(seconds)
+        with self._side:
+            found = self._run(self._real)
+        still_busy = not self._main.query()
+        self._side.synchronize()
+        self._compare(self._trial, found, "on a side stream while the default stream was busy")
+        return still_busy
+
+    def _run(self, placed: Placed) -> dict[str, Tensor]:
+        count = len(self._trial.sample)
+        found = self._target.call(self._trial, placed.values[:count], placed.values[count:])
+        return {name: tensor.clone() for name, tensor in found.items()}  # what the next op on this stream would read
+
+    def _compare(self, trial: Trial, found: dict[str, Tensor], when: str) -> None:
+        self._main.synchronize()
+        require_close(trial, found, trial.exact(), when)
+
+    def _hold_up(self, seconds: float) -> None:
+        # A simulated stream stays busy until the host waits for it.
+        size, each = (1, math.inf) if self._target.simulator else _slow_product(self._target.device)
+        matrix = torch.zeros(size, size, dtype=torch.float32, device=self._target.device)
+        for _ in range(1 + int(seconds / each)):
+            torch.mm(matrix, matrix)
+
+
+@functools.cache
+def _slow_product(device: torch.device) -> tuple[int, float]:
+    """The size and seconds of a matrix product so slow that a delay's worth of them cannot fill a launch queue."""
+    for size in (512, 1024, 2048, 4096, 8192):
+        matrix, times = torch.zeros(size, size, dtype=torch.float32, device=device), []
+        for product in [partial(torch.mm, matrix, matrix)] * 3:
+            start = time.perf_counter()
+            product()
+            streams.current(device).synchronize()
+            times.append(time.perf_counter() - start)
+        if min(times) > 0.01:
+            break
+    return size, min(times)

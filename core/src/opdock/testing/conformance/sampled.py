@@ -1,0 +1,118 @@
+"""The checks that look at each of an op's samples. All share two runs of the kernel on poisoned memory."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from unittest import SkipTest
+
+import torch
+from torch import Tensor
+
+from opdock.runtime.samples import bits, same_bits
+from opdock.runtime.trial import Run, Trial
+from opdock.testing.conformance.poison import LARGE, NAN, Poison
+from opdock.testing.conformance.target import Target, fail, require_close
+
+
+@dataclass(frozen=True)
+class _Observation:
+    trial: Trial
+    exact: dict[str, Tensor]
+    first: Run
+    second: Run
+    overrun: str | None
+    saved: dict[str, tuple[Tensor, Tensor]]  # what backward got, and a copy from before it ran
+
+    def require_close(self, names: Sequence[str]) -> None:
+        for run, when in ((self.first, ""), (self.second, "on the second call")):
+            require_close(self.trial, {n: t for n, t in run.results.items() if n in names}, self.exact, when)
+
+
+@functools.lru_cache(maxsize=1)  # a sample's cases follow one another
+def _observe(target: Target, label: str) -> _Observation:
+    trial = target.trial(target.draw()[label])
+    metas = *trial.call.outputs, *trial.call.residuals, *trial.call.gradients
+    poisons = [Poison(byte, target.device, metas) for byte in (NAN, LARGE)]
+    saved: dict[str, tuple[Tensor, Tensor]] = {}
+
+    def remember(name: str, tensor: Tensor) -> Tensor:
+        return saved.setdefault(name, (tensor, tensor.clone()))[0]
+
+    first = trial.run(around=poisons[0], before_backward=remember)
+    second = trial.run(around=poisons[1])
+    return _Observation(trial, trial.exact(), first, second, poisons[0].overrun() or poisons[1].overrun(), saved)
+
+
+def values(target: Target, label: str) -> None:
+    seen = _observe(target, label)
+    seen.require_close(target.spec.output_names)
+    if seen.trial.call.needs_grad:
+        trial = target.trial(seen.trial.sample, trainable=())
+        found = trial.run(around=Poison(NAN, target.device, trial.call.outputs)).results
+        require_close(trial, found, seen.exact, "with no gradient needed")
+
+
+def residuals(target: Target, label: str) -> None:
+    seen = _observe(target, label)
+    if not any(seen.trial.call.residuals):
+        raise SkipTest("this sample has no residual")
+    seen.require_close(list(target.spec.residuals))
+
+
+def gradients(target: Target, label: str) -> None:
+    seen = _observe(target, label)
+    seen.require_close(target.spec.gradient_names)
+    require_own_backward(seen.trial)
+
+
+def require_own_backward(trial: Trial) -> None:
+    if not trial.call.needs_grad:
+        raise SkipTest("this sample has no input that takes a gradient")
+    if trial.candidate and trial.candidate.implementation.kernel.backward is None:
+        raise SkipTest("left to the reference: the kernel has no backward")
+
+
+def inputs(target: Target, label: str) -> None:
+    seen, spec = _observe(target, label), target.spec
+    changed = [f"`{name}`" for name, (tensor, copy) in seen.saved.items() if not same_bits(tensor, copy)]
+    for run in (seen.first, seen.second):
+        changed += [f"`{spec.names[position]}`" for position in run.arguments.changed()]
+        changed += [f"the gradient of `{spec.output_names[position]}`" for position in run.grads.changed()]
+    if changed:
+        fail(f"it wrote to or beside {', '.join(dict.fromkeys(changed))}")
+
+
+def written(target: Target, label: str) -> None:
+    seen = _observe(target, label)
+    if seen.overrun:
+        fail(f"it wrote past the end of a {seen.overrun} that it allocated")
+    for name, first in seen.first.results.items():
+        second = seen.second.results[name]
+        if first.numel() and first.data_ptr() == second.data_ptr():
+            fail(f"two calls returned `{name}` in the same memory")
+        unwritten = (bits(first) == NAN).all(-1) & (bits(second) == LARGE).all(-1)
+        if unwritten.any():
+            index = unwritten.nonzero()[0].tolist()
+            fail(f"{int(unwritten.sum())} of {first.numel()} elements of `{name}` were never written, from {index}")
+
+
+def determinism(target: Target, label: str) -> None:
+    seen = _observe(target, label)
+    for name, first in seen.first.results.items():
+        differs = (bits(first) != bits(seen.second.results[name])).any(-1)
+        if differs.any():
+            count = int(torch.count_nonzero(differs))
+            fail(f"two calls differ in {count} elements of `{name}`, but the manifest has deterministic = true")
+
+
+def checks(target: Target) -> list[Callable[[Target, str], None]]:
+    spec = target.spec
+    wanted = {
+        values: True,
+        residuals: spec.residuals,
+        gradients: spec.differentiable,
+        inputs: True,
+        written: True,
+        determinism: target.claim.deterministic,
+    }
+    return [check for check, applies in wanted.items() if applies]

@@ -1,0 +1,126 @@
+"""What one group of cases examines: a kernel, an op and a dtype on a device."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NoReturn
+from unittest import SkipTest
+
+import torch
+from torch import Tensor
+
+from opdock.runtime import policy, samples
+from opdock.runtime.decision import record
+from opdock.runtime.dispatch import FUNCTIONS
+from opdock.runtime.manifest import Claim
+from opdock.runtime.registry import REFERENCE
+from opdock.runtime.samples import Arguments
+from opdock.runtime.selection import FAULTS
+from opdock.runtime.spec import OpSpec
+from opdock.runtime.trial import Trial
+from opdock.testing.simulator.api import Simulator, running
+
+Variants = Iterator[tuple[str, Callable[[], None]]]  # what a check yields: a label, and a function that may raise
+
+
+def fail(message: str) -> NoReturn:
+    raise AssertionError(message)
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    plugin: str
+    claim: Claim
+    spec: OpSpec
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def backend(self) -> str:
+        return REFERENCE if self.plugin == REFERENCE else f"{self.plugin}/{self.claim.name}"
+
+    @property
+    def simulator(self) -> Simulator | None:
+        simulator = running()
+        return simulator if simulator and simulator.name == self.device.type else None
+
+    def draw(self, **options: Any) -> dict[str, Arguments]:
+        """The op's samples in this dtype, under labels that are safe in a command. `options` go to `maker`."""
+        drawn: dict[str, Arguments] = {}
+        for label, sample in samples.draw(self.spec, samples.maker(self.dtype, **options)):
+            slug = re.sub(r"\W+", "-", label.lower()).strip("-") or "sample"
+            drawn[f"{slug}-{len(drawn)}" if slug in drawn else slug] = sample
+        return drawn
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return list(self.draw())
+
+    @cached_property
+    def served(self) -> dict[str, list[Any]]:
+        """The shapes of the tensors in each sample that the kernel takes, empty ones aside."""
+        return {
+            label: [value.shape for value in sample if isinstance(value, Tensor)]
+            for label, sample in self.draw().items()
+            if min(samples.elements(sample)) > 0 and not self._declines(sample)
+        }
+
+    def pick(self, size: Callable[[torch.Size], float] = lambda shape: 0) -> str:
+        """The label of the served sample with the largest tensor by this measure; by default, of the first."""
+        if not self.served:
+            raise SkipTest("the kernel takes none of the samples")
+        return max(self.served, key=lambda label: max(map(size, self.served[label])))
+
+    def ordinary(self, **options: Any) -> Arguments:
+        return self.draw(**options)[self.pick()]
+
+    def trial(
+        self, sample: Arguments, trainable: Iterable[str] | None = None, device: torch.device | None = None
+    ) -> Trial:
+        """A Trial on this kernel and no other. By default every input that can be is differentiated."""
+        trainable = self.spec.gradient_of if trainable is None else trainable
+        trial = Trial(self.spec, sample, device or self.device, self.backend, trainable)
+        if trial.call.dtype != self.dtype:
+            raise SkipTest("the sample has a dtype of its own")
+        if trial.refusal and trial.refusal.startswith((*FAULTS, "the plugin is")):
+            fail(f"the reference would run in its place: {trial.refusal}")
+        if trial.refusal:
+            raise SkipTest(f"left to the reference: {trial.refusal}")
+        return trial
+
+    def call(
+        self, trial: Trial, args: Sequence[Any], grads: Sequence[Tensor], function: Callable[..., Any] | None = None
+    ) -> dict[str, Tensor]:
+        """The outputs and gradients of the op itself, through autograd. It is a failure if another kernel ran."""
+        spec, needs_grad = self.spec, trial.call.needs_grad
+        named = {
+            n: v.detach().requires_grad_() if n in needs_grad else v for n, v in zip(spec.names, args, strict=True)
+        }
+        with policy.use(ops={spec.name: self.backend}, strict=False), torch.enable_grad(), record() as calls:
+            returned = (function or FUNCTIONS[spec.name])(**named)
+            outputs = (returned,) if isinstance(returned, Tensor) else tuple(returned)
+            results = dict(zip(spec.output_names, outputs, strict=True))
+            pairs = [(output, grad) for output, grad in zip(outputs, grads, strict=False) if output.requires_grad]
+            if pairs:
+                leaves = {spec.gradient_names[spec.gradient_of[name]]: named[name] for name in sorted(needs_grad)}
+                found = torch.autograd.grad([p[0] for p in pairs], list(leaves.values()), [p[1] for p in pairs])
+                results |= zip(leaves, found, strict=True)
+        ran = [call for call in calls if call.op == spec.name]
+        if not ran or any((call.plugin, call.kernel) != (self.plugin, self.claim.name) for call in ran):
+            fail("another kernel ran in its place: " + "; ".join(map(str, ran)))
+        return {name: tensor.detach() for name, tensor in results.items()}
+
+    def _declines(self, sample: Arguments) -> bool:
+        try:
+            self.trial(sample)
+        except SkipTest:
+            return True
+        except AssertionError:  # each case that picks this sample will say so
+            pass
+        return False
+
+
+def require_close(trial: Trial, found: dict[str, Tensor], exact: dict[str, Tensor], when: str = "") -> None:
+    if problem := trial.mismatch(found, exact):
+        fail(f"{when}, {problem}" if when else problem)

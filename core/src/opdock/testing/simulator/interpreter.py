@@ -1,0 +1,57 @@
+"""Triton on the simulated devices: its interpreter, with each launch queued on the current stream."""
+
+import importlib.util
+import os
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from opdock.testing.simulator.driver import Driver
+
+
+def interpret_triton(driver: Driver | None = None) -> None:
+    """Do nothing if Triton is not installed. It reads TRITON_INTERPRET when imported, so this must come first."""
+    if not all(map(importlib.util.find_spec, ("triton", "numpy"))):
+        return
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime import interpreter
+
+    _round_bfloat16_to_nearest(interpreter)
+    if driver:
+        _launch_on_streams(interpreter.GridExecutor, driver)
+
+
+def _round_bfloat16_to_nearest(interpreter: Any) -> None:
+    """A device rounds fp32 to bf16, where the interpreter truncates. It also mishandles bf16's subnormals."""
+    np, tl, original = interpreter.np, interpreter.tl, interpreter._convert_float
+
+    def convert(data: Any, source: Any, target: Any, rounding: Any) -> Any:
+        if (source, target) == (tl.float32, tl.bfloat16):
+            return torch.tensor(np.array(data)).bfloat16().view(torch.uint16).numpy()
+        if (source, target) == (tl.bfloat16, tl.float32):
+            return np.asarray(data).view(np.uint16).astype(np.uint32) << 16
+        return original(data, source, target, rounding)
+
+    interpreter._convert_float = convert
+
+
+def _launch_on_streams(executor: Any, driver: Driver) -> None:
+    """The interpreter's own way, a copy to the host and back, would wait for the stream and hide every race."""
+    import numpy as np
+
+    original = executor.__call__
+
+    def run(self: Any, *args: Any, **kwargs: Any) -> None:
+        with np.errstate(all="ignore"):  # masked lanes overflow
+            original(self, *args, **kwargs)
+
+    def launch(self: Any, *args: Any, **kwargs: Any) -> None:
+        if any(map(driver.holds, tree_leaves((args, kwargs)))):
+            handle = driver.handle(driver.backend.current_stream(driver.backend.current_device()))
+            driver.launch(self.fn.__name__, partial(run, self), handle, args, kwargs)
+        else:
+            original(self, *args, **kwargs)
+
+    executor.__call__ = launch

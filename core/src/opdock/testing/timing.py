@@ -1,0 +1,81 @@
+"""Times one kernel against the reference, as a program would call it."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+from unittest import SkipTest
+
+import torch
+from torch import Tensor
+
+from opdock import streams
+from opdock.runtime import policy, samples
+from opdock.runtime.call import dtype_name
+from opdock.runtime.dispatch import FUNCTIONS
+from opdock.runtime.registry import REFERENCE
+from opdock.runtime.samples import Arguments, Placed
+from opdock.testing.conformance.target import Target, require_close
+
+_ROUNDS = 5
+_ROUND_SECONDS = 0.02
+
+
+def compare(target: Target, rows: int) -> dict[str, Any]:
+    """One row of `opdock bench`. Times are medians over rounds in which the two take turns."""
+    row: dict[str, Any] = {"kernel": target.backend, "op": target.spec.name, "dtype": dtype_name(target.dtype)}
+    row |= {"device": str(target.device), "shape": [], "forward": None, "training": None, "failed": False, "note": ""}
+    try:
+        small = target.trial(target.ordinary())
+        require_close(small, small.run().results, small.exact(), "not timed, as on a sample")
+        trial = target.trial(_workload(target, rows))
+        row["shape"] = next(list(value.shape) for value in trial.sample if isinstance(value, Tensor))
+        args, grads = (Placed(values, target.device).values for values in (trial.sample, trial.grads))
+        row["forward"] = _against_reference(target, _step(target, args, frozenset(), ()))
+        if trial.call.needs_grad:
+            row["training"] = _against_reference(target, _step(target, args, trial.call.needs_grad, grads))
+    except SkipTest as reason:
+        row["note"] = str(reason)
+    except Exception as error:
+        row |= {"failed": True, "note": f"{type(error).__name__}: {error}"}
+    return row
+
+
+def _workload(target: Target, rows: int) -> Arguments:
+    if target.spec.workload is None:
+        return target.draw()[target.pick(torch.Size.numel)]
+    return samples.in_order(target.spec, target.spec.workload(samples.maker(target.dtype), rows))
+
+
+def _step(target: Target, args: Arguments, trainable: frozenset[str], grads: Sequence[Tensor]) -> Callable[[], object]:
+    pairs = zip(target.spec.names, args, strict=True)
+    named = {name: value.detach().requires_grad_() if name in trainable else value for name, value in pairs}
+    forward, leaves = partial(FUNCTIONS[target.spec.name], **named), [named[name] for name in trainable]
+
+    def train() -> None:
+        returned = forward()
+        pairs = zip((returned,) if isinstance(returned, Tensor) else returned, grads, strict=True)
+        outputs, incoming = zip(*((output, grad) for output, grad in pairs if output.requires_grad), strict=True)
+        torch.autograd.grad(outputs, leaves, incoming)
+
+    return train if trainable else forward
+
+
+def _against_reference(target: Target, step: Callable[[], object]) -> dict[str, float]:
+    stream = streams.current(target.device)
+
+    def seconds(backend: str, calls: int) -> float:
+        with policy.use(ops={target.spec.name: backend}, strict=True):  # a fallback's time is not the kernel's
+            stream.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                step()
+            stream.synchronize()
+            return (time.perf_counter() - start) / calls
+
+    backends = dict.fromkeys((target.backend, REFERENCE))
+    calls = {name: 1 + int(_ROUND_SECONDS / min(seconds(name, 1), seconds(name, 1))) for name in backends}
+    rounds = [{name: seconds(name, calls[name]) for name in backends} for _ in range(_ROUNDS)]
+    ours, theirs = (1e3 * statistics.median(times[name] for times in rounds) for name in (target.backend, REFERENCE))
+    return {"ms": ours, "reference_ms": theirs, "speedup": theirs / ours}
