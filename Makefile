@@ -13,6 +13,7 @@ demo: $(VENV)/.installed
 
 test: lint
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --opdock-simulate
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

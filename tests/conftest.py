@@ -1,7 +1,11 @@
-"""Without a GPU the suite runs the cuda plugin's kernels in Triton's interpreter, as the plugin `interpreter`."""
+"""Without a GPU the suite runs the cuda plugin's kernels in Triton's interpreter, as the plugin `interpreter`.
+
+The simulator changes a process for good, so `pytest --opdock-simulate` runs tests/simulated and nothing else.
+"""
 
 import logging
 import os
+from pathlib import Path
 
 for variable in [name for name in os.environ if name.startswith("OPDOCK_")]:
     del os.environ[variable]
@@ -14,6 +18,7 @@ import opdock
 from opdock.runtime import caches, environment, registry
 from opdock.runtime.spec import CATALOGUE
 from support import backends
+from support.plugins import Site
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -21,13 +26,32 @@ settings.register_profile(
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
-if not backends.HAS_GPU:
-    backends.install_interpreter()
+pytest_plugins = ["opdock.testing.pytest_plugin"]
+SIMULATED = Path(__file__).parent / "simulated"
+
+
+def pytest_configure(config):
+    if config.getoption("--opdock-simulate"):
+        opdock.testing.simulate("npu")
+    elif not backends.HAS_GPU:
+        backends.install_interpreter()
+
+
+def pytest_ignore_collect(collection_path, config):
+    elsewhere = collection_path.is_relative_to(SIMULATED) != config.getoption("--opdock-simulate")
+    return (elsewhere and collection_path.match("test_*.py")) or None
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not config.getoption("--opdock-simulate"):
+        terminalreporter.line("tests/simulated is left for a process of its own: pytest --opdock-simulate")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not backends.HAS_GPU:
         pytest.skip("needs a CUDA device")
+    if item.path.is_relative_to(SIMULATED) != item.config.getoption("--opdock-simulate"):
+        pytest.skip("tests/simulated runs in a process of its own: pytest --opdock-simulate")
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +85,12 @@ def scratch_registry(monkeypatch):
     caches.invalidate()
     for name in set(CATALOGUE) - ops:
         del CATALOGUE[name]
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch, scratch_registry):
+    monkeypatch.syspath_prepend(tmp_path)
+    return Site(tmp_path)
 
 
 @pytest.fixture

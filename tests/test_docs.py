@@ -1,17 +1,13 @@
 """The Python examples in the README and the docs run."""
 
-import re
-from pathlib import Path
-
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from support.pages import ROOT, blocks
+
 EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}")
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for number, code in enumerate(
-        re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
-    )
+    for number, code in enumerate(blocks(page, "python"))
 ]
 
 

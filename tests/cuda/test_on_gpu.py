@@ -1,4 +1,4 @@
-"""What only a real device can show: graphs, streams, huge tensors and several devices."""
+"""What only a real device can show: graphs, streams and huge tensors."""
 
 import subprocess
 import sys
@@ -41,26 +41,6 @@ def test_replays_in_a_cuda_graph(op, warm):
             tensor.data.normal_()
         graph.replay()
         assert all(map(torch.equal, captured, forward_and_backward(op, arguments)))
-
-
-@pytest.mark.parametrize("op", OPS)
-def test_runs_on_the_current_stream_without_waiting(op):
-    ready = sample(op)
-    expected = forward_and_backward(op, ready)
-    for _ in range(2):  # a new stream each time, so that a cached handle would show
-        late = {name: torch.zeros_like(t).requires_grad_(t.requires_grad) for name, t in ready.items()}
-        forward_and_backward(op, late)
-        side = opdock.streams.new("cuda")
-        with side:
-            forward_and_backward(op, late)  # fills this stream's memory pool, as cudaMalloc may wait for the device
-            torch.cuda.synchronize()
-            torch.cuda._sleep(5 * DELAY)
-            for name, tensor in late.items():
-                tensor.data.copy_(ready[name].data)
-            found = forward_and_backward(op, late)
-            assert not side.query()
-        side.synchronize()
-        assert all(map(torch.equal, found, expected))
 
 
 def test_stream_wrappers_order_work():
@@ -138,14 +118,6 @@ def test_norms_with_enough_rows_to_fill_the_pipeline(op, dtype, width):
     shapes = {"x": (5_000_000 // width, width), "residual": (5_000_000 // width, width), "weight": (width,)}
     arguments = {name: torch.randn(shapes[name], device="cuda", dtype=dtype) for name in sample(op)}
     check_call(op, with_grad(op, arguments))
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-@pytest.mark.parametrize("op", OPS)
-def test_a_tensor_that_is_not_on_the_current_device(op):
-    results = check_call(op, sample(op, "cuda:1"))
-    assert {tensor.device.index for tensor in results} == {1}
-    assert torch.cuda.current_device() == 0
 
 
 def test_compiles_into_cuda_graphs(fresh_compiler):

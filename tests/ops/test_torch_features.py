@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import opdock
 from opdock.ops import llm
 from opdock.runtime import policy
-from opdock.runtime.spec import CATALOGUE
 from support.cases import OPS, as_tuple, check_call, function_of, samples, with_grad
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -46,26 +45,21 @@ def by_position(function):
 
 
 @every_op
-def test_opcheck(backend, op):
-    forward = getattr(torch.ops.opdock, op.replace(".", "__") + "__forward").default
-    spec = CATALOGUE[op]
-    for label, arguments in samples(op, torch.float32, backend.device).items():
-        if label in ("plain", "transposed heads", "halves of a tensor", "odd width", "no weight"):
-            arguments = with_grad(op, arguments)
-            args = [arguments.get(parameter.name, parameter.default) for parameter in spec.parameters]
-            needs = sum(1 << i for i, name in enumerate(spec.names) if name in spec.gradient_of and name in arguments)
-            results = torch.library.opcheck(forward, (policy.current(), needs, *args))
-            assert set(results.values()) == {"SUCCESS"}
+def test_compiles_for_inference(backend, op):
+    compiled = torch.compile(function_of(op), fullgraph=True, backend="aot_eager")
+    with opdock.record() as calls, torch.no_grad():
+        check_call(op, {name: t.detach() for name, t in sample(op, backend.device).items()}, function=compiled)
+    assert [call.plugin for call in calls] == [backend.plugin]
 
 
 @every_op
-def test_compiles_whole(backend, op):
-    compiled = torch.compile(function_of(op), fullgraph=True, backend="aot_eager")
-    with opdock.record() as calls:
-        check_call(op, sample(op, backend.device), function=compiled)
-        with torch.no_grad():
-            check_call(op, {name: t.detach() for name, t in sample(op, backend.device).items()}, function=compiled)
-    assert [call.plugin for call in calls] == [backend.plugin] * 2
+def test_outputs_may_be_changed_in_place(backend, op):
+    arguments = sample(op, backend.device)
+    output = as_tuple(function_of(op)(**arguments))[0]
+    leaf = next(iter(arguments.values()))
+    (plain,) = torch.autograd.grad(output.sum(), leaf, retain_graph=True)
+    (doubled,) = torch.autograd.grad(output.mul_(2).sum(), leaf)
+    torch.testing.assert_close(doubled, 2 * plain)
 
 
 def block(x, weight, cos, sin):

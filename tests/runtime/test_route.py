@@ -100,7 +100,9 @@ def test_a_missing_gradient_or_residual_is_an_error(add_swiglu):
     with pytest.raises(PluginError, match="returned None for `grad_up`"):
         llm.swiglu(**trainable(2)).sum().backward()
     kernel = Kernel(lambda call, chip: None, lambda plan, x: (x + 0,))
-    opdock.register_kernel(llm.rms_norm, kernel, name="p", device_type="cpu", dtypes=[torch.float32])
+    opdock.register_kernel(
+        llm.rms_norm, kernel, name="p", device_type="cpu", dtypes=[torch.float32], evidence="hardware"
+    )
     with pytest.raises(PluginError, match="returned None for `rstd`"):
         llm.rms_norm(torch.ones(2, requires_grad=True))
 

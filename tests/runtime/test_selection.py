@@ -124,7 +124,7 @@ def test_fp32_may_stand_beside_half_data_but_no_other_unclaimed_dtype(scratch_re
 
 def test_capabilities_and_supports(add_swiglu):
     add_swiglu("p/k", dtypes=[torch.float16], priority=3, capturable=False)
-    expected = opdock.Capability("llm.swiglu", "p", "k", "cpu", (torch.float16,), "simulated", 3, True, False)
+    expected = opdock.Capability("llm.swiglu", "p", "k", "cpu", (torch.float16,), "hardware", 3, True, False)
     assert (
         opdock.capabilities(plugin="p") == opdock.capabilities(llm.swiglu, device=torch.device("cpu"))[:1] == [expected]
     )

@@ -154,7 +154,7 @@ def test_recordings_nest_see_other_threads_and_summarise(two):
     assert (len(outer), len(inner)) == (3, 2)
     assert [[cell.strip() for cell in line.split("|")] for line in outer.summary().splitlines()[2:]] == [
         ["llm.geglu", "reference", "reference", "-", "1"],
-        ["llm.swiglu", "high", "default", "simulated", "2"],
+        ["llm.swiglu", "high", "default", "hardware", "2"],
     ]
 
 

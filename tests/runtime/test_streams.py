@@ -1,5 +1,6 @@
 """opdock.streams on the CPU, and over a plugin's wrapper. tests/cuda has the tests on real streams."""
 
+import ctypes
 import sys
 
 import pytest
@@ -81,6 +82,9 @@ def test_a_bad_stream_hook_breaks_only_its_plugin(site):
     [
         (lambda: streams.new("meta"), ValueError, "has 0 meta devices"),
         (lambda: streams.new("cpu").wait_stream(None), TypeError, "wait_stream: got None; expected .*Stream"),
+        (lambda: streams.launch(print, 3), ValueError, "the arguments have no tensor"),
+        (lambda: streams.launch(print, torch.ones(1, device="meta")), TypeError, "an argument is a meta"),
+        (lambda: streams.launch(ctypes.CDLL(None).getpid, torch.ones(1)), TypeError, "no `argtypes`"),
         (lambda: streams.Event().elapsed_time(streams.Event()), ValueError, "enable_timing=True"),
     ],
 )

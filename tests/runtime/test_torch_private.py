@@ -1,7 +1,9 @@
 """Fails when one of the private torch APIs that core relies on moves or changes its meaning."""
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from opdock.runtime import torch_private
@@ -27,6 +29,20 @@ def test_modes_and_transforms():
         seen.append(torch_private.transforms_active())
     torch.func.vmap(lambda x: seen.append(torch_private.transforms_active()) or x)(torch.ones(1))
     assert seen == [0, False, False, 1, True, True]
+
+
+def test_user_modes_can_be_hidden():
+    with FakeTensorMode(), FlopCounterMode(display=False) as counter:
+        with torch_private.without_user_modes():
+            assert isinstance(torch.ones(2, 2) @ torch.ones(2, 2), FakeTensor)
+        torch.ones(1, 1) @ torch.ones(1, 1)
+    assert counter.get_total_flops() == 2
+
+
+def test_tracing():
+    seen = [torch_private.tracing()]
+    make_fx(lambda x: seen.append(torch_private.tracing()) or x + 1)(torch.ones(1))
+    assert seen == [False, True]
 
 
 def test_plain_tensors_and_views():

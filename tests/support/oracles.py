@@ -1,9 +1,10 @@
-"""Each op in fp64, written apart from its reference, and the comparison that holds results to it."""
+"""Each op in fp64, written apart from its reference."""
 
 import math
 
 import torch
 
+from opdock.runtime.accuracy import mismatch
 from opdock.runtime.spec import CATALOGUE
 
 
@@ -65,17 +66,5 @@ def run_oracle(op, arguments, grads):
 
 
 def assert_within_tolerance(op, found, exact, data_dtype, what):
-    """A result is as precise as the coarser of its own dtype and the data's."""
-    tolerance, exact = CATALOGUE[op].tolerance, exact.detach()
-    info = max(torch.finfo(found.dtype), torch.finfo(data_dtype), key=lambda info: info.eps)
-    units = tolerance.half if info.bits == 16 else tolerance.full
-    finite = exact[exact.isfinite()]
-    scale = finite.square().mean().sqrt().item() if finite.numel() else 0.0
-    torch.testing.assert_close(
-        found.detach().cpu().double(),
-        exact,
-        rtol=units * info.eps,
-        atol=units * info.eps * max(scale, info.smallest_normal),
-        equal_nan=True,
-        msg=lambda message: f"{op}, {what}: {message}",
-    )
+    problem = mismatch(found, exact, data_dtype, CATALOGUE[op].tolerance)
+    assert problem is None, f"{op}: {what} {problem}"

@@ -139,7 +139,7 @@ def record_stream(tensor: Tensor, stream: Stream) -> None:
 
 
 def launch(kernel: Callable[..., Any], /, *args: Any) -> Any:
-    """Start a native kernel as `kernel(handle, *args)`, with each tensor replaced by its address, and return its result.
+    """Start a native kernel as `kernel(handle, *args)`, with an address for each tensor, and return its result.
 
     The tensors' device is made current, and `handle` is that of its current stream. So the kernel runs after the work
     that made its inputs and before whatever uses its results, in backward too, and nothing waits.

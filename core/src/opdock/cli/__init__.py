@@ -2,16 +2,19 @@
 
 import contextlib
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import typer
 
 from opdock.cli.bench import bench
 from opdock.cli.check import check
 from opdock.cli.info import info
+from opdock.cli.new_plugin import new_plugin
 from opdock.runtime import registry
 from opdock.runtime.environment import log
 
-_BUILT_IN = {"info": info, "check": check, "bench": bench}
+_BUILT_IN: dict[str, Callable[..., Any]] = {"info": info, "check": check, "bench": bench, "new-plugin": new_plugin}
 
 
 def build_app() -> typer.Typer:

@@ -39,7 +39,7 @@ def check(
             results += _with_progress(Request(name, op, case, device, simulate))
         except NothingToCheck as reason:
             unchecked[name] = reason
-    counts = Counter(result.outcome for result in results)
+    counts: Counter[str] = Counter(result.outcome for result in results)
     ok = counts["passed"] > 0 and not counts["failed"] and not any(reason.is_fault for reason in unchecked.values())
     options = ["--simulate"] * simulate + ["--device", device or ""] * bool(device)
     reruns = {

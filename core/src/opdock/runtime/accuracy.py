@@ -52,9 +52,10 @@ def mismatch(found: Tensor, exact: Tensor, dtype: torch.dtype, tolerance: Tolera
     if not wrong.any():
         return None
     index = tuple(wrong.nonzero()[0].tolist())
+    style = ".7g" if found.is_floating_point() else ""
     return (
-        f"is wrong in {int(wrong.sum())} of {wrong.numel()} elements: {list(index)} is {found[index].item():.7g}; "
-        f"expected {exact[index].item():.7g} within {allowed[index].item():.2g}"
+        f"is wrong in {int(wrong.sum())} of {wrong.numel()} elements: {list(index)} is {found[index].item():{style}}; "
+        f"expected {exact[index].item():{style}} within {allowed[index].item():.2g}"
     )
 
 

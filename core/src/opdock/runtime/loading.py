@@ -100,7 +100,7 @@ class Plugin:
             if device not in self._chips:
                 chips = self.manifest.chips
                 if self._simulator and "simulated" in chips:
-                    answer = "simulated"
+                    answer: Any = "simulated"
                 else:
                     answer = None if self._stands_in else self._call("opdock_chip", device=device)
                 if isinstance(answer, str) and answer not in chips:

@@ -135,8 +135,9 @@ class OpSpec:
         return (result,) if isinstance(result, Tensor) else tuple(result)
 
     def _infer(self, metas: Sequence[Any]) -> tuple[TensorMeta, ...]:
-        args = [meta.empty(torch.device("meta")) if isinstance(meta, TensorMeta) else meta for meta in metas]
-        return tuple(TensorMeta.contiguous(output.shape, output.dtype) for output in self.run_reference(args))
+        with torch_private.without_user_modes():
+            args = [meta.empty(torch.device("meta")) if isinstance(meta, TensorMeta) else meta for meta in metas]
+            return tuple(TensorMeta.contiguous(output.shape, output.dtype) for output in self.run_reference(args))
 
     def _gradient(self, call: Call, group: tuple[str, ...]) -> TensorMeta | None:
         wanted: list[TensorMeta] = [call[name] for name in group if name in call.needs_grad]

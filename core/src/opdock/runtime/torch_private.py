@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
+from torch.utils import _python_dispatch
 
 any_autocast = torch._C._is_any_autocast_enabled
 deterministic = torch._C._get_deterministic_algorithms
@@ -42,6 +43,15 @@ def is_view(tensor: Tensor) -> bool:
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, whose only work is for torch.func."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
+@contextlib.contextmanager
+def without_user_modes() -> Iterator[None]:
+    """Hide aten ops from dispatch modes such as a FLOP counter. The compiler's own modes stay."""
+    with contextlib.ExitStack() as stack:
+        while (mode := _python_dispatch._get_current_dispatch_mode()) and not hasattr(mode, "_mode_key"):
+            stack.enter_context(_python_dispatch._pop_mode_temporarily())
+        yield
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from opdock.simt.rows import Strides, packed, row_layout
 
 _CONTIGUOUS = torch.contiguous_format
 _MAX_COLUMN_TILES = 65535  # the limit of a grid's second axis
-_SUM_TILE = {"ROWS": 128, "BLOCK": 32}
+_TALL_SUM, _FLAT_SUM = {"ROWS": 128, "BLOCK": 32}, {"ROWS": 8, "BLOCK": 512}  # for many shares, and for few
 
 # Measured with benchmarks/tune.py on an H100 and an H200.
 _MAX_ONE_PASS = 16384  # a wider row does not fit in a program's registers
@@ -114,9 +114,9 @@ def _plan_backward(
         constants = {"WIDTH": width, "UNIT": layout.unit, "BLOCK": tile.block}
         dots = profile.launch(norm_dots, (rows, 1, 1), (*layout.scalars[:-4], *scale), constants, tile.warps)
     if call.gradients[1]:
-        grid = ceil_div(width, _SUM_TILE["BLOCK"]), 1, 1
-        warps = profile.warps(_SUM_TILE["ROWS"] * _SUM_TILE["BLOCK"], 16)
-        total = profile.launch(sum_rows, grid, (programs,), {"WIDTH": width, **_SUM_TILE}, warps)
+        shape = _FLAT_SUM if programs <= _FLAT_SUM["ROWS"] else _TALL_SUM
+        grid, warps = (ceil_div(width, shape["BLOCK"]), 1, 1), profile.warps(shape["ROWS"] * shape["BLOCK"], 16)
+        total = profile.launch(sum_rows, grid, (programs,), {"WIDTH": width, **shape}, warps)
     return _Backward(layout.needs_copy, dots, main, total)
 
 

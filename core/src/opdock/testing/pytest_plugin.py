@@ -10,7 +10,7 @@ from unittest import SkipTest
 
 import pytest
 
-from opdock.testing.conformance.cases import NothingToCheck, cases_of, find_targets
+from opdock.testing.conformance.cases import NothingToCheck, find_cases
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -19,7 +19,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "opdock(plugin, op='*', device=None): run the test once for each conformance case, as `opdock_case`"
+        "markers",
+        "opdock(plugin, op='*', case='*', device=None): run the test for each conformance case, `opdock_case`",
     )
     if config.getoption("--opdock-simulate"):
         os.environ["TRITON_INTERPRET"] = "1"  # before any test module imports a kernel
@@ -29,11 +30,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marker = metafunc.definition.get_closest_marker("opdock")
     if marker is None:
         return
+    options = {"simulate": metafunc.config.getoption("--opdock-simulate"), **marker.kwargs}
+    cases: dict[str, Callable[[], None]]
     try:
-        targets = find_targets(*marker.args, **marker.kwargs, simulate=metafunc.config.getoption("--opdock-simulate"))
-        cases = {case.id: partial(_run, case.run) for target in targets for case in cases_of(target)}
+        cases = {case.id: partial(_run, case.run) for case in find_cases(*marker.args, **options)}
     except NothingToCheck as reason:  # a failure and not a skip, or a machine that lost its device would stay green
-        cases = {"no-cases": partial(pytest.fail, f"the plugin cannot be checked: {reason}", pytrace=False)}
+        hint = "; without a device, try --opdock-simulate" * (not options["simulate"] and not reason.is_fault)
+        cases = {"no-cases": partial(pytest.fail, f"the plugin cannot be checked: {reason}{hint}", pytrace=False)}
     metafunc.parametrize("opdock_case", cases.values(), ids=list(cases))
 
 

@@ -21,6 +21,7 @@ from opdock.runtime.spec import CATALOGUE
 from opdock.testing.conformance import compiled, derived, placement, sampled
 from opdock.testing.conformance.target import Target, fail
 from opdock.testing.simulator import api
+from opdock.testing.simulator.backend import SimulatorError
 
 _CHECKS = (
     derived.strides,
@@ -108,8 +109,19 @@ def cases_of(target: Target) -> Iterator[Case]:
         yield from (Case(target, group.__name__, *variant) for variant in group(target))
 
 
+def find_cases(
+    plugin: str, op: str = "*", case: str = "*", device: str | None = None, simulate: bool = False
+) -> list[Case]:
+    """The cases that `opdock check` runs for these options. Raises NothingToCheck if there are none."""
+    targets = find_targets(plugin, op, device, simulate)
+    cases = [found for target in targets for found in cases_of(target) if fnmatch.fnmatchcase(found.id, case)]
+    if not cases:
+        raise NothingToCheck(f"it has no case that matches {case!r}", is_fault=False)
+    return cases
+
+
 def find_targets(plugin: str, op: str = "*", device: str | None = None, simulate: bool = False) -> list[Target]:
-    """One for each op and dtype that `plugin` claims. `device` chooses among devices, and gives the reference its type."""
+    """One for each op and dtype that `plugin` claims. The reference claims every op on `device`."""
     known = {installed.name: installed for installed in reversed(registry.installed)}
     if plugin != REFERENCE and plugin not in known:
         raise NothingToCheck(unknown_name("plugin", plugin, [*known, REFERENCE]))
@@ -117,7 +129,7 @@ def find_targets(plugin: str, op: str = "*", device: str | None = None, simulate
     if plugin == REFERENCE:
         kind = _simulated(asked) if simulate else asked or streams.current().device.type
         claims = [Claim(name, REFERENCE, kind, _REFERENCE_DTYPES, "hardware") for name in sorted(CATALOGUE)]
-        claims = [claim for claim in claims if CATALOGUE[claim.op].samples]
+        claims = [claim for claim in claims if CATALOGUE[claim.op].samples or claim.op == op]
     else:
         owner = known[plugin]
         if simulate and owner.manifest.device_type:
@@ -145,7 +157,7 @@ def _simulated(kind: str, plugin: str | None = None) -> str:
     try:
         simulator = api.running() if not kind or api.is_built_in(kind) else api.simulate(kind)
         simulator = simulator or api.simulate()
-    except (api.SimulatorError, ValueError) as error:
+    except (SimulatorError, ValueError) as error:
         raise NothingToCheck(str(error)) from error
     for installed in registry.installed:
         if installed.name == plugin or (plugin is None and installed.manifest.device_type == simulator.name):

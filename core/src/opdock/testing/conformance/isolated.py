@@ -1,9 +1,8 @@
-"""Runs a plugin's cases in a process of their own: a kernel may crash it, and a process has one simulated device type."""
+"""Runs a plugin's cases in a new process: a kernel may crash it, and a process can simulate only one device type."""
 
 import contextlib
 import dataclasses
 import faulthandler
-import fnmatch
 import multiprocessing
 import os
 import signal
@@ -11,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from opdock.testing.conformance.cases import NothingToCheck, Result, cases_of, find_targets
+from opdock.testing.conformance.cases import NothingToCheck, Result, find_cases
 
 
 @dataclass(frozen=True)
@@ -34,9 +33,9 @@ def run_isolated(request: Request) -> Iterator[tuple[Result, int]]:
     done = 0
     try:
         with contextlib.suppress(EOFError):
-            planned, reason, is_fault = receiver.recv()
-            if not planned:
-                raise NothingToCheck(reason, is_fault=is_fault)
+            planned = receiver.recv()
+            if isinstance(planned, NothingToCheck):
+                raise planned
             while done < len(planned):
                 yield receiver.recv(), len(planned)
                 done += 1
@@ -57,12 +56,10 @@ def _work(request: Request, sender: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     faulthandler.enable()
     try:
-        targets = find_targets(request.plugin, request.op, request.device, request.simulate)
+        cases = find_cases(**dataclasses.asdict(request))
     except NothingToCheck as reason:
-        sender.send(([], str(reason), reason.is_fault))
+        sender.send(reason)
         return
-    cases = [case for target in targets for case in cases_of(target) if fnmatch.fnmatchcase(case.id, request.case)]
-    planned = [case.as_result("skipped", "not run, as the process had died") for case in cases]
-    sender.send((planned, f"it has no case that matches {request.case!r}", False))
+    sender.send([case.as_result("skipped", "not run, as the process had died") for case in cases])
     for case in cases:
         sender.send(case.result())

@@ -3,7 +3,6 @@
 import functools
 import math
 import time
-from functools import partial
 from unittest import SkipTest
 
 import torch
@@ -13,7 +12,6 @@ from opdock import streams
 from opdock.runtime import registry
 from opdock.runtime.host_streams import HostStreams
 from opdock.runtime.samples import Placed
-from opdock.runtime.trial import Trial
 from opdock.testing.conformance.target import Target, Variants, fail, require_close
 
 # Seconds for which a real stream is held up. A longer delay is tried when a slow host could explain the outcome.
@@ -80,23 +78,23 @@ class _SideStream:
     def with_late_inputs(self, seconds: float) -> bool:
         """Whether the stream was still held up when the op returned."""
         with self._side:
-            self._hold_up(seconds)
+            released = self._hold_up(seconds)
             for blank, real in zip(self._blank.buffers, self._real.buffers, strict=True):
                 blank.copy_(real)
             found = self._run(self._blank)
-        still_busy = not self._side.query()
+        still_busy = not released.query()
         self._side.synchronize()
-        self._compare(self._trial, found, "when its inputs arrived late on a side stream")
+        self._compare(found, "when its inputs arrived late on a side stream")
         return still_busy
 
     def beside_other_work(self, seconds: float) -> bool:
         """Whether the other stream was still held up when the op returned."""
-        self._hold_up(seconds)
+        released = self._hold_up(seconds)
         with self._side:
             found = self._run(self._real)
-        still_busy = not self._main.query()
+        still_busy = not released.query()
         self._side.synchronize()
-        self._compare(self._trial, found, "on a side stream while the default stream was busy")
+        self._compare(found, "on a side stream while the default stream was busy")
         return still_busy
 
     def _run(self, placed: Placed) -> dict[str, Tensor]:
@@ -104,16 +102,17 @@ class _SideStream:
         found = self._target.call(self._trial, placed.values[:count], placed.values[count:])
         return {name: tensor.clone() for name, tensor in found.items()}  # what the next op on this stream would read
 
-    def _compare(self, trial: Trial, found: dict[str, Tensor], when: str) -> None:
+    def _compare(self, found: dict[str, Tensor], when: str) -> None:
         self._main.synchronize()
-        require_close(trial, found, trial.exact(), when)
+        require_close(self._trial, found, self._trial.exact(), when)
 
-    def _hold_up(self, seconds: float) -> None:
+    def _hold_up(self, seconds: float) -> streams.Event:
         # A simulated stream stays busy until the host waits for it.
         size, each = (1, math.inf) if self._target.simulator else _slow_product(self._target.device)
         matrix = torch.zeros(size, size, dtype=torch.float32, device=self._target.device)
         for _ in range(1 + int(seconds / each)):
             torch.mm(matrix, matrix)
+        return streams.current(self._target.device).record_event()
 
 
 @functools.cache
@@ -121,9 +120,9 @@ def _slow_product(device: torch.device) -> tuple[int, float]:
     """The size and seconds of a matrix product so slow that a delay's worth of them cannot fill a launch queue."""
     for size in (512, 1024, 2048, 4096, 8192):
         matrix, times = torch.zeros(size, size, dtype=torch.float32, device=device), []
-        for product in [partial(torch.mm, matrix, matrix)] * 3:
+        for _ in range(3):
             start = time.perf_counter()
-            product()
+            torch.mm(matrix, matrix)
             streams.current(device).synchronize()
             times.append(time.perf_counter() - start)
         if min(times) > 0.01:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.utils import backend_registration
 
 from opdock.testing.simulator.aten import Aten
 from opdock.testing.simulator.backend import DEVICES, Backend, SimulatorError
@@ -22,11 +23,11 @@ class Simulator:
     def __init__(self, name: str) -> None:
         self.name = name
         self._driver = driver = Driver(name, Backend())
-        torch.utils.rename_privateuse1_backend(name)
+        backend_registration.rename_privateuse1_backend(name)
         driver.backend.install(driver)
         self._aten = Aten(driver)
         torch._register_device_module(name, device_module(driver, self._aten.generators))
-        torch.utils.generate_methods_for_privateuse1_backend()
+        backend_registration.generate_methods_for_privateuse1_backend()
         interpret_triton(driver)
 
     def configure(

@@ -42,7 +42,7 @@ class Aten:
         if self._missing:
             self._missing._destroy()
         self._missing, self._lacking = torch.library.Library("aten", "IMPL"), frozenset(overloads)
-        for name, ops in overloads.items():
+        for ops in overloads.values():
             for op in ops:  # the fallback would never see an op that is a composite of others
                 if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _KEY):
                     self._missing.impl(op, partial(self._run, op), _KEY)
@@ -81,7 +81,7 @@ class Aten:
             if isinstance(view, View)
             for touch in view.touches(name in written)
         ]
-        compute = partial(results, _on_host, described)
+        compute: Callable[[], list[Any]] = partial(results, _on_host, described)
         shapes: list[Any] | None = []
         if unsized or any(r.alias_info is None for r in schema.returns):
             shapes = _shapes(op, partial(results, _on_meta, described))

@@ -29,7 +29,9 @@ class Block:
         self.history: dict[tuple[Queue, Access], Work] = {}  # the last finished work to make each access
 
     def bytes(self, start: int, end: int) -> Tensor:
-        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.storage, self.start + start, (end - start,))
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(
+            self.storage, self.start + start, (end - start,), (1,)
+        )
 
 
 class Access(NamedTuple):

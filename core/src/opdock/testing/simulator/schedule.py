@@ -101,7 +101,7 @@ class Scheduler:
             return work.seen is not None
 
     def reuse(self, queue: Queue) -> None:
-        """Overwrite what was freed on this stream while another still needs it, as a caching allocator's next user may."""
+        """Overwrite what was freed on this stream while another still needs it, as the memory's next user may."""
 
         def overwrite(block: Block, issued: int) -> None:
             known = queue.pending[-1].clock if queue.pending else {}
@@ -132,11 +132,9 @@ class Scheduler:
                     work.clock[other] = tick
         work.clock[queue], work.after = work.tick, None
         for block, access in work.touches:
-            for other_queue, works in block.pending.items():
-                for other, accesses in works.items() if other_queue is not queue else ():
-                    if not work.follows(other) and any(map(access.conflicts_with, accesses)):
-                        first, second = sorted((work, other), key=lambda work: work.issued)
-                        first.rivals.append(second)
+            for rival in _racing(work, block, access):
+                first, second = sorted((work, rival), key=lambda work: work.issued)
+                first.rivals.append(second)
             block.pending.setdefault(queue, {}).setdefault(work, []).append(access)
         queue.pending.append(work)
         queue.unseen.append(work)
@@ -189,6 +187,13 @@ class Scheduler:
                 elif other.issued > work.issued:
                     self.races[f"{first}, and {second} while that is still in the host queue"] = None
         block.history[work.queue, access] = work
+
+
+def _racing(work: Work, block: Block, access: Access) -> Iterator[Work]:
+    for queue, works in block.pending.items():
+        for other, accesses in works.items() if queue is not work.queue else ():
+            if not work.follows(other) and any(map(access.conflicts_with, accesses)):
+                yield other
 
 
 def _up_to(queue: Queue, tick: int) -> Iterator[Work]:

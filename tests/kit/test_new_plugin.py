@@ -1,0 +1,59 @@
+"""`opdock new-plugin`: its project installs, shows in `opdock info`, and passes its checks."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from opdock.cli import build_app
+from support.plugins import Site
+
+
+def new_plugin(name, device, out):
+    return CliRunner().invoke(build_app(), ["new-plugin", "--device", device, "--out", str(out), "--", name])
+
+
+@pytest.mark.parametrize(("device", "status"), [("cpu", "ready"), ("acme", "unavailable")])
+def test_from_nothing_to_a_checked_plugin(tmp_path, device, status):
+    project, site, simulate = tmp_path / "my $HOME project", Site(tmp_path / "site"), device != "cpu"
+    assert new_plugin("big-co", device, project).exit_code == 0
+    pip = "pip", "install", "-q", "--no-index", "--no-build-isolation", "--no-cache-dir", "--target", site.folder
+    subprocess.run([sys.executable, "-m", *pip, project], check=True)
+
+    plugins = json.loads(site.python("-m", "opdock", "info", "--json").stdout)["plugins"]
+    assert [(p["device_type"], p["status"], p["notes"]) for p in plugins if p["name"] == "big-co"] == [
+        (device, status, [])
+    ]
+    check = site.python("-m", "opdock", "check", "--plugin", "big-co", "--json", *["--simulate"] * simulate)
+    assert check.returncode == 0, check.stdout + check.stderr
+    passed = {case["check"] for case in json.loads(check.stdout)["cases"] if case["outcome"] == "passed"}
+    assert {"values", "gradients", "strides", *["device", "stream"] * simulate} <= passed
+
+    tests = site.python("-m", "pytest", project, "-k", "plain or side_stream", *["--opdock-simulate"] * simulate)
+    assert "16 passed" in tests.stdout and tests.returncode == 0, tests.stdout
+
+
+@pytest.mark.parametrize("name", ["", "Acme", "2fast", "a b", "../up", "a--b", "-x", "a\n", 'a"', "reference", "cuda"])
+def test_a_bad_name_writes_nothing(tmp_path, name):
+    result = new_plugin(name, "npu", tmp_path / "out")
+    assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
+    assert f"NAME is {name!r}" in result.stderr
+
+
+@pytest.mark.parametrize("device", ["", "NPU", "npu:0", "n-pu", "in", "nn", "meta", 'x"; import os'])
+def test_a_bad_device_writes_nothing(tmp_path, device):
+    result = new_plugin("acme", device, tmp_path / "out")
+    assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
+    assert f"--device is {device!r}" in result.stderr
+
+
+@pytest.mark.parametrize("out", [".", "README.md", "README.md/inner", "link"])
+def test_it_never_overwrites(tmp_path, out):
+    (tmp_path / "README.md").write_text("mine")
+    (tmp_path / "link").symlink_to(tmp_path / "elsewhere")
+    result = new_plugin("acme", "npu", tmp_path / out)
+    assert result.exit_code == 1 and result.stderr.startswith("opdock: ")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["README.md", "link"]
+    assert (tmp_path / "README.md").read_text() == "mine"

@@ -1,0 +1,168 @@
+"""The first-use proof of kernels without hardware evidence."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+
+import opdock
+from opdock.ops import llm
+from opdock.plugin import HostStreams, Kernel, Refusal
+from support import faults
+from support.cases import check_call, with_grad
+from support.plugins import CODE, MANIFEST, served_by
+
+PROOF = "opdock-proof"
+
+
+@pytest.fixture
+def runs(add_swiglu):
+    """Registers a right kernel that needs a proof, and lists the thread of each of its runs."""
+    threads = []
+
+    def forward(plan, gate, up):
+        threads.append(threading.current_thread().name)
+        return faults.swiglu(plan, gate, up)
+
+    add_swiglu("p", forward, faults.swiglu_backward, evidence="compiled", dtypes=[torch.float32, torch.float16])
+    return threads
+
+
+def test_it_runs_once_for_each_dtype_and_once_for_training(runs, logged_warnings):
+    x = torch.ones(3)
+    assert opdock.explain(llm.swiglu, x, x).plugin == "p" and opdock.supports(llm.swiglu, "cpu") and runs == []
+    for rows in (1, 2):
+        assert served_by(x=torch.ones(rows, 4)) == "p"
+    assert runs == [PROOF, "MainThread", "MainThread"]
+    for tensor in [x.half(), x.clone().requires_grad_()] * 2:
+        llm.swiglu(tensor, tensor)
+    assert (runs.count(PROOF), logged_warnings()) == (3, [])
+
+
+def test_hardware_evidence_needs_none(add_swiglu):
+    add_swiglu("p", lambda plan, gate, up: (gate + 41,), evidence="hardware")
+    assert llm.swiglu(torch.ones(()), torch.ones(())) == 42
+
+
+def raises(plan, gate, up):
+    raise LookupError("no such symbol")
+
+
+@pytest.mark.parametrize(
+    ("forward", "why"),
+    [
+        (lambda plan, gate, up: (gate * up,), "`out` is wrong in"),
+        (lambda plan, gate, up: (gate[0],), "PluginError: its forward returned"),
+        (raises, "LookupError: no such symbol"),
+    ],
+)
+def test_a_wrong_kernel_is_set_aside_with_one_warning(add_swiglu, logged_warnings, forward, why):
+    add_swiglu("bad", forward, evidence="simulated", priority=1)
+    add_swiglu("good")
+    assert [served_by(x=torch.randn(rows, 4)) for rows in (1, 2)] == ["good"] * 2
+    (warning,) = logged_warnings()
+    assert f"bad/default: set aside: it failed its first-use proof in float32: {why}" in warning
+    assert why in opdock.plugins()[0].notes[0]
+    with opdock.use("bad", strict=True), pytest.raises(opdock.FallbackError, match="first-use proof"):
+        served_by()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_wrong_backward_never_trains(add_swiglu, fresh_compiler, compiled):
+    add_swiglu("p", backward=faults.wrong_gradient()[1].backward, evidence="simulated")
+    function = torch.compile(llm.swiglu, fullgraph=True, backend="aot_eager") if compiled else llm.swiglu
+    assert served_by() == "p"
+    check_call("llm.swiglu", with_grad("llm.swiglu", {"gate": torch.randn(5), "up": torch.randn(5)}), function=function)
+    assert "`grad_gate` is wrong" in opdock.plugins()[0].notes[0]
+
+
+def test_running_out_of_memory_is_no_verdict(add_swiglu):
+    errors = [torch.OutOfMemoryError("full")]
+
+    def forward(plan, gate, up):
+        if errors:
+            raise errors.pop()
+        return faults.swiglu(plan, gate, up)
+
+    add_swiglu("p", forward, evidence="simulated")
+    with pytest.raises(torch.OutOfMemoryError):
+        served_by()
+    assert served_by() == "p"
+
+
+def test_dropout_and_checkpointing_do_not_notice(runs):
+    def gradient(wrap):
+        torch.manual_seed(0)
+        x = torch.randn(50, requires_grad=True)
+        wrap(lambda x: F.dropout(llm.swiglu(F.dropout(x), x)), x).sum().backward()
+        return x.grad, torch.get_rng_state()
+
+    with torch.autocast("cpu"):
+        first = gradient(lambda function, x: checkpoint(function, x, use_reentrant=False))
+    assert PROOF in runs
+    assert all(map(torch.equal, first, gradient(lambda function, x: function(x))))
+
+
+def test_it_waits_while_tracing(runs, logged_warnings):
+    x = torch.ones(3)
+    with opdock.use(strict=True):
+        graph = make_fx(lambda x: llm.swiglu(x, x))(x)
+    assert runs == logged_warnings() == []
+    graph(x)
+    assert runs == [PROOF, "MainThread"]
+
+
+def test_it_waits_while_capturing(runs, logged_warnings, monkeypatch):
+    with monkeypatch.context() as patch, opdock.use("p"):
+        patch.setattr(HostStreams, "is_capturing", lambda self, device: True)
+        assert (served_by(), runs) == ("reference", [])
+    assert "call the op once before the capture" in logged_warnings()[0]
+    with opdock.use("p"):
+        assert served_by() == "p"
+
+
+def test_threads_share_one_proof(runs):
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda rows: served_by(x=torch.ones(rows, 4)), range(1, 9))) == {"p"}
+    assert runs.count(PROOF) == 1
+
+
+def test_a_kernel_may_call_its_own_op(add_swiglu):
+    def forward(plan, gate, up):
+        return (llm.swiglu(gate.flatten(), up.flatten()).view(gate.shape),) if gate.ndim > 1 else (gate * up,)
+
+    add_swiglu("p", forward, evidence="simulated")
+    assert served_by() == "reference"
+
+
+def test_a_hook_may_call_an_op_that_an_unproven_kernel_serves(site):
+    site.add("a", MANIFEST.replace("hardware", "simulated"))
+    probe = "@hookimpl\ndef opdock_probe():\n    import opdock\n    opdock.ops.llm.swiglu(torch.ones(1), torch.ones(1))"
+    site.add("b", code=CODE + probe)
+    site.discover()
+    assert [plugin.status for plugin in opdock.plugins()] == ["ready"] * 3
+    assert served_by() == "a"
+
+
+def test_a_kernel_that_takes_no_sample_is_proved_in_the_calls_shape(add_swiglu):
+    def plan(call, chip):
+        return None if call["gate"].shape == (2, 4) else Refusal("only 2 x 4")
+
+    add_swiglu("p", lambda plan, gate, up: (gate * up,), plan=plan, evidence="simulated")
+    assert served_by() == "reference"
+
+
+def test_a_kernel_that_cannot_be_proved_says_so(scratch_registry, logged_warnings):
+    @opdock.define_op("proof.double")
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    kernel = Kernel(lambda call, chip: None, lambda plan, x: (x + x,))
+    opdock.register_kernel(double, kernel, name="p", device_type="cpu", dtypes=[torch.int64])
+    assert [double(torch.arange(size)).sum() for size in (2, 3)] == [2, 6]
+    (warning,) = logged_warnings()
+    assert warning.startswith("p/default serves proof.double without a first-use proof")

@@ -1,0 +1,83 @@
+"""The conformance suite catches each planted fault, by the check that is meant for it."""
+
+import pytest
+import torch
+
+from opdock import streams
+from support import faults
+
+pytestmark = pytest.mark.usefixtures("scratch_registry")
+
+FAULTS = [
+    (faults.wrong_value, "values:plain", "`out` is wrong in"),
+    (faults.wrong_only_in_inference, "values:plain", "with no gradient needed, `out` is wrong"),
+    (faults.wrong_on_odd_widths, "values:odd-width", "[0, 122] is 0;"),
+    (faults.crashes_when_empty, "values:empty", "ZeroDivisionError"),
+    (faults.wrong_gradient, "gradients:plain", "`grad_gate` is wrong"),
+    (faults.needs_every_gradient, "frozen:all-but-up", "`grad_up` is wrong"),
+    (faults.ignores_strides, "strides:transposed-inputs", "`out` is wrong"),
+    (faults.ignores_stride_0, "strides:stride-0-gradients", "`grad_gate` is wrong"),
+    (faults.assumes_alignment, "strides:misaligned", "`out` is wrong"),
+    (faults.writes_to_an_input, "inputs:plain", "it wrote to or beside `gate`"),
+    (faults.writes_to_an_input, "opcheck:*", "test_schema failed"),
+    (faults.writes_to_the_incoming_gradient, "inputs:plain", "the gradient of `out`"),
+    (faults.writes_to_a_residual, "inputs:plain", "`rstd`"),
+    (faults.accumulates_in_half, "accumulation:most-rows", "`grad_weight` is wrong"),
+    (faults.leaves_a_tail_unwritten, "written:odd-width", "5 of 861 elements of `out` were never written"),
+    (faults.writes_past_the_end, "written:odd-width", "past the end of a torch.float16 [7, 123]"),
+    (faults.reuses_its_output, "written:plain", "`out` in the same memory"),
+    (faults.saves_another_residual, "residuals:plain", "`rstd` is wrong"),
+    (faults.swallows_nan, "nonfinite:nan-in-gate", "is 0; expected nan"),
+    (faults.falsely_deterministic, "determinism:plain", "deterministic = true"),
+    (faults.refuses_everything, "claim:*", "none of the op's samples; the first was left to the reference: not today"),
+    (faults.plan_raises, "values:plain", "the reference would run in its place: its plan raised KeyError"),
+    (faults.does_not_compile, "values:plain", "CompileError: no such instruction"),
+    (faults.does_not_compile, "compile:*", "another kernel ran in its place"),
+    (faults.keeps_a_workspace_on_the_first_device, "device:*", "on the same device"),
+    (faults.changes_the_current_device, "device:*", "it left device 1 current"),
+    *faults.STREAM_FAULTS,
+]
+
+
+@pytest.mark.parametrize(("fault", "case", "message"), FAULTS, ids=[f"{f.__name__}-{case}" for f, case, _ in FAULTS])
+def test_a_fault_is_caught(fault, case, message):
+    (failure,) = faults.failures(fault(), "npu", case)
+    assert message in failure.message
+
+
+@pytest.mark.parametrize("right", [faults.gated, faults.norm])
+def test_the_kernels_pass_without_a_fault(right):
+    assert list(faults.failures(right(), "npu", "*")) == []
+
+
+def native_swiglu(simulator, handle_for):
+    kernel = simulator.native(lambda gate, up, out: out.copy_(faults.swiglu(None, gate, up)[0]))
+
+    def forward(plan, gate, up):
+        out = gate.new_empty(gate.shape)
+        kernel(handle_for(gate.device), gate, up, out)
+        return (out,)
+
+    return faults.gated(forward)
+
+
+def kept_handle():
+    kept = {}
+    return lambda device: kept[device] if device in kept else kept.setdefault(device, streams.current(device).handle)
+
+
+@pytest.mark.parametrize(
+    ("handle_for", "case", "message"),
+    [
+        (lambda: lambda device: streams.current(device).handle, "*", None),
+        (kept_handle, "stream:late-inputs", "the simulator logged a race"),
+        (lambda: lambda device: 0, "values:plain", "the null stream of npu:0"),
+        (lambda: lambda device: streams.current("npu:0").handle, "device:*", "of npu:0 with memory of npu:1"),
+    ],
+    ids=["right", "cached handle", "null stream", "wrong device"],
+)
+def test_a_native_kernels_handle(simulator, handle_for, case, message):
+    simulator.configure(host_queue=True, default_stream_is_null=False)
+    found = [failure.message for failure in faults.failures(native_swiglu(simulator, handle_for()), "npu", case)]
+    assert [message in text for text in found] == [True] * bool(message), found
+    assert torch.npu.current_device() == 0
