@@ -36,12 +36,17 @@ class Streams:
 
     def handle(self, stream: Any) -> int:
         """The raw handle that a native launch takes."""
-        if not hasattr(stream, "native_handle"):
+        if hasattr(stream, "native_handle"):
+            return int(stream.native_handle)
+        # In older releases only a vendor's own stream class has it, by custom as `.cuda_stream` has.
+        kind = stream.device.type
+        own = getattr(getattr(torch, kind, None), "Stream", None)
+        if not hasattr(own, f"{kind}_stream"):
             raise NotImplementedError(
-                f"torch {torch.__version__} gives no raw handle for {stream.device.type} streams; "
-                "install a plugin for this device"
+                f"torch {torch.__version__} gives no raw handle for {kind} streams; install a plugin for this device"
             )
-        return int(stream.native_handle)
+        identity = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+        return int(getattr(own(**identity), f"{kind}_stream"))  # type: ignore[misc]
 
     def record_stream(self, tensor: Tensor, stream: Any) -> None:
         tensor.record_stream(stream)

@@ -19,6 +19,7 @@ def interpret_triton(driver: Driver | None = None) -> None:
     from triton.runtime import interpreter
 
     _round_bfloat16_to_nearest(interpreter)
+    _allow_run_time_bounds(interpreter)
     if driver:
         _launch_on_streams(interpreter.GridExecutor, driver)
 
@@ -35,6 +36,17 @@ def _round_bfloat16_to_nearest(interpreter: Any) -> None:
         return original(data, source, target, rounding)
 
     interpreter._convert_float = convert
+
+
+def _allow_run_time_bounds(interpreter: Any) -> None:
+    """The interpreter keeps a scalar in an array of one element, which NumPy 2.4 no longer turns into an int."""
+    original = interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, *args: Any) -> None:
+        original(tensor, *args)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch
 
 
 def _launch_on_streams(executor: Any, driver: Driver) -> None:

@@ -80,6 +80,7 @@ def device_module(driver: Driver, generators: Sequence[torch.Generator]) -> type
         Stream=Stream,
         _initialized=True,
         _is_in_bad_fork=lambda: False,
+        _lazy_init=lambda: None,  # without it, some releases take the device for unused and skip its syncs
         current_device=driver.backend.current_device,
         current_stream=current_stream,
         default_stream=lambda device=None: with_id(resolve(device).index, resolve(device).index),
