@@ -61,6 +61,16 @@ def test_a_broken_plugin_fails_the_run_and_names_its_mistake(site, opdock_comman
     assert "12 passed, 0 failed" in result.stdout
 
 
+def test_a_kernel_lost_to_a_typo_fails_the_run(site, opdock_command):
+    entry = MANIFEST[MANIFEST.index("[[kernels]]") :]
+    typos = entry.replace("swiglu", "swiglo") + entry.replace("swiglu", "geglu") + "requires = { contigous = true }"
+    site.add("lossy", "vendor = 'us'\n" + MANIFEST + typos)
+    report = json.loads(opdock_command("check", "--json", "--case", "*:claim:*").stdout)
+    assert (report["ok"], report["passed"], report["failed"]) == (False, 1, 1)
+    assert all(f"did you mean {meant!r}" in report["cases"][0]["message"] for meant in ("llm.swiglu", "contiguous"))
+    assert "unknown key 'vendor'" in report["notes"][0]
+
+
 def test_a_crash_is_the_failure_of_its_case(site, opdock_command):
     site.add("dies", code="import os\n" + CODE.replace("* up,", "* up if gate.ndim else os.kill(os.getpid(), 9),"))
     report = json.loads(opdock_command("check", "--json", *QUICK).stdout)

@@ -60,3 +60,11 @@ def test_samples_are_needed_and_must_fit():
     with pytest.raises(TypeError, match="a sample has an unknown argument 'id'"):
         check_op(op, samples=lambda make: [("typo", {"id": make(1)})])
     assert any(result.outcome == "passed" for result in check_op(op, device="cpu", samples=samples))
+
+
+def test_an_op_on_integers_alone():
+    @opdock.define_op("library.running", samples=lambda make: [("ids", {"ids": make(9, dtype=torch.int32, high=7)})])
+    def running(ids: Tensor) -> Tensor:
+        return ids.cumsum(0)
+
+    assert {result.dtype for result in check_op(running, device="cpu") if result.outcome == "passed"} == {"int32"}

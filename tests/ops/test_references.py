@@ -3,8 +3,11 @@
 import pytest
 import torch
 
+from opdock.runtime.accuracy import exact_results
+from opdock.runtime.samples import in_order
 from opdock.runtime.spec import CATALOGUE
 from support.cases import OPS, as_tuple, check_call, function_of, samples, with_grad
+from support.oracles import run_oracle
 
 CASES = [(op, label) for op in OPS for label in samples(op, torch.float32, "cpu")]
 
@@ -25,6 +28,18 @@ def test_fp64_matches_the_oracle(op, label, gradients):
         k: v.double() if torch.is_tensor(v) else v for k, v in samples(op, torch.float64, "cpu")[label].items()
     }
     check_call(op, with_grad(op, arguments), function=CATALOGUE[op].reference if gradients == "autograd" else None)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_suite_expects_of_half_inputs_what_the_oracle_does(op):
+    spec, arguments = CATALOGUE[op], next(iter(samples(op, torch.bfloat16, "cpu").values()))
+    grads = [torch.randn_like(output) for output in as_tuple(function_of(op)(**arguments))]
+    expected = exact_results(spec, in_order(spec, arguments), frozenset(spec.gradient_of), grads)
+    outputs, gradients = run_oracle(op, with_grad(op, arguments), grads)
+    named = [*zip(spec.output_names, outputs, strict=True)]
+    named += [(spec.gradient_names[spec.gradient_of[name]], gradient) for name, gradient in gradients.items()]
+    for name, tensor in named:
+        torch.testing.assert_close(expected[name], tensor, rtol=1e-12, atol=1e-12)
 
 
 @pytest.mark.parametrize(("op", "label"), CASES)

@@ -166,3 +166,52 @@ def test_a_kernel_that_cannot_be_proved_says_so(scratch_registry, logged_warning
     assert [double(torch.arange(size)).sum() for size in (2, 3)] == [2, 6]
     (warning,) = logged_warnings()
     assert warning.startswith("p/default serves proof.double without a first-use proof")
+
+
+def test_a_call_with_nothing_to_prove_on_is_no_proof(scratch_registry):
+    @opdock.define_op("proof.twice")
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    kernel = Kernel(lambda call, chip: None, lambda plan, x: (3 * x,))
+    opdock.register_kernel(twice, kernel, name="p", device_type="cpu", dtypes=[torch.float32])
+    assert [twice(torch.ones(size)).tolist() for size in (0, 1)] == [[], [2]]
+
+
+LIBRARY = """
+import os, threading, torch, opdock
+from opdock.ops import llm
+
+def forward(plan, gate, up):
+    from library import started, release, parent
+    if os.getpid() == parent:
+        started.set()
+        release.wait()
+    return (torch.nn.functional.silu(gate) * up,)
+
+started, release, parent, x = threading.Event(), threading.Event(), os.getpid(), torch.ones(1)
+kernel = opdock.plugin.Kernel(lambda call, chip: None, forward)
+opdock.register_kernel(llm.swiglu, kernel, name="p", device_type="cpu", dtypes=[torch.float32])
+llm.swiglu(x, x)
+"""
+FORK = """
+import faulthandler, signal
+faulthandler.dump_traceback_later(100, exit=True)
+from library import *
+torch.set_num_threads(1)
+threading.Thread(target=llm.swiglu, args=(x, x)).start()
+started.wait()
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    with opdock.use("p", strict=True):
+        llm.swiglu(x, x)
+    os._exit(0)
+release.set()
+assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+def test_neither_a_call_at_import_nor_a_fork_during_a_proof_hangs(site):
+    (site.folder / "library.py").write_text(LIBRARY)
+    result = site.python("-c", FORK)
+    assert result.returncode == 0, result.stderr

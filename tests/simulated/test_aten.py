@@ -26,7 +26,10 @@ def assigned(x):
 def grown(x):
     out = x.new_empty(0)
     torch.add(x.detach(), 1, out=out)
-    return out.resize_(30)[:24].view(4, 6) * x
+    row = out[0]
+    out.resize_(3000)[:6] *= 2
+    out.untyped_storage().resize_(20000)
+    return out[:24].view(4, 6) * x + row
 
 
 PROGRAMS = {
@@ -35,6 +38,7 @@ PROGRAMS = {
     "views": lambda x: x.t().flip(0)[1:].unfold(0, 2, 1).reshape(-1),
     "reductions": lambda x: x.max(1).values + x.logsumexp(1) + x.var(1) + x.cumsum(1)[:, -1],
     "indexing": lambda x: x[index(x)] + x.index_select(0, index(x)) + F.embedding(index(x), x) + x[[0, 1, 3]],
+    "bags": lambda x: F.embedding_bag(index(x)[None], x) * F.embedding_bag(index(x)[None], x.detach()),
     "scatter": lambda x: x.new_zeros(3, 6).index_add(0, index(x), x[:3]),
     "sorting": lambda x: x.sort(1).values[:, :2] * x.topk(2).values,
     "data-dependent shapes": lambda x: x[x > 0].sum() * x.round().detach().unique().numel() * (x > 0).nonzero().sum(),
@@ -107,6 +111,13 @@ def test_a_fault_in_queued_work_is_raised_by_the_wait():
     assert rows.isnan().all()
 
 
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_an_out_of_the_wrong_shape_is_an_error():
+    x = torch.ones(2, 2, device="npu")
+    with pytest.raises(RuntimeError, match="`out` has the wrong shape"):
+        torch.mm(x, x, out=x.new_zeros(4, 4)).cpu()
+
+
 @pytest.mark.parametrize(
     ("name", "call"),
     [
@@ -125,6 +136,11 @@ def test_a_missing_op_raises_until_it_is_given_back(simulator, name, call):
     torch.testing.assert_close(call(torch.ones(2, device="npu")), expected, check_device=False)
 
 
+def test_a_missing_op_that_torch_lacks_too_gets_a_warning(simulator, logged_warnings):
+    simulator.configure(missing_ops=["cumax"])
+    assert logged_warnings() == [f"`missing_ops` has 'cumax', which torch {torch.__version__} does not have"]
+
+
 def test_a_custom_ops_cpu_kernel_does_not_stand_in():
     @torch.library.custom_op("opdock_test::cpu_only", mutates_args=(), device_types="cpu")
     def cpu_only(x: torch.Tensor) -> torch.Tensor:
@@ -137,7 +153,7 @@ def test_a_custom_ops_cpu_kernel_does_not_stand_in():
 @pytest.mark.parametrize(
     ("misuse", "kind", "message"),
     [
-        (lambda sim: sim.configure(missing_ops=["cumax"]), ValueError, "`missing_ops` has 'cumax'"),
+        (lambda sim: sim.configure(missing_ops=["cummax.out"]), ValueError, "`missing_ops` has 'cummax.out'"),
         (lambda sim: sim.configure(missing_ops="cummax"), TypeError, "expected a list"),
         (lambda sim: sim.native(print)(12345), ValueError, "expected the raw handle of a npu stream"),
         (lambda sim: torch.ones(1, device="npu:2"), RuntimeError, "the simulator has 2 devices"),

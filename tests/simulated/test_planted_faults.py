@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from opdock import streams
+from opdock.plugin import Refusal
+from opdock.testing.conformance.cases import find_cases
 from support import faults
 
 pytestmark = pytest.mark.usefixtures("scratch_registry")
@@ -29,6 +31,11 @@ FAULTS = [
     (faults.saves_another_residual, "residuals:plain", "`rstd` is wrong"),
     (faults.swallows_nan, "nonfinite:nan-in-gate", "is 0; expected nan"),
     (faults.falsely_deterministic, "determinism:plain", "deterministic = true"),
+    (faults.sums_only_one_tile, "sizes:width-8192", "`y` is wrong"),
+    (faults.ignores_eps, "values:rows-near-eps", "`y` is wrong"),
+    (faults.keeps_the_last_residual, "state:*", "with another call in between, `grad_x` is wrong"),
+    (faults.shares_a_workspace, "stream:two-streams", "the simulator logged a race"),
+    (faults.miscompiled, "values:plain", "`out` is wrong"),
     (faults.refuses_everything, "claim:*", "none of the op's samples; the first was left to the reference: not today"),
     (faults.plan_raises, "values:plain", "the reference would run in its place: its plan raised KeyError"),
     (faults.does_not_compile, "values:plain", "CompileError: no such instruction"),
@@ -48,6 +55,38 @@ def test_a_fault_is_caught(fault, case, message):
 @pytest.mark.parametrize("right", [faults.gated, faults.norm])
 def test_the_kernels_pass_without_a_fault(right):
     assert list(faults.failures(right(), "npu", "*")) == []
+
+
+@pytest.mark.parametrize(
+    ("limits", "failing"),
+    [({"max_width": 4096}, []), ({"max_width": 5000}, ["at-max_width"]), ({"max_elements": 5000}, [])],
+)
+def test_a_limit_is_reached(limits, failing):
+    found = faults.failures(faults.sums_only_one_tile(), "npu", "sizes:*", limits=limits)
+    assert [result.id.rpartition(":")[2] for result in found] == failing
+
+
+def resized_output():
+    def forward(plan, gate, up):
+        out = torch.empty(1, dtype=gate.dtype, device=gate.device).resize_(9, 9)
+        return (out.zero_().resize_(gate.shape).copy_(faults.swiglu(plan, gate, up)[0]),)
+
+    return faults.gated(forward)
+
+
+def compiled_whole():
+    compiled = torch.compile(faults.swiglu, fullgraph=True, backend="eager")
+    return faults.gated(lambda plan, gate, up: compiled(None, gate, up))
+
+
+def inference_only():
+    return faults.gated(backward=None, plan=lambda call, chip: Refusal("no training") if call.needs_grad else None)
+
+
+@pytest.mark.parametrize("right", [resized_output, compiled_whole, inference_only])
+def test_unusual_kernels_pass(right):
+    assert list(faults.failures(right(), "npu", "*:plain")) == []
+    assert [case.result().outcome for case in find_cases("planted", case="*:values:plain")] == ["passed"]
 
 
 def native_swiglu(simulator, handle_for):
@@ -79,5 +118,5 @@ def kept_handle():
 def test_a_native_kernels_handle(simulator, handle_for, case, message):
     simulator.configure(host_queue=True, default_stream_is_null=False)
     found = [failure.message for failure in faults.failures(native_swiglu(simulator, handle_for()), "npu", case)]
-    assert [message in text for text in found] == [True] * bool(message), found
+    assert found == [] if message is None else message in found[0]
     assert torch.npu.current_device() == 0

@@ -5,6 +5,7 @@ import functools
 import torch
 
 import opdock
+from opdock.runtime.samples import Placed, maker
 from opdock.runtime.spec import CATALOGUE
 from support.oracles import ORACLES, assert_within_tolerance, run_oracle
 
@@ -16,12 +17,10 @@ def function_of(op):
 
 
 def samples(op, dtype, device):
-    generator = torch.Generator().manual_seed(0)
-
-    def make(*shape, dtype=dtype):
-        return torch.randn(shape, generator=generator).to(device, dtype)
-
-    return dict(CATALOGUE[op].samples(make))
+    return {
+        label: dict(zip(sample, Placed(list(sample.values()), torch.device(device)).values, strict=True))
+        for label, sample in CATALOGUE[op].samples(maker(dtype))
+    }
 
 
 def with_grad(op, arguments, names=None):

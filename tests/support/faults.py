@@ -40,10 +40,10 @@ def norm(forward=rms_norm, backward=rms_norm_backward):
     return "llm.rms_norm", Kernel(lambda call, chip: call, forward, backward)
 
 
-def failures(planted, device, case):
+def failures(planted, device, case, **claims):
     """Register the kernel, and yield the Result of each matching case that fails."""
     op, kernel = planted
-    opdock.register_kernel(op, kernel, name="planted", device_type=device, dtypes=[torch.float16])
+    opdock.register_kernel(op, kernel, name="planted", device_type=device, dtypes=[torch.float16], **claims)
     results = (found.result() for found in find_cases("planted", case=f"*:{case}"))
     return (result for result in results if result.outcome == "failed")
 
@@ -183,6 +183,44 @@ def falsely_deterministic():
         return (torch.nn.functional.silu(gate) * up,) if next(calls) % 2 else swiglu(plan, gate, up)
 
     return gated(forward)
+
+
+def sums_only_one_tile():
+    def forward(plan, x, weight, eps):
+        rstd = (x[..., :4096].float().square().sum(-1) / x.shape[-1] + eps).rsqrt()
+        return (x * rstd[..., None] * (1 if weight is None else weight)).to(x.dtype), rstd
+
+    return norm(forward)
+
+
+def ignores_eps():
+    return norm(lambda plan, x, weight, eps: rms_norm(plan, x, weight, 0))
+
+
+def keeps_the_last_residual():
+    kept = []
+
+    def forward(plan, x, weight, eps):
+        kept[:] = rms_norm(plan, x, weight, eps)
+        return tuple(kept)
+
+    return norm(forward, lambda plan, grad_y, x, weight, rstd: rms_norm_backward(plan, grad_y, x, weight, kept[1]))
+
+
+def shares_a_workspace():
+    kept = {}
+
+    def forward(plan, gate, up):
+        return swiglu(plan, kept.setdefault(gate.shape, torch.empty_like(gate)).copy_(gate), up)
+
+    return gated(forward)
+
+
+def miscompiled():
+    compiled = torch.compile(
+        lambda gate, up: swiglu(None, gate, up), backend=lambda graph, inputs: lambda a, b: [a + b]
+    )
+    return gated(lambda plan, gate, up: compiled(gate, up))
 
 
 def refuses_everything():

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from opdock.cli.shared import AsJson, OpPattern, plugin_names, table
+from opdock.runtime import registry
 
 if TYPE_CHECKING:
     from opdock.testing.conformance.cases import Result
@@ -34,7 +35,9 @@ def check(
 
     results: list[Result] = []
     unchecked: dict[str, NothingToCheck] = {}
-    for name in plugin_names(plugin, op):
+    names = plugin_names(plugin, op)
+    notes = [note for owner in registry.installed if owner.name in names for note in owner.manifest.notes]
+    for name in names:
         try:
             results += _with_progress(Request(name, op, case, device, simulate))
         except NothingToCheck as reason:
@@ -53,15 +56,16 @@ def check(
             "simulated": simulate,
             **{outcome: counts[outcome] for outcome in _OUTCOMES},
             "unchecked": [{"plugin": name, "reason": str(reason)} for name, reason in unchecked.items()],
+            "notes": notes,
             "cases": [dataclasses.asdict(result) | {"rerun": reruns.get(result.id)} for result in results],
         }
         typer.echo(json.dumps(report, indent=2))
     else:
-        notes = "\n".join(f"not checked: {name}: {reason}" for name, reason in unchecked.items())
+        notes += [f"not checked: {name}: {reason}" for name, reason in unchecked.items()]
         total = ", ".join(f"{counts[outcome]} {outcome}" for outcome in _OUTCOMES) + ", with --simulate" * simulate
         if not counts["passed"] + counts["failed"]:
             total = "no case ran" + "; without a device, try --simulate or --plugin reference" * (not simulate)
-        sections = _table(results), _skips(results), *_failures(results, reruns), notes, total
+        sections = _table(results), _skips(results), *_failures(results, reruns), "\n".join(notes), total
         typer.echo("\n\n".join(filter(None, sections)))
     raise typer.Exit(0 if ok else 1)
 

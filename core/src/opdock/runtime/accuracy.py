@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opdock.runtime import reference, torch_private
+from opdock.runtime.samples import in_order
 from opdock.runtime.spec import OpSpec, Tolerance
 
 
@@ -14,6 +15,8 @@ def exact_results(
     spec: OpSpec, args: Sequence[Any], needs_grad: frozenset[str], grads: Sequence[Tensor]
 ) -> dict[str, Tensor]:
     """Outputs, residuals and gradients by name. Autograd gives the gradients, so the spec's backward has no say."""
+    if spec.before_widening:
+        args = in_order(spec, spec.before_widening(dict(zip(spec.names, args, strict=True))))
     wide = [_widened(value) if isinstance(value, Tensor) else value for value in args]
     call = spec.call(wide, needs_grad)
     results: dict[str, Any] = dict(zip(spec.output_names, spec.run_reference(wide), strict=True))

@@ -32,6 +32,7 @@ def define_op(
     samples: Samples | None = None,
     workload: Workload | None = None,
     tolerance: Tolerance = _DEFAULT_TOLERANCE,
+    before_widening: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
 ) -> Callable[[_Function], _Function]:
     """Turn a typed function in plain PyTorch into an op that plugins can serve. Only `name` is required.
 
@@ -52,8 +53,11 @@ def define_op(
         autocast: the operands of matrix products, which autocast casts.
         samples: `(make)`, yielding (label, keyword arguments) for conformance and the first-use proof, a small and
             ordinary one first. `make(*shape, dtype=..., high=2)` is a random CPU tensor; integers lie in [0, high).
-        workload: `(make, rows)`, returning keyword arguments for `opdock bench`. By default, the largest sample.
+        workload: `(make, rows, width=...)`, returning keyword arguments of that size, for conformance and for
+            `opdock bench`, which leaves `width` at its default. `width` is the first tensor's last dimension.
         tolerance: how far a kernel may be from fp64.
+        before_widening: for an op that is defined on a rounded intermediate value, which fp64 would not round. It turns
+            a sample's arguments into others that have the same results and gradients, and need no such rounding.
     """
     if not isinstance(name, str) or not re.fullmatch(rf"{_WORD}\.{_WORD}", name):
         raise ValueError(
@@ -87,6 +91,7 @@ def define_op(
             samples=samples,
             workload=workload,
             tolerance=tolerance,
+            before_widening=before_widening,
         )
         _check_spec(spec, count)
         function = build_function(spec)

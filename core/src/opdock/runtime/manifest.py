@@ -21,6 +21,7 @@ else:
 API_VERSION = 1
 EVIDENCE = ("hardware", "compiled", "simulated")
 NAME = re.compile(r"[a-z0-9][a-z0-9_.-]*")
+DROPPED = "the kernel is skipped"  # in each note that costs a kernel
 _MISSING: Any = object()
 
 
@@ -131,7 +132,7 @@ def read_claims(entry: Mapping[str, Any], device_type: str, where: str, notes: l
     for section, rules in _CONDITION_KEYS.items():
         for key in values[section].keys() - rules.keys():
             # Running a kernel without a condition that it relies on could give wrong values.
-            notes.append(f"{where}: the kernel is skipped for an {unknown_name(f'key in `{section}`', key, rules)}")
+            notes.append(f"{where}: {DROPPED} for an {unknown_name(f'key in `{section}`', key, rules)}")
             return []
         _read_table(values[section], rules, f"{where}, `{section}`", notes)
     op = values.pop("op")

@@ -6,6 +6,8 @@ draws from a private generator, so that the caller's random numbers stay as they
 
 import contextlib
 import itertools
+import os
+import sys
 import threading
 from collections.abc import Hashable, Iterator
 from concurrent.futures import Future
@@ -26,6 +28,12 @@ _DEVICE_FAULTS = (torch.OutOfMemoryError, getattr(torch, "AcceleratorError", tor
 
 _locks: dict[Hashable, threading.Lock] = {}
 _waived: list[tuple[str, str]] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_locks.clear)  # their holders are gone
+
+
+class _NoProof(Exception):
+    """There is nothing to prove the kernel on."""
 
 
 class _Proving(threading.local):
@@ -47,10 +55,10 @@ def select_proven(spec: OpSpec, call: Call, policy: Policy) -> tuple[Decision, C
             return decision, candidate, not postponed
         if kernel in _proving.chain:
             return decision, candidate, False
-        if reason := _reason_to_wait(call.device):
+        if reason := _reason_to_wait(call.device, candidate):
             postponed[candidate.plugin.name, candidate.claim.name] = reason
-        else:
-            _prove(spec, call, candidate)
+        elif not _prove(spec, call, candidate):
+            return decision, candidate, not postponed
 
 
 @contextlib.contextmanager
@@ -73,18 +81,29 @@ def _variant(call: Call, candidate: Candidate) -> Hashable:
     return call.op, candidate.claim.name, call.device.type, call.dtype, bool(call.needs_grad)
 
 
-def _reason_to_wait(device: torch.device) -> str | None:
+def _reason_to_wait(device: torch.device, candidate: Candidate) -> str | None:
     if torch_private.tracing():
         return TRACING
     if loading.inside_a_hook():  # the proof's thread would wait for that plugin's lock
         return "it has not proved itself yet, and a plugin is loading"
+    if _is_being_imported(
+        candidate.implementation.kernel.forward
+    ):  # or for Python's, if the kernel imports its package
+        return "it has not proved itself yet, and its package is still being imported"
     streams = registry.streams_for(device.type)
     if streams and streams.is_capturing(device):
         return "it has not proved itself yet, and a graph is being captured; call the op once before the capture"
     return None
 
 
-def _prove(spec: OpSpec, call: Call, candidate: Candidate) -> None:
+def _is_being_imported(function: object) -> bool:
+    package = str(getattr(getattr(function, "func", function), "__module__", "")).partition(".")[0]
+    modules = [module for name, module in sys.modules.copy().items() if name.partition(".")[0] == package]
+    return any(getattr(getattr(module, "__spec__", None), "_initializing", False) for module in modules)
+
+
+def _prove(spec: OpSpec, call: Call, candidate: Candidate) -> bool:
+    """Whether there is a verdict. Without one, a call of another shape tries again."""
     plugin, name, variant = candidate.plugin, candidate.claim.name, _variant(call, candidate)
     chain, outcome = (*_proving.chain, (spec.name, _backend(candidate))), Future[str | None]()
 
@@ -99,13 +118,20 @@ def _prove(spec: OpSpec, call: Call, candidate: Candidate) -> None:
 
     with _locks.setdefault((plugin.name, variant), threading.Lock()):
         if variant in plugin.proven or (spec.name, name) in plugin.set_aside:
-            return
+            return True
         threading.Thread(target=work, name="opdock-proof", daemon=True).start()
-        if fault := outcome.result():
+        try:
+            fault = outcome.result()
+        except _NoProof as reason:
+            message = f"{_backend(candidate)} serves {spec.name} without a first-use proof: {reason}"
+            warn_once((plugin.name, variant), message)
+            return False
+        if fault:
             plugin.set_aside[spec.name, name] = f"it failed its first-use proof in {dtype_name(call.dtype)}: {fault}"
             caches.invalidate()
         else:
             plugin.proven.add(variant)
+        return True
 
 
 def _fault(spec: OpSpec, call: Call, backend: str) -> str | None:
@@ -115,8 +141,7 @@ def _fault(spec: OpSpec, call: Call, backend: str) -> str | None:
         trial = _small_trial(spec, call, backend)
         exact = trial.exact()
     except Exception as error:  # not the kernel's doing
-        warn_once((spec.name, backend, "unproven"), f"{backend} serves {spec.name} without a first-use proof: {error}")
-        return None
+        raise _NoProof(error) from error
     try:
         return trial.mismatch(trial.run().results, exact)
     except _DEVICE_FAULTS:

@@ -15,6 +15,7 @@ from opdock.runtime.decision import Decision
 from opdock.runtime.dispatch import autocast_dtype
 from opdock.runtime.errors import unknown_name
 from opdock.runtime.loading import Plugin, Status
+from opdock.runtime.manifest import DROPPED
 from opdock.runtime.registry import REFERENCE
 from opdock.runtime.selection import select
 from opdock.runtime.spec import CATALOGUE, Op, find_spec
@@ -58,15 +59,15 @@ def core_version() -> str:
 
 def plugins() -> list[PluginInfo]:
     """Every installed plugin, then the reference. The first call imports and probes them."""
-    return [*map(_info, registry.installed), PluginInfo(REFERENCE, core_version(), ANY_DEVICE, "ready", "")]
+    return [*map(info, registry.installed), PluginInfo(REFERENCE, core_version(), ANY_DEVICE, "ready", "")]
 
 
-def _info(plugin: Plugin) -> PluginInfo:
+def info(plugin: Plugin) -> PluginInfo:
     status, manifest = plugin.status, plugin.manifest
     notes = [
         *manifest.notes,
         *(
-            f"skipped a kernel for an {unknown_name('op', c.op, CATALOGUE)}"
+            f"{c.name}: {DROPPED} for an {unknown_name('op', c.op, CATALOGUE)}"
             for c in manifest.claims
             if c.op not in CATALOGUE
         ),

@@ -16,7 +16,7 @@ from opdock.runtime.signature import Parameter
 
 Op = str | Callable[..., Any]
 Samples = Callable[[Callable[..., Tensor]], Iterable[tuple[str, dict[str, Any]]]]
-Workload = Callable[[Callable[..., Tensor], int], dict[str, Any]]
+Workload = Callable[..., dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class OpSpec:
     samples: Samples | None
     workload: Workload | None
     tolerance: Tolerance
+    before_widening: Callable[[dict[str, Any]], dict[str, Any]] | None
 
     @cached_property
     def names(self) -> tuple[str, ...]:

@@ -30,13 +30,13 @@ def check_op(
     results, problems = [], []
     for name in [plugin] if plugin else claimants or [REFERENCE]:
         try:
-            targets = find_targets(name, spec.name, None if device is None else str(device))
+            targets = find_targets(name, spec.name, None if device is None else str(device), specs={spec.name: spec})
         except NothingToCheck as reason:
             if reason.is_fault:
                 raise AssertionError(f"{name}: {reason}") from None
             problems.append(f"{name}: {reason}")
             continue
-        results += [case.result() for target in targets for case in cases_of(dataclasses.replace(target, spec=spec))]
+        results += [case.result() for target in targets for case in cases_of(target)]
     if failures := [f"{result.id}: {result.message}" for result in results if result.outcome == "failed"]:
         firsts = {
             result.check: f"{result.id}: {result.message}" for result in results[::-1] if result.outcome == "failed"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opdock import streams
-from opdock.runtime import policy, samples
+from opdock.runtime import policy
 from opdock.runtime.call import dtype_name
 from opdock.runtime.dispatch import FUNCTIONS
 from opdock.runtime.registry import REFERENCE
@@ -29,7 +29,8 @@ def compare(target: Target, rows: int) -> dict[str, Any]:
     try:
         small = target.trial(target.ordinary())
         require_close(small, small.run().results, small.exact(), "not timed, as on a sample")
-        trial = target.trial(_workload(target, rows))
+        sample = target.workload(rows) if target.spec.workload else target.draw()[target.pick(torch.Size.numel)]
+        trial = target.trial(sample)
         row["shape"] = next(list(value.shape) for value in trial.sample if isinstance(value, Tensor))
         args, grads = (Placed(values, target.device).values for values in (trial.sample, trial.grads))
         row["forward"] = _against_reference(target, _step(target, args, frozenset(), ()))
@@ -40,12 +41,6 @@ def compare(target: Target, rows: int) -> dict[str, Any]:
     except Exception as error:
         row |= {"failed": True, "note": f"{type(error).__name__}: {error}"}
     return row
-
-
-def _workload(target: Target, rows: int) -> Arguments:
-    if target.spec.workload is None:
-        return target.draw()[target.pick(torch.Size.numel)]
-    return samples.in_order(target.spec, target.spec.workload(samples.maker(target.dtype), rows))
 
 
 def _step(target: Target, args: Arguments, trainable: frozenset[str], grads: Sequence[Tensor]) -> Callable[[], object]:

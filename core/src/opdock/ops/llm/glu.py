@@ -63,7 +63,7 @@ _SHARED: dict[str, Any] = {
     "check": _check,
     "outputs": {"out": like("gate")},
     "samples": _samples,
-    "workload": lambda make, rows: {"gate": make(rows, 4096), "up": make(rows, 4096)},
+    "workload": lambda make, rows, width=4096: {"gate": make(rows, width), "up": make(rows, width)},
     "tolerance": _TOLERANCE,
 }
 

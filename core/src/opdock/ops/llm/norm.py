@@ -84,6 +84,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     yield "one row", {"x": make(24), "weight": make(24)}
     yield "odd width", {"x": make(11, 123), "weight": make(123)}
     yield "squares beyond fp16", {"x": make(4, 64) * 1000, "weight": make(64)}
+    yield "rows near eps", {"x": make(4, 64) * torch.tensor([[0], [1e-3], [1e-3], [1e-2]]).to(make().dtype)}
     yield "many rows", {"x": make(2501, 20), "weight": make(20)}
     yield "wide", {"x": make(3, 70001), "weight": make(70001)}
     yield "half of a tensor", {"x": make(5, 2, 66)[..., 33:], "weight": make(66)[::2]}
@@ -95,6 +96,10 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     yield "no columns", {"x": make(3, 0), "weight": make(0)}
 
 
+def _workload(make: Callable[..., Tensor], rows: int, width: int = 4096) -> dict[str, Tensor]:
+    return {"x": make(rows, width), "weight": make(width)}
+
+
 @define_op(
     "llm.rms_norm",
     check=_check,
@@ -103,7 +108,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     forward=_forward,
     backward=_backward,
     samples=_samples,
-    workload=lambda make, rows: {"x": make(rows, 4096), "weight": make(4096)},
+    workload=_workload,
     tolerance=_TOLERANCE,
 )
 def rms_norm(
@@ -139,7 +144,8 @@ def _fused_backward(
 
 def _fused_samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]]:
     for label, sample in _samples(make):
-        yield label, {"x": sample["x"], "residual": make(*sample["x"].shape)} | sample
+        scale = 0 if label == "rows near eps" else 1
+        yield label, {"x": sample["x"], "residual": scale * make(*sample["x"].shape)} | sample
     yield "strided residual", {"x": make(4, 6, 32), "residual": make(6, 4, 64).transpose(0, 1)[..., ::2]}
 
 
@@ -154,8 +160,9 @@ def _fused_samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str,
     saves=["total", "weight", "rstd"],
     differentiable_backward=True,
     samples=_fused_samples,
-    workload=lambda make, rows: {"x": make(rows, 4096), "residual": make(rows, 4096), "weight": make(4096)},
+    workload=lambda make, rows, width=4096: _workload(make, rows, width) | {"residual": make(rows, width)},
     tolerance=_TOLERANCE,
+    before_widening=lambda args: args | {"x": args["x"] + args["residual"], "residual": torch.zeros_like(args["x"])},
 )
 def fused_add_rms_norm(
     x: Tensor,

@@ -82,9 +82,10 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     yield "no key heads", heads(2, 2, 0, 3, 16) | tables(3, 16)
 
 
-def _workload(make: Callable[..., Tensor], rows: int) -> dict[str, Tensor]:
-    q, k = (make(1, rows, heads, 128).transpose(1, 2) for heads in (32, 8))
-    return {"q": q, "k": k, "cos": make(rows, 128), "sin": make(rows, 128)}
+def _workload(make: Callable[..., Tensor], rows: int, width: int = 128) -> dict[str, Any]:
+    q, k = (make(1, rows, heads, width).transpose(1, 2) for heads in ((32, 8) if width == 128 else (2, 1)))
+    odd = {"rotary_dim": width - 1} if width % 2 else {}
+    return {"q": q, "k": k, "cos": make(rows, width), "sin": make(rows, width), **odd}
 
 
 @define_op(

@@ -2,9 +2,10 @@
 
 import fnmatch
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 from unittest import SkipTest
@@ -12,12 +13,13 @@ from unittest import SkipTest
 import torch
 
 from opdock import streams
-from opdock.runtime import proof, registry
+from opdock.runtime import proof, query, registry
 from opdock.runtime.call import dtype_name
 from opdock.runtime.errors import unknown_name
-from opdock.runtime.manifest import Claim
+from opdock.runtime.manifest import DROPPED, Claim
 from opdock.runtime.registry import REFERENCE
-from opdock.runtime.spec import CATALOGUE
+from opdock.runtime.samples import draw, maker
+from opdock.runtime.spec import CATALOGUE, OpSpec
 from opdock.testing.conformance import compiled, derived, placement, sampled
 from opdock.testing.conformance.target import Target, fail
 from opdock.testing.simulator import api
@@ -25,6 +27,8 @@ from opdock.testing.simulator.backend import SimulatorError
 
 _CHECKS = (
     derived.strides,
+    derived.sizes,
+    derived.state,
     derived.frozen,
     derived.nonfinite,
     derived.accumulation,
@@ -114,13 +118,29 @@ def find_cases(
 ) -> list[Case]:
     """The cases that `opdock check` runs for these options. Raises NothingToCheck if there are none."""
     targets = find_targets(plugin, op, device, simulate)
-    cases = [found for target in targets for found in cases_of(target) if fnmatch.fnmatchcase(found.id, case)]
+    cases = [found for target in targets for found in cases_of(target)]
+    if op == "*" and plugin != REFERENCE:
+        cases.insert(0, Case(targets[0], "claim", "whole-manifest", partial(_require_whole_manifest, plugin)))
+    cases = [found for found in cases if fnmatch.fnmatchcase(found.id, case)]
     if not cases:
         raise NothingToCheck(f"it has no case that matches {case!r}", is_fault=False)
     return cases
 
 
-def find_targets(plugin: str, op: str = "*", device: str | None = None, simulate: bool = False) -> list[Target]:
+def _require_whole_manifest(plugin: str) -> None:
+    """Core skips a kernel that it does not understand, and no case would then stand for it."""
+    notes = next(query.info(owner).notes for owner in registry.installed if owner.name == plugin)
+    if dropped := [note for note in notes if DROPPED in note]:
+        fail("; ".join(dropped))
+
+
+def find_targets(
+    plugin: str,
+    op: str = "*",
+    device: str | None = None,
+    simulate: bool = False,
+    specs: Mapping[str, OpSpec] = CATALOGUE,
+) -> list[Target]:
     """One for each op and dtype that `plugin` claims. The reference claims every op on `device`."""
     known = {installed.name: installed for installed in reversed(registry.installed)}
     if plugin != REFERENCE and plugin not in known:
@@ -128,8 +148,8 @@ def find_targets(plugin: str, op: str = "*", device: str | None = None, simulate
     asked = (device or "").partition(":")[0]
     if plugin == REFERENCE:
         kind = _simulated(asked) if simulate else asked or streams.current().device.type
-        claims = [Claim(name, REFERENCE, kind, _REFERENCE_DTYPES, "hardware") for name in sorted(CATALOGUE)]
-        claims = [claim for claim in claims if CATALOGUE[claim.op].samples or claim.op == op]
+        names = [name for name in sorted(fnmatch.filter(specs, op)) if specs[name].samples]
+        claims = [Claim(name, REFERENCE, kind, _reference_dtypes(specs[name]), "hardware") for name in names]
     else:
         owner = known[plugin]
         if simulate and owner.manifest.device_type:
@@ -139,15 +159,21 @@ def find_targets(plugin: str, op: str = "*", device: str | None = None, simulate
             raise NothingToCheck(f"it is {owner.status}: {owner.reason}", is_fault=owner.status == "broken")
         claims = [claim for claim in owner.manifest.claims if asked in ("", claim.device_type)]
     claims = [claim for claim in claims if fnmatch.fnmatchcase(claim.op, op)]
-    if not any(claim.op in CATALOGUE for claim in claims):
+    if not any(claim.op in specs for claim in claims):
         raise NothingToCheck(f"it has no kernel for {op!r}" + f" on {asked}" * bool(asked), is_fault=False)
     index = "".join((device or "").partition(":")[1:])
     return [
-        Target(plugin, claim, CATALOGUE[claim.op], dtype, _device(claim.device_type + index))
+        Target(plugin, claim, specs[claim.op], dtype, _device(claim.device_type + index))
         for claim in claims
-        if claim.op in CATALOGUE
+        if claim.op in specs
         for dtype in claim.dtypes
     ]
+
+
+def _reference_dtypes(spec: OpSpec) -> tuple[torch.dtype, ...]:
+    """Those that its first sample takes on, which for an op on integers is its own."""
+    firsts = (sample for dtype in _REFERENCE_DTYPES for _, sample in islice(draw(spec, maker(dtype)), 1))
+    return tuple(dict.fromkeys(spec.call(sample, frozenset()).dtype for sample in firsts))
 
 
 def _simulated(kind: str, plugin: str | None = None) -> str:

@@ -1,5 +1,6 @@
-"""The checks that make new inputs from an op's samples: other layouts, frozen inputs, NaN, and long sums."""
+"""The checks that make new inputs from an op's samples: other layouts and sizes, frozen inputs, NaN, and long sums."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,12 +9,16 @@ from unittest import SkipTest
 import torch
 from torch import Tensor
 
+from opdock.runtime.call import TensorMeta
 from opdock.runtime.samples import Arguments, maker
 from opdock.runtime.trial import Trial
 from opdock.testing.conformance.sampled import require_own_backward
 from opdock.testing.conformance.target import Target, Variants, fail, require_close
 
 _Layout = Callable[[Tensor], Tensor]
+_WIDTHS = (5, 1000, 8192, 16400, 32768)  # about where kernels change their strategy
+_MANY_ROWS = 65537  # more than most grids' axes hold
+_MOST_ELEMENTS = 2**22
 
 
 def _stepped(tensor: Tensor) -> Tensor:
@@ -78,6 +83,48 @@ def strides(target: Target) -> Variants:
         for label, layout in (("stepped", _stepped), ("transposed", _transposed), ("stride-0", _stride_0)):
             yield f"{label}-gradients", partial(of_gradients, layout)
         yield "transposed-saved-tensors", of_saved
+
+
+def sizes(target: Target) -> Variants:
+    def of(rows: int, width: int) -> None:
+        _require_right(target.trial(target.workload(rows, width=width)))
+
+    def at_most(count: int) -> None:
+        width = min(_WIDTHS[1], limits.get("max_width", count))
+        call = target.trial(target.workload(1, width=width)).call
+        metas = [meta for meta in (*call.args.values(), *call.outputs) if isinstance(meta, TensorMeta)]
+        of(max(1, count // max(meta.numel for meta in metas)), width)
+
+    def too_large() -> None:
+        raise SkipTest(f"a limit above {_MOST_ELEMENTS} elements is too large to reach")
+
+    limits = target.claim.limits
+    if target.spec.workload is None and not limits:
+        return
+    for width in _WIDTHS:
+        if width < limits.get("max_width", math.inf):
+            yield f"width-{width}", partial(of, 3, width)
+    if target.dtype == target.claim.dtypes[0]:  # slow in an interpreter, and a grid is the same for the others
+        yield f"{_MANY_ROWS}-rows", partial(of, _MANY_ROWS, 8)
+    for name, reach in (("max_width", partial(of, 2)), ("max_elements", at_most)):
+        if name in limits:
+            yield f"at-{name}", partial(reach, limits[name]) if limits[name] <= _MOST_ELEMENTS else too_large
+
+
+def state(target: Target) -> Variants:
+    def call_in_between() -> None:
+        """As with two layers: another call runs between a forward and its backward, and before its results are read."""
+        trial, other = target.trial(target.ordinary()), target.ordinary(seed=2)
+
+        def after_another(name: str, saved: Tensor) -> Tensor:
+            trial.run(other)
+            return saved
+
+        run = trial.run(before_backward=after_another)
+        trial.run(other)
+        require_close(trial, run.results, trial.exact(), "with another call in between")
+
+    yield "call-in-between", call_in_between
 
 
 def frozen(target: Target) -> Variants:

@@ -51,8 +51,15 @@ def stream(target: Target) -> Variants:
         if not any(_SideStream(target).with_late_inputs(seconds) for seconds in _DELAYS):
             fail("it made the host wait for its stream, but the manifest has capturable = true")
 
+    def two_streams() -> None:
+        """Calls that overlap must share no workspace."""
+        first, second = _SideStream(target), _SideStream(target, seed=2)
+        for side, found in [(side, side.start()) for side in (first, second)]:
+            side.finish(found, "while another stream ran it too")
+
     yield "late-inputs", late_inputs
     yield "busy-device", busy_device
+    yield "two-streams", two_streams
     if target.claim.capturable:
         yield "no-host-wait", no_host_wait
 
@@ -60,11 +67,11 @@ def stream(target: Target) -> Variants:
 class _SideStream:
     """A kernel that has run on the current stream and on a new one, but only on NaN and zeros."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, seed: int = 0) -> None:
         wrapper = registry.streams_for(target.device.type)
         if wrapper is None or isinstance(wrapper, HostStreams):
             raise SkipTest(f"{target.device.type} has no streams")
-        self._target, self._trial = target, target.trial(target.ordinary())
+        self._target, self._trial = target, target.trial(target.ordinary(seed=seed))
         self._real, self._blank = (Placed((*self._trial.sample, *self._trial.grads), target.device) for _ in range(2))
         for buffer in self._blank.buffers:
             buffer.fill_(torch.nan if buffer.is_floating_point() else 0)
@@ -83,28 +90,30 @@ class _SideStream:
                 blank.copy_(real)
             found = self._run(self._blank)
         still_busy = not released.query()
-        self._side.synchronize()
-        self._compare(found, "when its inputs arrived late on a side stream")
+        self.finish(found, "when its inputs arrived late on a side stream")
         return still_busy
 
     def beside_other_work(self, seconds: float) -> bool:
         """Whether the other stream was still held up when the op returned."""
         released = self._hold_up(seconds)
-        with self._side:
-            found = self._run(self._real)
+        found = self.start()
         still_busy = not released.query()
-        self._side.synchronize()
-        self._compare(found, "on a side stream while the default stream was busy")
+        self.finish(found, "on a side stream while the default stream was busy")
         return still_busy
+
+    def start(self) -> dict[str, Tensor]:
+        with self._side:
+            return self._run(self._real)
+
+    def finish(self, found: dict[str, Tensor], when: str) -> None:
+        self._side.synchronize()
+        self._main.synchronize()
+        require_close(self._trial, found, self._trial.exact(), when)
 
     def _run(self, placed: Placed) -> dict[str, Tensor]:
         count = len(self._trial.sample)
         found = self._target.call(self._trial, placed.values[:count], placed.values[count:])
         return {name: tensor.clone() for name, tensor in found.items()}  # what the next op on this stream would read
-
-    def _compare(self, found: dict[str, Tensor], when: str) -> None:
-        self._main.synchronize()
-        require_close(self._trial, found, self._trial.exact(), when)
 
     def _hold_up(self, seconds: float) -> streams.Event:
         # A simulated stream stays busy until the host waits for it.

@@ -8,9 +8,10 @@ from unittest import SkipTest
 import torch
 from torch import Tensor
 
+from opdock.runtime.call import TensorMeta
 from opdock.runtime.samples import bits, same_bits
 from opdock.runtime.trial import Run, Trial
-from opdock.testing.conformance.poison import LARGE, NAN, Poison
+from opdock.testing.conformance.poison import LARGE, NAN, Freed, Poison
 from opdock.testing.conformance.target import Target, fail, require_close
 
 
@@ -31,16 +32,19 @@ class _Observation:
 @functools.lru_cache(maxsize=1)  # a sample's cases follow one another
 def _observe(target: Target, label: str) -> _Observation:
     trial = target.trial(target.draw()[label])
-    metas = *trial.call.outputs, *trial.call.residuals, *trial.call.gradients
-    poisons = [Poison(byte, target.device, metas) for byte in (NAN, LARGE)]
+    poison = Poison(NAN, target.device, _results(trial))
     saved: dict[str, tuple[Tensor, Tensor]] = {}
 
     def remember(name: str, tensor: Tensor) -> Tensor:
         return saved.setdefault(name, (tensor, tensor.clone()))[0]
 
-    first = trial.run(around=poisons[0], before_backward=remember)
-    second = trial.run(around=poisons[1])
-    return _Observation(trial, trial.exact(), first, second, poisons[0].overrun() or poisons[1].overrun(), saved)
+    first = trial.run(around=Freed(LARGE, target.device, _results(trial)), before_backward=remember)
+    second = trial.run(around=poison)
+    return _Observation(trial, trial.exact(), first, second, poison.overrun(), saved)
+
+
+def _results(trial: Trial) -> tuple[TensorMeta | None, ...]:
+    return *trial.call.outputs, *trial.call.residuals, *trial.call.gradients
 
 
 def values(target: Target, label: str) -> None:
@@ -48,7 +52,7 @@ def values(target: Target, label: str) -> None:
     seen.require_close(target.spec.output_names)
     if seen.trial.call.needs_grad:
         trial = target.trial(seen.trial.sample, trainable=())
-        found = trial.run(around=Poison(NAN, target.device, trial.call.outputs)).results
+        found = trial.run(around=Freed(NAN, target.device, trial.call.outputs)).results
         require_close(trial, found, seen.exact, "with no gradient needed")
 
 
@@ -67,7 +71,7 @@ def gradients(target: Target, label: str) -> None:
 
 def require_own_backward(trial: Trial) -> None:
     if not trial.call.needs_grad:
-        raise SkipTest("this sample has no input that takes a gradient")
+        raise SkipTest("the plan refuses to train on this sample, or no input takes a gradient")
     if trial.candidate and trial.candidate.implementation.kernel.backward is None:
         raise SkipTest("left to the reference: the kernel has no backward")
 
@@ -90,7 +94,10 @@ def written(target: Target, label: str) -> None:
         second = seen.second.results[name]
         if first.numel() and first.data_ptr() == second.data_ptr():
             fail(f"two calls returned `{name}` in the same memory")
-        unwritten = (bits(first) == NAN).all(-1) & (bits(second) == LARGE).all(-1)
+        unwritten = (bits(second) == NAN).all(-1)
+        if unwritten.any():  # unless that is its value
+            third = seen.trial.run(around=Poison(LARGE, target.device, _results(seen.trial))).results[name]
+            unwritten &= (bits(third) == LARGE).all(-1)
         if unwritten.any():
             index = unwritten.nonzero()[0].tolist()
             fail(f"{int(unwritten.sum())} of {first.numel()} elements of `{name}` were never written, from {index}")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 from unittest import SkipTest
 
@@ -75,12 +75,19 @@ class Target:
     def ordinary(self, **options: Any) -> Arguments:
         return self.draw(**options)[self.pick()]
 
+    def workload(self, rows: int, **width: int) -> Arguments:
+        if self.spec.workload is None:
+            raise SkipTest("the op has no `workload` to give other sizes")
+        return samples.in_order(self.spec, self.spec.workload(samples.maker(self.dtype), rows, **width))
+
     def trial(
         self, sample: Arguments, trainable: Iterable[str] | None = None, device: torch.device | None = None
     ) -> Trial:
-        """A Trial on this kernel and no other. By default every input that can be is differentiated."""
-        trainable = self.spec.gradient_of if trainable is None else trainable
-        trial = Trial(self.spec, sample, device or self.device, self.backend, trainable)
+        """A Trial on this kernel and no other. By default it differentiates every input, if the plan allows."""
+        attempt = partial(Trial, self.spec, sample, device or self.device, self.backend)
+        trial = attempt(self.spec.gradient_of if trainable is None else trainable)
+        if trainable is None and trial.refusal and not trial.refusal.startswith(FAULTS):
+            trial = attempt(())
         if trial.call.dtype != self.dtype:
             raise SkipTest("the sample has a dtype of its own")
         if trial.refusal and trial.refusal.startswith((*FAULTS, "the plugin is")):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from opdock.runtime.environment import warn_once
 from opdock.testing.simulator.backend import DEVICES
 from opdock.testing.simulator.driver import Driver
 from opdock.testing.simulator.memory import View
@@ -35,6 +36,8 @@ class Aten:
             own.impl(name, partial(self._run, getattr(torch.ops.aten, name).default), _KEY)
         every.fallback(self._run, _KEY)
         every.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+        if not torch._C._dispatch_has_backend_fallback(torch._C.DispatchKey.AutogradPrivateUse1):  # older releases
+            every.fallback(torch.library.fallthrough_kernel, "AutogradPrivateUse1")
 
     def lack(self, names: Iterable[str]) -> None:
         """Make these ops, and no others, raise NotImplementedError."""
@@ -70,7 +73,10 @@ class Aten:
         def results(convert: Callable[[Any], Any], arguments: dict[str, Any]) -> list[Any]:
             """The op's new values: its fresh results, then the `out` tensors that it had to size."""
             arguments = tree_map(convert, arguments)
+            sized = {n: arguments[n].shape for n in written if n not in unsized and isinstance(arguments[n], Tensor)}
             returned = zip(schema.returns, call(arguments), strict=False)
+            if any(arguments[name].shape != shape for name, shape in sized.items()):
+                raise RuntimeError("`out` has the wrong shape, and the simulator resizes only an empty one")
             return [value for r, value in returned if r.alias_info is None] + [arguments[name] for name in unsized]
 
         queue, described = driver.current_queue(device.index), tree_map_only(Tensor, self._describe, named)
@@ -163,21 +169,22 @@ class Aten:
             return tensor
         layout = torch.empty(size, dtype=tensor.dtype, device="meta", memory_format=memory_format)
         storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
-        kept = storage.nbytes() // tensor.element_size()
-        if layout.numel() and offset + layout.numel() > kept:
-            grown = tensor.new_empty(offset + layout.numel())
-            grown[:kept].copy_(tensor.as_strided((kept,), (1,), 0))
-            storage = grown.untyped_storage()
+        needed = (offset + layout.numel()) * tensor.element_size()
+        if layout.numel() and needed > storage.nbytes():
+            storage.resize_(needed)
         set_storage = torch.ops.aten.set_.source_Storage_storage_offset
         set_storage.redispatch(_CPU, tensor, storage, offset, layout.shape, layout.stride())
         return tensor
 
 
 def _overloads(name: str) -> list[Any]:
-    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    if not hasattr(packet, "overloads") or name in ("empty", "empty_strided", "copy_", "resize_", "record_stream"):
+    if not name.isidentifier() or name in ("empty", "empty_strided", "copy_", "resize_", "record_stream"):
         raise ValueError(f"`missing_ops` has {name!r}; expected an aten op that a device can lack, such as 'cummax'")
-    ops = [getattr(packet, overload) for overload in packet.overloads()]  # type: ignore[union-attr]
+    packet: Any = getattr(torch.ops.aten, name, None)
+    if not hasattr(packet, "overloads"):  # no error, as one list must serve every release of torch
+        warn_once(("missing_ops", name), f"`missing_ops` has {name!r}, which torch {torch.__version__} does not have")
+        return []
+    ops = [getattr(packet, overload) for overload in packet.overloads()]
     return [op for op in ops if torch._C._dispatch_has_kernel(op.name())]
 
 
@@ -191,7 +198,8 @@ def _wrap_numbers(op: Any, named: dict[str, Any], tensors: list[Tensor]) -> None
 
 
 def _shapes(op: Any, on_meta: Callable[[], list[Any]]) -> list[Any] | None:
-    if any("Tensor" not in str(r.type) for r in op._schema.returns):
+    """None if only running it will tell. embedding_bag's results have other shapes on the CPU than on meta tensors."""
+    if op._opname.startswith("_embedding_bag") or any("Tensor" not in str(r.type) for r in op._schema.returns):
         return None
     try:
         return on_meta()

@@ -119,6 +119,13 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isAvailable() const { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   Allocator* getPinnedMemoryAllocator() const override { return GetCPUAllocator(); }
+  void resizePrivateUse1Bytes(const Storage& storage, size_t bytes) const override {
+    DeviceGuard guard(storage.device());
+    DataPtr data = memory->allocate(bytes);
+    if (bytes && storage.nbytes()) ask("copy_block", number(data.get()), number(storage.data()));
+    storage.set_data_ptr_noswap(std::move(data));
+    storage.set_nbytes(bytes);
+  }
 };
 
 const DispatchKeySet kKeys(DispatchKey::PrivateUse1);

@@ -95,6 +95,12 @@ class Driver:
             self._blocks[block.address] = block
         return block.address
 
+    def copy_block(self, target: int, source: int) -> None:
+        new, old = self._blocks[target], self._blocks[source]
+        size = min(new.size, old.size)
+        touches = [(new, Access(0, size, True)), (old, Access(0, size, False))]
+        self.scheduler.issue(Work("resize", new.queue, lambda: new.bytes(0, size).copy_(old.bytes(0, size)), touches))
+
     def record_stream(self, address: int, stream: int) -> None:
         if address:
             self._blocks[address].recorded.add(self._queues[stream])

@@ -19,7 +19,7 @@ class Block:
     """One allocation. It outlives its tensors for as long as queued work refers to it."""
 
     def __init__(self, size: int, queue: Queue) -> None:
-        buffer = torch.full((size + 2 * _ALIGNMENT,), POISON, dtype=torch.uint8, device="cpu")
+        buffer = torch.frombuffer(bytearray([POISON]) * (size + 2 * _ALIGNMENT), dtype=torch.uint8)  # it cannot move
         self.storage = buffer.untyped_storage()
         self.start = -buffer.data_ptr() % _ALIGNMENT
         self.address, self.size = buffer.data_ptr() + self.start, size
