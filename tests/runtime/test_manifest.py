@@ -75,6 +75,7 @@ def test_a_kernel_with_a_condition_that_core_cannot_meet_is_skipped(read, sectio
         ("api_version = 1", "", "`api_version` is missing; expected 1"),
         ("api_version = 1", "api_version = true", "`api_version` is True"),
         ("device_type", "device", "`device_type` is missing (unknown keys here: device); expected a torch device type"),
+        ('"npu"', '"npu."', "`device_type` is 'npu.'; expected a torch device type"),
         ("[[kernels]]", "[kernels]", "expected [[kernels]] tables"),
         ("[chips.default]", "[chips]", "`chips` is {'cores': 20}; expected one [chips.NAME] table"),
         ('"vendor"', '"My Kernel"', "kernel 1: `name` is 'My Kernel'; expected a name in lower-case"),

@@ -77,7 +77,7 @@ def _flag(default: bool | None) -> _Rule:
 
 
 _POSITIVE = _Rule("a positive integer", lambda value: type(value) is int and value > 0, None)
-_DEVICE_TYPE = _Rule("a torch device type in lower case, such as 'cpu'", _is_name)
+_DEVICE_TYPE = _Rule("a torch device type in lower case, such as 'cpu'", lambda v: _is_name(v) and v.isidentifier())
 _PLUGIN_KEYS = {
     "api_version": _Rule(
         f"{API_VERSION}, the version that this opdock speaks", lambda v: type(v) is int and v == API_VERSION
