@@ -12,7 +12,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python examples/train_tiny_llama.py
 
 test: lint
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --opdock-simulate
 
 lint: $(VENV)/.installed-dev

@@ -74,7 +74,10 @@ def dispatch_time() -> Iterator[Row]:
     }
     for name, (forward, args) in cases.items():
         op, kernel = getattr(llm, name), Kernel(lambda call, chip: None, forward)
-        opdock.register_kernel(op, kernel, name="idle", device_type="cpu", dtypes=[torch.float32], priority=-1)
+        # With any other evidence, the first-use proof would set aside a kernel that computes nothing.
+        opdock.register_kernel(
+            op, kernel, name="idle", device_type="cpu", dtypes=[torch.float32], evidence="hardware", priority=-1
+        )
         steps = {"op": partial(op, *args), "direct": partial(forward, None, *args), "aten": partial(torch.add, x, x)}
         with torch.no_grad(), opdock.use("idle", strict=True):
             times = timing.wall_us(steps)

@@ -8,6 +8,7 @@ from support.cases import OPS, check_call, with_grad
 FAR = 2**30 + 16  # fits an int32, where twice it does not
 
 
+@pytest.mark.xdist_group("huge")  # one process at a time, or a GPU runs out of memory
 @pytest.mark.parametrize("dimension", ["rows", "columns"])
 @pytest.mark.parametrize("op", OPS)
 def test_offsets_do_not_overflow(triton_backend, op, dimension):
