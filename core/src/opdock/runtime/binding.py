@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from opdock.runtime import reference, registry
-from opdock.runtime.call import Call
+from opdock.runtime.call import Call, span
 from opdock.runtime.selection import Candidate
 from opdock.runtime.spec import OpSpec
 from opdock.runtime.streams import on_device
@@ -52,7 +52,7 @@ def _with_copies(step: Step, requires: Mapping[str, Any], *args: Any) -> Any:
         if tensor.data_ptr() % requires.get("alignment", 1) == 0:
             return tensor
         # The plan was made for these strides, so the span of memory is copied and the strides are kept.
-        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+        memory = tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,))
+        return memory.clone().as_strided(tensor.shape, tensor.stride())
 
     return step(*(prepare(value) if isinstance(value, Tensor) else value for value in args))

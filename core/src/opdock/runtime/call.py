@@ -49,6 +49,11 @@ class TensorMeta:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements of memory from a tensor's first to its last, gaps included."""
+    return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
     strides, step = [0] * len(shape), 1
     for dim in reversed(order):

@@ -17,6 +17,7 @@ from opdock.runtime.eager import autograd_function
 from opdock.runtime.environment import warn_once
 from opdock.runtime.errors import CompileError
 from opdock.runtime.policy import Policy
+from opdock.runtime.results import as_tuple
 from opdock.runtime.route import Route
 from opdock.runtime.selection import announce, select
 from opdock.runtime.signature import INTS, REQUIRED, Parameter
@@ -130,8 +131,7 @@ class _Dispatcher:
             or torch_private.jit_tracing()
             or not all(map(torch_private.is_plain, tensors.values()))
         ):
-            results = self.traced(policy_text, *args)
-            return (results,) if isinstance(results, Tensor) else results
+            return as_tuple(self.traced(policy_text, *args))
 
         generation = caches.generation
         route = Route(spec, spec.call(args, spec.needs_grad(args)), policy_text)

@@ -129,13 +129,14 @@ class Plugin:
             return {}
 
     def _load(self) -> None:
-        hook = (
-            "opdock_simulate" if self._simulator and self._hook("opdock_simulate").get_hookimpls() else "opdock_probe"
-        )
-        if self._stands_in and hook == "opdock_probe":
-            reason = "it has no opdock_simulate hook to say that its kernels can run on another type of device"
+        if self._simulator and self._hook("opdock_simulate").get_hookimpls():
+            hook, reason = "opdock_simulate", self._call("opdock_simulate", simulator=self._simulator)
+        elif self._stands_in:
+            why = "it has no opdock_simulate hook to say that its kernels can run on another type of device"
+            self.retire("unavailable", why)
+            return
         else:
-            reason = self._call(hook, **({} if hook == "opdock_probe" else {"simulator": self._simulator}))
+            hook, reason = "opdock_probe", self._call("opdock_probe")
         if not isinstance(reason, str | None):
             raise PluginError(f"{hook} returned {reason!r}; expected None, or a reason as a string")
         if reason is not None:

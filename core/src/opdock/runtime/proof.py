@@ -15,7 +15,7 @@ from concurrent.futures import Future
 import torch
 
 from opdock.runtime import caches, loading, registry, samples, torch_private
-from opdock.runtime.call import Call, TensorMeta, dtype_name
+from opdock.runtime.call import Call, TensorMeta, dtype_name, span
 from opdock.runtime.decision import Decision, record
 from opdock.runtime.environment import log, warn_once
 from opdock.runtime.policy import Policy
@@ -84,11 +84,10 @@ def _variant(call: Call, candidate: Candidate) -> Hashable:
 def _reason_to_wait(device: torch.device, candidate: Candidate) -> str | None:
     if torch_private.tracing():
         return TRACING
-    if loading.inside_a_hook():  # the proof's thread would wait for that plugin's lock
+    # In these two the proof's thread could wait for a lock that this one holds: a plugin's, or a module's.
+    if loading.inside_a_hook():
         return "it has not proved itself yet, and a plugin is loading"
-    if _is_being_imported(
-        candidate.implementation.kernel.forward
-    ):  # or for Python's, if the kernel imports its package
+    if _is_being_imported(candidate.implementation.kernel.forward):
         return "it has not proved itself yet, and its package is still being imported"
     streams = registry.streams_for(device.type)
     if streams and streams.is_capturing(device):
@@ -156,11 +155,11 @@ def _small_trial(spec: OpSpec, call: Call, backend: str) -> Trial:
     make = samples.maker(call.dtype)
 
     def random(meta: TensorMeta) -> torch.Tensor:
-        return make(_span(meta), dtype=meta.dtype).as_strided(meta.shape, meta.strides)
+        return make(span(meta.shape, meta.strides), dtype=meta.dtype).as_strided(meta.shape, meta.strides)
 
     def like_the_call() -> Iterator[tuple[str, samples.Arguments]]:
         metas = [value for value in call.args.values() if isinstance(value, TensorMeta)]
-        if all(meta.dtype.is_floating_point and _span(meta) <= _SMALL for meta in metas):
+        if all(meta.dtype.is_floating_point and span(meta.shape, meta.strides) <= _SMALL for meta in metas):
             yield "", tuple(random(value) if isinstance(value, TensorMeta) else value for value in call.args.values())
 
     for _, sample in itertools.chain(samples.draw(spec, make), like_the_call()):
@@ -169,7 +168,3 @@ def _small_trial(spec: OpSpec, call: Call, backend: str) -> Trial:
             if trial.refusal is None and trial.call.dtype == call.dtype:
                 return trial
     raise LookupError("the op has no small sample that the kernel takes")
-
-
-def _span(meta: TensorMeta) -> int:
-    return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(meta.shape, meta.strides, strict=True))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opdock.runtime import torch_private
 from opdock.runtime.call import Call
-from opdock.runtime.results import Results
+from opdock.runtime.results import Results, as_tuple
 from opdock.runtime.spec import OpSpec
 
 
@@ -47,7 +47,7 @@ def run_transformed(spec: OpSpec, args: Sequence[Any]) -> tuple[Tensor, ...]:
             result = spec.reference(**arguments)
     else:
         result = spec.reference(**arguments)
-    return (result,) if isinstance(result, Tensor) else tuple(result)
+    return as_tuple(result)
 
 
 def _from_saved(spec: OpSpec, call: Call, tensors: Sequence[Any], create_graph: bool) -> Results:

@@ -13,6 +13,11 @@ from opdock.runtime.errors import PluginError
 Results = tuple[Any, ...]  # tensors, and None where the spec asks for nothing
 
 
+def as_tuple(result: Any) -> Results:
+    """An op with one output returns it bare."""
+    return (result,) if isinstance(result, Tensor) else tuple(result)
+
+
 def conform(
     returned: Any,
     expected: Sequence[tuple[str, TensorMeta | None]],

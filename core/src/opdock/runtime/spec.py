@@ -12,6 +12,7 @@ from torch import Tensor
 from opdock.runtime import environment, torch_private
 from opdock.runtime.call import Call, RowAccess, TensorMeta, argument_error
 from opdock.runtime.errors import unknown_name
+from opdock.runtime.results import as_tuple
 from opdock.runtime.signature import Parameter
 
 Op = str | Callable[..., Any]
@@ -133,7 +134,7 @@ class OpSpec:
     def run_reference(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
         with torch_private.without_autocast():
             result = self.reference(**dict(zip(self.names, args, strict=True)))
-        return (result,) if isinstance(result, Tensor) else tuple(result)
+        return as_tuple(result)
 
     def _infer(self, metas: Sequence[Any]) -> tuple[TensorMeta, ...]:
         with torch_private.without_user_modes():

@@ -14,7 +14,7 @@ from torch import Tensor
 from opdock.runtime import caches, reference, torch_private
 from opdock.runtime.call import Call, TensorMeta, dtype_name
 from opdock.runtime.eager import spread
-from opdock.runtime.results import Results
+from opdock.runtime.results import Results, as_tuple
 from opdock.runtime.route import Route
 from opdock.runtime.spec import OpSpec
 
@@ -56,7 +56,7 @@ class TracedOp:
         needs_grad = spec.needs_grad(args)
         spec.call(args, needs_grad)  # a subclass would report a bad argument in its own words
         needs = sum(1 << position for position, name in enumerate(spec.names) if name in needs_grad)
-        return _one_or_all(_as_tuple(self._forward_op(policy, needs, *args))[: len(spec.output_names)])
+        return _one_or_all(as_tuple(self._forward_op(policy, needs, *args))[: len(spec.output_names)])
 
     def _needed(self, needs: int) -> frozenset[str]:
         return frozenset(name for position, name in enumerate(self._spec.names) if needs >> position & 1)
@@ -81,7 +81,7 @@ class TracedOp:
         return _empties((*call.outputs, *call.residuals), call)
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        spec, (ctx.policy, ctx.needs, *args), results = self._spec, inputs, _as_tuple(output)
+        spec, (ctx.policy, ctx.needs, *args), results = self._spec, inputs, as_tuple(output)
         ctx.call = call = spec.call(spec.clean(args), self._needed(ctx.needs))
         named = zip(spec.names, args, strict=True)
         ctx.unplanned = [
@@ -112,7 +112,7 @@ class TracedOp:
         else:
             layouts = _flatten([call[name] for name in spec.tensor_names])
             options = [call[parameter.name] for parameter in self._options]
-            gradients = _as_tuple(self._backward_op(ctx.policy, ctx.needs, *layouts, *tensors, *options))
+            gradients = as_tuple(self._backward_op(ctx.policy, ctx.needs, *layouts, *tensors, *options))
         return (None, None, *spread(spec, call, gradients))[: len(ctx.needs_input_grad)]
 
     def _forward_call(self, needs: int, kinds: str, sizes: Sequence[int], rest: Sequence[Any]) -> Call:
@@ -152,10 +152,6 @@ def _define(name: str, arguments: str, results: int) -> Any:
 def _implement(op: Any, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
     _library.impl(op, real, "CompositeExplicitAutograd")  # one key for every device type
     torch.library.register_fake(op, fake, lib=_library)
-
-
-def _as_tuple(result: Any) -> Results:
-    return (result,) if isinstance(result, Tensor) else tuple(result)
 
 
 def _one_or_all(results: Sequence[Tensor]) -> Any:

@@ -37,15 +37,12 @@ def check_op(
             problems.append(f"{name}: {reason}")
             continue
         results += [case.result() for target in targets for case in cases_of(target)]
-    if failures := [f"{result.id}: {result.message}" for result in results if result.outcome == "failed"]:
-        firsts = {
-            result.check: f"{result.id}: {result.message}" for result in results[::-1] if result.outcome == "failed"
-        }
-        lines = [
-            f"{len(failures)} of {len(results)} cases failed. The first of each check:",
-            *reversed(firsts.values()),
-        ]
-        raise AssertionError("\n".join(lines))
+    if failures := [result for result in results if result.outcome == "failed"]:
+        firsts: dict[str, str] = {}
+        for result in failures:
+            firsts.setdefault(result.check, f"{result.id}: {result.message}")
+        heading = f"{len(failures)} of {len(results)} cases failed. The first of each check:"
+        raise AssertionError("\n".join([heading, *firsts.values()]))
     if not any(result.outcome == "passed" for result in results):
         raise AssertionError("\n".join([f"no case ran for {spec.name}", *problems]))
     return results

@@ -15,6 +15,7 @@ from opdock.runtime import policy
 from opdock.runtime.call import dtype_name
 from opdock.runtime.dispatch import FUNCTIONS
 from opdock.runtime.registry import REFERENCE
+from opdock.runtime.results import as_tuple
 from opdock.runtime.samples import Arguments, Placed
 from opdock.testing.conformance.target import Target, require_close
 
@@ -29,7 +30,7 @@ def compare(target: Target, rows: int) -> dict[str, Any]:
     try:
         small = target.trial(target.ordinary())
         require_close(small, small.run().results, small.exact(), "not timed, as on a sample")
-        sample = target.workload(rows) if target.spec.workload else target.draw()[target.pick(torch.Size.numel)]
+        sample = target.workload(rows) if target.spec.workload else target.sample(target.pick(torch.Size.numel))
         trial = target.trial(sample)
         row["shape"] = next(list(value.shape) for value in trial.sample if isinstance(value, Tensor))
         args, grads = (Placed(values, target.device).values for values in (trial.sample, trial.grads))
@@ -49,8 +50,7 @@ def _step(target: Target, args: Arguments, trainable: frozenset[str], grads: Seq
     forward, leaves = partial(FUNCTIONS[target.spec.name], **named), [named[name] for name in trainable]
 
     def train() -> None:
-        returned = forward()
-        pairs = zip((returned,) if isinstance(returned, Tensor) else returned, grads, strict=True)
+        pairs = zip(as_tuple(forward()), grads, strict=True)
         outputs, incoming = zip(*((output, grad) for output, grad in pairs if output.requires_grad), strict=True)
         torch.autograd.grad(outputs, leaves, incoming)
 

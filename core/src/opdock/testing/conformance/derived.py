@@ -129,7 +129,7 @@ def state(target: Target) -> Variants:
 
 def frozen(target: Target) -> Variants:
     def only(name: str, size: Callable[[torch.Size], float]) -> None:
-        require_own_backward(trial := target.trial(target.draw()[target.pick(size)], trainable=[name]))
+        require_own_backward(trial := target.trial(target.sample(target.pick(size)), trainable=[name]))
         _require_right(trial)
 
     for name in target.spec.gradient_of if len(target.spec.gradient_of) > 1 else ():
@@ -156,7 +156,7 @@ def nonfinite(target: Target) -> Variants:
 def accumulation(target: Target) -> Variants:
     def of_one_sign(size: Callable[[torch.Size], float]) -> None:
         """Such a sum soon outgrows its terms, and stalls if it is kept in half precision."""
-        trial = target.trial(target.draw(positive=True)[target.pick(size)])
+        trial = target.trial(target.sample(target.pick(size), positive=True))
         _require_right(trial, grads=trial.make_grads(maker(target.dtype, seed=1, positive=True)))
 
     if target.dtype in (torch.float16, torch.bfloat16):
@@ -170,7 +170,7 @@ def claim(target: Target) -> Variants:
             fail(f"{target.spec.name} has no `samples`, so nothing can be checked")
         if not target.served:
             try:
-                target.trial(target.draw()[target.labels[0]])
+                target.trial(target.sample(target.labels[0]))
             except SkipTest as reason:
                 fail(f"it takes none of the op's samples; the first was {reason}")
             fail("it takes none of the op's samples but empty ones")

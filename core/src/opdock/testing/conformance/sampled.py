@@ -31,7 +31,7 @@ class _Observation:
 
 @functools.lru_cache(maxsize=1)  # a sample's cases follow one another
 def _observe(target: Target, label: str) -> _Observation:
-    trial = target.trial(target.draw()[label])
+    trial = target.trial(target.sample(label))
     poison = Poison(NAN, target.device, _results(trial))
     saved: dict[str, tuple[Tensor, Tensor]] = {}
 

@@ -15,6 +15,7 @@ from opdock.runtime.decision import record
 from opdock.runtime.dispatch import FUNCTIONS
 from opdock.runtime.manifest import Claim
 from opdock.runtime.registry import REFERENCE
+from opdock.runtime.results import as_tuple
 from opdock.runtime.samples import Arguments
 from opdock.runtime.selection import FAULTS
 from opdock.runtime.spec import OpSpec
@@ -45,24 +46,25 @@ class Target:
         simulator = running()
         return simulator if simulator and simulator.name == self.device.type else None
 
-    def draw(self, **options: Any) -> dict[str, Arguments]:
-        """The op's samples in this dtype, under labels that are safe in a command. `options` go to `maker`."""
-        drawn: dict[str, Arguments] = {}
-        for label, sample in samples.draw(self.spec, samples.maker(self.dtype, **options)):
-            slug = re.sub(r"\W+", "-", label.lower()).strip("-") or "sample"
-            drawn[f"{slug}-{len(drawn)}" if slug in drawn else slug] = sample
-        return drawn
-
     @cached_property
     def labels(self) -> list[str]:
-        return list(self.draw())
+        """One for each of the op's samples, safe in a command."""
+        labels: list[str] = []
+        for label, _ in samples.draw(self.spec, samples.maker(self.dtype)):
+            slug = re.sub(r"\W+", "-", label.lower()).strip("-") or "sample"
+            labels.append(f"{slug}-{len(labels)}" if slug in labels else slug)
+        return labels
+
+    def sample(self, label: str, **options: Any) -> Arguments:
+        """Drawn afresh, and without those that follow it. `options` go to `maker`."""
+        return next(sample for found, sample in self._draw(**options) if found == label)
 
     @cached_property
     def served(self) -> dict[str, list[Any]]:
         """The shapes of the tensors in each sample that the kernel takes, empty ones aside."""
         return {
             label: [value.shape for value in sample if isinstance(value, Tensor)]
-            for label, sample in self.draw().items()
+            for label, sample in self._draw()
             if min(samples.elements(sample)) > 0 and not self._declines(sample)
         }
 
@@ -73,7 +75,7 @@ class Target:
         return max(self.served, key=lambda label: max(map(size, self.served[label])))
 
     def ordinary(self, **options: Any) -> Arguments:
-        return self.draw(**options)[self.pick()]
+        return self.sample(self.pick(), **options)
 
     def workload(self, rows: int, **width: int) -> Arguments:
         if self.spec.workload is None:
@@ -105,8 +107,7 @@ class Target:
             n: v.detach().requires_grad_() if n in needs_grad else v for n, v in zip(spec.names, args, strict=True)
         }
         with policy.use(ops={spec.name: self.backend}, strict=False), torch.enable_grad(), record() as calls:
-            returned = (function or FUNCTIONS[spec.name])(**named)
-            outputs = (returned,) if isinstance(returned, Tensor) else tuple(returned)
+            outputs = as_tuple((function or FUNCTIONS[spec.name])(**named))
             results = dict(zip(spec.output_names, outputs, strict=True))
             pairs = [(output, grad) for output, grad in zip(outputs, grads, strict=False) if output.requires_grad]
             if pairs:
@@ -117,6 +118,10 @@ class Target:
         if not ran or any((call.plugin, call.kernel) != (self.plugin, self.claim.name) for call in ran):
             fail("another kernel ran in its place: " + "; ".join(map(str, ran)))
         return {name: tensor.detach() for name, tensor in results.items()}
+
+    def _draw(self, **options: Any) -> Iterator[tuple[str, Arguments]]:
+        drawn = samples.draw(self.spec, samples.maker(self.dtype, **options))
+        return zip(self.labels, (sample for _, sample in drawn), strict=True)
 
     def _declines(self, sample: Arguments) -> bool:
         try:

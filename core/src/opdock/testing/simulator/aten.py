@@ -223,9 +223,9 @@ def _is_empty(value: object) -> bool:
 
 
 def _on_host(value: Any) -> Any:
-    return (
-        value.host() if isinstance(value, View) else torch.device("cpu") if isinstance(value, torch.device) else value
-    )
+    if isinstance(value, View):
+        return value.host()
+    return torch.device("cpu") if isinstance(value, torch.device) else value
 
 
 def _on_meta(value: Any) -> Any:

@@ -32,8 +32,8 @@ class Driver:
     def view(self, tensor: Tensor) -> View:
         return View.of(tensor, self._blocks[tensor.untyped_storage().data_ptr()] if tensor.numel() else None)
 
-    def current_queue(self, device: int | None = None) -> Queue:
-        return self._queues[self.backend.current_stream(self.backend.current_device() if device is None else device)]
+    def current_queue(self, device: int) -> Queue:
+        return self._queues[self.backend.current_stream(device)]
 
     def finish(self, queues: Sequence[Queue] | None = None, *, drain: bool = True) -> None:
         """Block the host until these streams, by default all, are empty."""
@@ -105,7 +105,7 @@ class Driver:
         if address:
             self._blocks[address].recorded.add(self._queues[stream])
 
-    def new_stream(self, device: int, _: int = 0) -> int:
+    def new_stream(self, device: int, _: int) -> int:
         with self.scheduler.lock:
             self._queues.append(Queue(device, f"stream {len(self._queues)} of {self.name}:{device}"))
             return len(self._queues) - 1

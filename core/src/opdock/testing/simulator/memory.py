@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from opdock.runtime.call import span
+
 if TYPE_CHECKING:
     from opdock.testing.simulator.schedule import Queue, Work
 
@@ -77,5 +79,5 @@ class View:
     def touches(self, writes: bool | None) -> list[tuple[Block, Access]]:
         if self.block is None:
             return []
-        last = self.offset + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return [(self.block, Access(self.offset * self.dtype.itemsize, (last + 1) * self.dtype.itemsize, writes))]
+        end = self.offset + span(self.shape, self.strides)
+        return [(self.block, Access(self.offset * self.dtype.itemsize, end * self.dtype.itemsize, writes))]
