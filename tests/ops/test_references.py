@@ -43,8 +43,8 @@ def test_the_suite_expects_of_half_inputs_what_the_oracle_does(op):
 
 
 @pytest.mark.parametrize(("op", "label"), CASES)
-def test_outputs_are_fresh_and_dense(op, label):
-    arguments = samples(op, torch.float32, "cpu")[label]
+def test_outputs_are_fresh_and_dense(backend, op, label):
+    arguments = samples(op, torch.float32, backend.device)[label]
     inputs = {value.untyped_storage().data_ptr() for value in arguments.values() if torch.is_tensor(value)}
     for output in as_tuple(function_of(op)(**arguments)):
         assert output.untyped_storage().nbytes() == output.nbytes

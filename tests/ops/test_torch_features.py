@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import opdock
 from opdock.ops import llm
 from opdock.runtime import policy
+from opdock.runtime.spec import CATALOGUE
 from support.cases import OPS, as_tuple, check_call, function_of, samples, with_grad
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -42,6 +43,19 @@ class Calls(torch.nn.Module):
 
 def by_position(function):
     return lambda **arguments: function(*arguments.values())
+
+
+@every_op
+def test_opcheck_on_other_layouts(backend, op):
+    forward = getattr(torch.ops.opdock, op.replace(".", "__") + "__forward").default
+    spec = CATALOGUE[op]
+    for label, arguments in samples(op, torch.float32, backend.device).items():
+        if label in ("plain", "transposed heads", "halves of a tensor", "odd width", "no weight"):
+            arguments = with_grad(op, arguments)
+            args = [arguments.get(parameter.name, parameter.default) for parameter in spec.parameters]
+            needs = sum(1 << i for i, name in enumerate(spec.names) if name in spec.gradient_of and name in arguments)
+            results = torch.library.opcheck(forward, (policy.current(), needs, *args))
+            assert set(results.values()) == {"SUCCESS"}
 
 
 @every_op

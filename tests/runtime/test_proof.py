@@ -48,6 +48,11 @@ def test_hardware_evidence_needs_none(add_swiglu):
     assert llm.swiglu(torch.ones(()), torch.ones(())) == 42
 
 
+def test_a_registered_kernels_evidence_is_simulated_by_default(scratch_registry):
+    opdock.register_kernel(*faults.gated(), name="p", device_type="cpu", dtypes=[torch.float32])
+    assert [capability.evidence for capability in opdock.capabilities(plugin="p")] == ["simulated"]
+
+
 def raises(plan, gate, up):
     raise LookupError("no such symbol")
 

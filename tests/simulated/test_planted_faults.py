@@ -118,5 +118,6 @@ def kept_handle():
 def test_a_native_kernels_handle(simulator, handle_for, case, message):
     simulator.configure(host_queue=True, default_stream_is_null=False)
     found = [failure.message for failure in faults.failures(native_swiglu(simulator, handle_for()), "npu", case)]
-    assert found == [] if message is None else message in found[0]
+    assert len(found) == (message is not None), found
+    assert all(message in text for text in found), found
     assert torch.npu.current_device() == 0

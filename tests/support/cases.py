@@ -32,18 +32,31 @@ def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
 
 
+def poison_free_memory(tensors):
+    """Leave NaN where the allocator will put the results, so that an unwritten element shows."""
+    blocks = [torch.full(t.shape, torch.nan, dtype=t.dtype, device=t.device) for t in tensors for _ in range(3)]
+    del blocks
+
+
 def check_call(op, arguments, make_grad=torch.randn_like, function=None):
-    """Values, gradients and dtypes. Returns the outputs, then the gradients."""
-    dtype = next(value.dtype for value in arguments.values() if torch.is_tensor(value))
+    """Values, gradients, dtypes and untouched inputs. Returns the outputs, then the gradients."""
+    tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
+    dtype = next(iter(tensors.values())).dtype
+    before = [tensor.detach().clone() for tensor in tensors.values()]
+    poison_free_memory(before)
     outputs = as_tuple((function or function_of(op))(**arguments))
     grads = [make_grad(output) for output in outputs]
+    before += [grad.clone() for grad in grads]
     exact_outputs, exact_gradients = run_oracle(op, arguments, grads)
     for position, (output, exact) in enumerate(zip(outputs, exact_outputs, strict=True)):
         assert output.dtype == dtype
         assert_within_tolerance(op, output, exact, dtype, f"output {position}")
     gradients = ()
     if exact_gradients:
+        poison_free_memory(before)
         gradients = torch.autograd.grad(outputs, [arguments[name] for name in exact_gradients], grads)
         for (name, exact), gradient in zip(exact_gradients.items(), gradients, strict=True):
             assert_within_tolerance(op, gradient, exact, dtype, f"the gradient of {name}")
+    for tensor, copy in zip([*tensors.values(), *grads], before, strict=True):
+        torch.testing.assert_close(tensor.detach(), copy, rtol=0, atol=0, equal_nan=True)
     return (*outputs, *gradients)
