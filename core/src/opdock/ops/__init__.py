@@ -1,5 +1,5 @@
 """The built-in ops, by family. An op's registry name is `family.name`."""
 
-from opdock.ops import llm
+from opdock.ops import llm, moe
 
-__all__ = ["llm"]
+__all__ = ["llm", "moe"]

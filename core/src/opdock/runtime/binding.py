@@ -26,6 +26,8 @@ def bind(spec: OpSpec, call: Call, candidate: Candidate | None, plan: Any) -> tu
         if kernel.backward and call.needs_grad:
             given = len(spec.output_names) + len(spec.saves)
             backward = _adapt(partial(kernel.backward, plan), candidate, call, implementation.backward_arity, given)
+    if spec.check_indices and (call.debug or call.device.type == "cpu"):
+        forward = partial(_after, partial(spec.check_indices, call), forward)
     return forward, backward
 
 
@@ -39,6 +41,11 @@ def _adapt(step: Step, candidate: Candidate, call: Call, arity: int, given: int)
     if streams and streams.device_count() > 1:
         step = partial(on_device, step, streams, call.device.index)
     return step
+
+
+def _after(check: Step, step: Step, *args: Any) -> Any:
+    check(*args)
+    return step(*args)
 
 
 def _with_first(step: Step, count: int, *args: Any) -> Any:

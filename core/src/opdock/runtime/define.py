@@ -33,6 +33,8 @@ def define_op(
     workload: Workload | None = None,
     tolerance: Tolerance = _DEFAULT_TOLERANCE,
     before_widening: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+    check_indices: Callable[..., None] | None = None,
+    from_data: Mapping[str, Callable[..., int | None]] | None = None,
 ) -> Callable[[_Function], _Function]:
     """Turn a typed function in plain PyTorch into an op that plugins can serve. Only `name` is required.
 
@@ -58,6 +60,10 @@ def define_op(
         tolerance: how far a kernel may be from fp64.
         before_widening: for an op that is defined on a rounded intermediate value, which fp64 would not round. It turns
             a sample's arguments into others that have the same results and gradients, and need no such rounding.
+        check_indices: `(call, *arguments)`, raising IndexError for a bad index. It reads the tensors, so core runs it
+            before any kernel on the CPU, and elsewhere only with OPDOCK_DEBUG.
+        from_data: for an output whose size depends on data. It maps an optional int parameter to a function of the
+            unchecked arguments, which gives its value when the caller passes None.
     """
     if not isinstance(name, str) or not re.fullmatch(rf"{_WORD}\.{_WORD}", name):
         raise ValueError(
@@ -92,6 +98,8 @@ def define_op(
             workload=workload,
             tolerance=tolerance,
             before_widening=before_widening,
+            check_indices=check_indices,
+            from_data=dict(from_data or {}),
         )
         _check_spec(spec, count)
         function = build_function(spec)
@@ -118,6 +126,9 @@ def _check_spec(spec: OpSpec, output_count: int) -> None:
     require_known("differentiable", spec.gradient_of, spec.tensor_names)
     require_known("autocast", spec.autocast, spec.tensor_names)
     require_known("saves", spec.saves, (*spec.tensor_names, *results))
+    sizes = [parameter.name for parameter in spec.parameters if parameter.optional and not parameter.is_tensor]
+    for name in spec.from_data:
+        require(name in sizes, f"`from_data` has an {unknown_name('optional parameter', name, sizes)}")
     require(
         spec.backward or not spec.differentiable or set(spec.tensor_names) <= set(spec.saves),
         "without a `backward`, `saves` must hold every tensor input",

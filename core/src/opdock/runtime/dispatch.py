@@ -33,7 +33,7 @@ def _key({names}):
     return ({key})
 
 def _op({signature}):
-{casts}
+{steps}
     if _is_dynamo_compiling():
         if _transforms_active():
             _results = _transformed({names})
@@ -94,10 +94,13 @@ def _source(spec: OpSpec) -> str:
         signature.append(parameter.name + ("" if parameter.default is REQUIRED else f"=_defaults[{position}]"))
     count = len(spec.output_names)
     result = f"{'_output_type' * bool(spec.output_type)}({', '.join(f'_results[{i}]' for i in range(count))})"
+    names = ", ".join(spec.names)
+    steps = [f"    {name} = _autocast({name})" for name in spec.autocast]
+    steps += [f"    if {name} is None: {name} = _from_data[{name!r}]({names})" for name in spec.from_data]
     return _TEMPLATE.format(
-        names=", ".join(spec.names),
+        names=names,
         signature=", ".join(signature),
-        casts="\n".join(f"    {name} = _autocast({name})" for name in spec.autocast),
+        steps="\n".join(steps),
         key=", ".join(["_grad", "_any_autocast()", "_deterministic()", *map(_key_of, spec.parameters)]),
         options="".join(f"{parameter.name}, " for parameter in spec.parameters if not parameter.is_tensor),
         result=result,
@@ -169,6 +172,7 @@ def build_function(spec: OpSpec) -> Callable[..., Any]:
         "_ambient": policy.ambient,
         "_policy": policy.current,
         "_autocast": _autocast,
+        "_from_data": spec.from_data,
         "_is_dynamo_compiling": torch.compiler.is_dynamo_compiling,
         "_grad_enabled": torch.is_grad_enabled,
         "_any_autocast": torch_private.any_autocast,

@@ -137,6 +137,9 @@ def explain(op: Op, /, *args: Any, **kwargs: Any) -> Decision:
     except TypeError as error:
         raise TypeError(f"{spec.name}: {error}") from None
     bound.apply_defaults()
+    for name, read in spec.from_data.items():
+        if bound.arguments[name] is None:
+            bound.arguments[name] = read(*bound.arguments.values())
     values = spec.clean(list(bound.arguments.values()))
     metas = [TensorMeta.of(value) if isinstance(value, torch.Tensor) else value for value in values]
     for position in map(spec.names.index, spec.autocast):

@@ -55,6 +55,8 @@ class OpSpec:
     workload: Workload | None
     tolerance: Tolerance
     before_widening: Callable[[dict[str, Any]], dict[str, Any]] | None
+    check_indices: Callable[..., None] | None
+    from_data: Mapping[str, Callable[..., int | None]]
 
     @cached_property
     def names(self) -> tuple[str, ...]:

@@ -27,13 +27,14 @@ class Launch:
     scalars: tuple[int | float, ...]
     constants: Mapping[str, Any]
     warps: int
+    options: Mapping[str, Any] = field(default_factory=dict)  # for the compiler, such as num_stages
 
     def __call__(self, *tensors: Tensor | None) -> None:
         self.through_triton(tensors)
 
     def through_triton(self, tensors: tuple[Tensor | None, ...]) -> Any:
         """Launch through Triton's public interface, and return the compiled kernel."""
-        args, options = (*tensors, *self.scalars), {**self.constants, "num_warps": self.warps}
+        args, options = (*tensors, *self.scalars), {**self.constants, **self.options, "num_warps": self.warps}
         try:
             return self.kernel[self.grid](*args, **options)
         except InterpreterError:

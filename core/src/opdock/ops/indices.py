@@ -1,0 +1,59 @@
+"""The rules for integer arguments that all ops share."""
+
+import torch
+from torch import Tensor
+
+from opdock.plugin import Call
+
+INTEGERS = (torch.int16, torch.int32, torch.int64)
+INT32_MAX = 2**31 - 1
+
+
+def check_integer(call: Call, *names: str) -> None:
+    for name in names:
+        if call[name].dtype not in INTEGERS:
+            raise call.error(name, f"has dtype {call[name].dtype}", "int16, int32 or int64", TypeError)
+
+
+def check_shape(call: Call, name: str, *sizes: int | str) -> None:
+    """A string stands for any size, and names it in the error. An argument that is None passes."""
+    if call[name] is None:
+        return
+    shape = call[name].shape
+    if len(shape) != len(sizes) or any(not isinstance(s, str) and n != s for n, s in zip(shape, sizes, strict=True)):
+        raise call.error(name, f"has shape {list(shape)}", f"[{', '.join(map(str, sizes))}]")
+
+
+def check_at_least(call: Call, name: str, least: int) -> None:
+    if call[name] < least:
+        raise call.error(name, f"is {call[name]}", f"{least} or more")
+
+
+def check_countable(call: Call, name: str) -> None:
+    """Positions in this tensor must fit int32. A symbolic size is checked when the graph runs."""
+    count = call[name].numel
+    if isinstance(count, int) and count > INT32_MAX:
+        raise call.error(name, f"has {count} elements", f"at most {INT32_MAX}, as positions are int32")
+
+
+def check_bins(call: Call, name: str) -> None:
+    check_integer(call, name)
+    check_shape(call, name, "experts")
+    if call[name].shape[0] == 0:
+        raise call.error(name, "is empty", "an end offset for each of 1 or more experts")
+
+
+def starts_of(bins: Tensor) -> Tensor:
+    return torch.cat([bins.new_zeros(1), bins[:-1]])
+
+
+def require(call: Call, name: str, values: Tensor, good: Tensor, expected: str) -> None:
+    """For `check_indices`: raise an IndexError that names the first of the 1-D `values` that is not `good`."""
+    if not bool(good.all()):
+        position = int((~good).nonzero()[0])
+        raise call.error(name, f"holds {int(values[position])} at position {position}", expected, IndexError)
+
+
+def require_end_offsets(call: Call, name: str, bins: Tensor, total: int) -> None:
+    good = (bins >= starts_of(bins)) & (bins.long() <= total)
+    require(call, name, bins, good, f"end offsets that never decrease, from 0 to {total}")

@@ -1,0 +1,76 @@
+"""route: the stable sort of a router's choices by expert."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opdock.ops.indices import check_at_least, check_countable, check_integer
+from opdock.plugin import Call, RowAccess, TensorMeta
+from opdock.runtime.define import define_op
+
+
+class Routing(NamedTuple):
+    """All int32. Assignment `t * top_k + j` is choice j of token t."""
+
+    indices: Tensor  # the assignment at each sorted position
+    bin_ids: Tensor  # its expert, or num_experts if it has none on this rank
+    counts: Tensor  # assignments per expert
+    bins: Tensor  # the end offset of each expert
+
+
+def sort_by_expert(expert_ids: Tensor, num_experts: int) -> Routing:
+    ids = expert_ids.reshape(-1).long()
+    keys = torch.where((ids >= 0) & (ids < num_experts), ids, num_experts).int()
+    bin_ids, indices = keys.sort(stable=True)
+    experts = torch.arange(num_experts, dtype=torch.int32, device=ids.device)
+    starts, bins = (torch.searchsorted(bin_ids, experts, right=right).int() for right in (False, True))
+    return Routing(indices.int(), bin_ids, bins - starts, bins)
+
+
+def _check(call: Call) -> None:
+    check_integer(call, "expert_ids")
+    if call["expert_ids"].ndim not in (1, 2):
+        raise call.error(
+            "expert_ids", f"has shape {list(call['expert_ids'].shape)}", "[tokens, top_k] or [assignments]"
+        )
+    check_countable(call, "expert_ids")
+    check_at_least(call, "num_experts", 1)
+
+
+def _per_assignment(call: Call) -> TensorMeta:
+    return TensorMeta.contiguous([call["expert_ids"].numel], torch.int32)
+
+
+def _per_expert(call: Call) -> TensorMeta:
+    return TensorMeta.contiguous([call["num_experts"]], torch.int32)
+
+
+def _describe(call: Call) -> list[RowAccess]:
+    count = call["expert_ids"].numel
+    return [
+        RowAccess("scatter", call["num_experts"], 1, count, torch.int32, combine="sum"),
+        RowAccess("scatter", count, 1, count, torch.int32, order="unique"),
+    ]
+
+
+def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]]:
+    def ids(*shape: int, high: int) -> Tensor:
+        return make(*shape, dtype=torch.int64, high=high)
+
+    yield "plain", {"expert_ids": ids(21, 2, high=5), "num_experts": 5}
+    yield "empty", {"expert_ids": ids(0, 2, high=5), "num_experts": 5}
+
+
+@define_op(
+    "moe.route",
+    check=_check,
+    outputs={"indices": _per_assignment, "bin_ids": _per_assignment, "counts": _per_expert, "bins": _per_expert},
+    describe=_describe,
+    differentiable=(),
+    samples=_samples,
+)
+def route(expert_ids: Tensor, num_experts: int) -> Routing:
+    """Sort the assignments by expert, stably. An id outside [0, num_experts) is not counted, and sorts last."""
+    return sort_by_expert(expert_ids, num_experts)
