@@ -1,12 +1,12 @@
 """route: the stable sort of a router's choices by expert."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from opdock.ops.indices import check_at_least, check_countable, check_integer
+from opdock.ops.moe import index_samples
 from opdock.plugin import Call, RowAccess, TensorMeta
 from opdock.runtime.define import define_op
 
@@ -55,21 +55,14 @@ def _describe(call: Call) -> list[RowAccess]:
     ]
 
 
-def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]]:
-    def ids(*shape: int, high: int) -> Tensor:
-        return make(*shape, dtype=torch.int64, high=high)
-
-    yield "plain", {"expert_ids": ids(21, 2, high=5), "num_experts": 5}
-    yield "empty", {"expert_ids": ids(0, 2, high=5), "num_experts": 5}
-
-
 @define_op(
     "moe.route",
     check=_check,
     outputs={"indices": _per_assignment, "bin_ids": _per_assignment, "counts": _per_expert, "bins": _per_expert},
     describe=_describe,
     differentiable=(),
-    samples=_samples,
+    samples=index_samples.route,
+    workload=index_samples.route_workload,
 )
 def route(expert_ids: Tensor, num_experts: int) -> Routing:
     """Sort the assignments by expert, stably. An id outside [0, num_experts) is not counted, and sorts last."""
