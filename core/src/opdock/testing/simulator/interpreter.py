@@ -19,7 +19,10 @@ def interpret_triton(driver: Driver | None = None) -> None:
     from triton.runtime import interpreter
 
     _round_bfloat16_to_nearest(interpreter)
+    _multiply_bfloat16_as_floats(interpreter)
     _allow_run_time_bounds(interpreter)
+    _patch_once_per_launch(interpreter)
+    _sort_integers_with_numpy(interpreter)
     if driver:
         _launch_on_streams(interpreter.GridExecutor, driver)
 
@@ -38,6 +41,22 @@ def _round_bfloat16_to_nearest(interpreter: Any) -> None:
     interpreter._convert_float = convert
 
 
+def _multiply_bfloat16_as_floats(interpreter: Any) -> None:
+    """The interpreter keeps bf16 as uint16, and its `tl.dot` would multiply those bit patterns."""
+    tl, original = interpreter.tl, interpreter.InterpreterBuilder.create_dot
+
+    def widen(operand: Any) -> Any:
+        if operand.dtype.scalar != tl.bfloat16:
+            return operand
+        bits = interpreter._convert_float(operand.data, tl.bfloat16, tl.float32, None)
+        return interpreter.TensorHandle(bits.view(interpreter.np.float32), tl.float32)
+
+    def dot(self: Any, a: Any, b: Any, *rest: Any) -> Any:
+        return original(self, widen(a), widen(b), *rest)
+
+    interpreter.InterpreterBuilder.create_dot = dot
+
+
 def _allow_run_time_bounds(interpreter: Any) -> None:
     """The interpreter keeps a scalar in an array of one element, which NumPy 2.4 no longer turns into an int."""
     original = interpreter._patch_lang_tensor
@@ -47,6 +66,36 @@ def _allow_run_time_bounds(interpreter: Any) -> None:
         tensor.__index__ = lambda self: int(self.handle.data.item())
 
     interpreter._patch_lang_tensor = patch
+
+
+def _patch_once_per_launch(interpreter: Any) -> None:
+    """The interpreter patches all of `triton.language` anew for each call of a jit function, even `tl.sum`."""
+    original_patch, original_launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched: dict[int, Any] = {}  # by the function's globals, which decide what is patched
+
+    def patch(function: Any) -> Any:
+        key = id(function.__globals__)
+        if key not in patched:
+            patched[key] = original_patch(function)
+        return patched[key]
+
+    def launch(self: Any, *args: Any, **kwargs: Any) -> None:
+        patched.clear()  # the last launch undid its patches
+        original_launch(self, *args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch, launch
+
+
+def _sort_integers_with_numpy(interpreter: Any) -> None:
+    """`tl.sort` is a network of reductions that the interpreter runs an element at a time, for seconds a tile."""
+    tl, original = interpreter.tl, interpreter.tl.sort
+
+    def sort(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or not x.dtype.is_int():
+            return original(x, *args, **kwargs)
+        return tl.tensor(interpreter.TensorHandle(interpreter.np.sort(x.handle.data), x.dtype), x.type)
+
+    tl.sort = sort
 
 
 def _launch_on_streams(executor: Any, driver: Driver) -> None:
