@@ -1,4 +1,4 @@
-"""Runs a Hugging Face transformers model's norms, gated MLPs and rotary embedding on opdock's ops."""
+"""Runs a Hugging Face transformers model's norms, gated MLPs, experts and rotary embedding on opdock's ops."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -34,9 +34,10 @@ def patch(
     included = patching.matcher("include", "*" if include is None else include, families.OPS, modules)
     excluded = patching.matcher("exclude", exclude, families.OPS, modules)
 
+    has_experts = any(map(families.in_family_with_experts, modules.values()))
     replaced, skipped, failures = [], [], []
     for path, module in modules.items():
-        if (verdict := families.inspect_module(module)) is None:
+        if (verdict := families.inspect_module(module, has_experts)) is None:
             continue
         op, reason = verdict
         name = type(module).__name__

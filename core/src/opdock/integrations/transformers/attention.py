@@ -19,17 +19,18 @@ from opdock.runtime.spec import find_spec
 _ROTARY = "apply_rotary_pos_emb"
 
 
-def obstacle(forward: Any) -> str:
+def obstacle(forward: Any, half_tables: bool) -> str:
     """Why this forward cannot be given opdock's rope, or an empty string."""
     inner = inspect.unwrap(forward)
     if _ROTARY not in inner.__code__.co_names or _rebuilt(forward, inner) is None:
         return "its forward differs in this release of transformers"
-    if not _means_rope(inner.__globals__.get(_ROTARY)):
+    if not _means_rope(inner.__globals__.get(_ROTARY), half_tables):
         return f"its module's {_ROTARY} does not compute the usual rotation"
     return ""
 
 
-def with_opdock_rope(forward: Any) -> Callable[..., Any]:
+def with_opdock_rope(forward: Any, half_tables: bool) -> Callable[..., Any]:
+    """With `half_tables`, a table has one column for each pair of features, and the whole head is rotated."""
     inner = inspect.unwrap(forward)
     stock_rope = inner.__globals__[_ROTARY]
 
@@ -37,7 +38,9 @@ def with_opdock_rope(forward: Any) -> Callable[..., Any]:
         learns_tables = cos.requires_grad or sin.requires_grad
         if unsqueeze_dim != 1 or learns_tables or q.dtype != k.dtype or not keeps_dtype(q, cos):
             return stock_rope(q, k, cos, sin, unsqueeze_dim)
-        return llm.rope(q, k, cos, sin, rotary_dim=cos.shape[-1])
+        if half_tables and q.shape[-1] != 2 * cos.shape[-1]:
+            return stock_rope(q, k, cos, sin, unsqueeze_dim)
+        return llm.rope(q, k, cos, sin, rotary_dim=q.shape[-1] if half_tables else cos.shape[-1])
 
     # Without `__name__`: Dynamo would look these globals up in the module of that name.
     scope = {name: value for name, value in inner.__globals__.items() if name != "__name__"}
@@ -69,11 +72,11 @@ def _copy(function: Any, scope: dict[str, Any], closure: Any) -> Any:
     return copy
 
 
-def _means_rope(function: Any) -> bool:
+def _means_rope(function: Any, half_tables: bool) -> bool:
     """Try it on a small input: a user or another library may have rebound the name."""
     numbers = torch.arange(2 * 2 * 3 * 8, dtype=torch.float32, device="cpu").sin().view(2, 2, 3, 8)
-    q, k, angles = numbers, numbers[:, :1].flip(-1), numbers[:, 0, :, :4].repeat(1, 1, 2)
-    expected = find_spec(llm.rope).reference(q, k, angles.cos(), angles.sin())
+    q, k, angles = numbers, numbers[:, :1].flip(-1), numbers[:, 0, :, :4].repeat(1, 1, 1 if half_tables else 2)
+    expected = find_spec(llm.rope).reference(q, k, angles.cos(), angles.sin(), rotary_dim=8)
     try:
         found = function(q.clone(), k.clone(), angles.cos(), angles.sin())
         return all(torch.allclose(a, b, atol=1e-5) for a, b in zip(found, expected, strict=True))

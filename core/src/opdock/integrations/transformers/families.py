@@ -9,10 +9,11 @@ from typing import Any
 from torch import nn
 
 from opdock.integrations import patching
-from opdock.integrations.transformers import attention, layers
+from opdock.integrations.transformers import attention, experts, layers
 
-OPS = ("llm.rms_norm", "llm.swiglu", "llm.geglu", "llm.rope")
+OPS = ("llm.rms_norm", "llm.swiglu", "llm.geglu", "llm.rope", "moe.experts")
 # transformers' module name, and the prefix of its classes. Other families reuse these names with other meanings.
+_WITH_EXPERTS = {"mixtral": "Mixtral", "qwen3_moe": "Qwen3Moe", "gpt_oss": "GptOss"}
 _FAMILIES = {
     "llama": "Llama",
     "mistral": "Mistral",
@@ -20,6 +21,7 @@ _FAMILIES = {
     "qwen3": "Qwen3",
     "gemma2": "Gemma2",
     "phi3": "Phi3",
+    **_WITH_EXPERTS,
 }
 UNKNOWN = f"not a stock class of a known family ({', '.join(_FAMILIES.values())})"
 
@@ -27,30 +29,66 @@ UNKNOWN = f"not a stock class of a known family ({', '.join(_FAMILIES.values())}
 @dataclass(frozen=True)
 class _Recipe:
     op: str  # empty for an MLP, whose activation decides
-    build: Callable[[Any], Callable[..., Any]]  # from the stock forward to ours
+    build: Callable[[Any], Callable[..., Any]]  # from the stock class to our forward
     # The attributes and globals that the stock forward may name. With any other, it does more than ours would.
     names: frozenset[str] | None = None
+    class_obstacle: Callable[[Any], str] = lambda stock: ""
+    module_obstacle: Callable[[Any, Any], str] = lambda module, stock: ""
 
 
 def _recipe(op: str, build: Callable[[Any], Callable[..., Any]], names: str) -> _Recipe:
-    return _Recipe(op, build, frozenset(names.split()))
+    return _Recipe(op, lambda stock: build(stock.forward), frozenset(names.split()))
+
+
+def _norm(build: Callable[[Any], Callable[..., Any]]) -> _Recipe:
+    return _recipe("llm.rms_norm", build, "dtype to torch float32 pow mean rsqrt variance_epsilon weight")
+
+
+def _attention(*, half_tables: bool) -> _Recipe:
+    return _Recipe(
+        "llm.rope",
+        lambda stock: attention.with_opdock_rope(stock.forward, half_tables),
+        class_obstacle=lambda stock: attention.obstacle(stock.forward, half_tables),
+    )
+
+
+def _experts(names: str, *, gpt_oss: bool) -> _Recipe:
+    loop = "torch zeros_like no_grad nn functional one_hot num_experts permute greater sum nonzero where index_add_ to"
+    return _Recipe(
+        "moe.experts",
+        experts.gpt_oss_experts if gpt_oss else experts.gated_experts,
+        frozenset(f"{loop} dtype gate_up_proj down_proj {names}".split()),
+        functools.partial(experts.class_obstacle, gpt_oss=gpt_oss),
+        functools.partial(experts.module_obstacle, gpt_oss=gpt_oss),
+    )
+
+
+def _source(family: str) -> str:
+    return f"transformers.models.{family}.modeling_{family}"
 
 
 _USUAL = {
-    "RMSNorm": _recipe(
-        "llm.rms_norm", layers.llama_norm, "dtype to torch float32 pow mean rsqrt variance_epsilon weight"
-    ),
+    "RMSNorm": _norm(layers.llama_norm),
     "MLP": _recipe("", layers.gated_mlp, "down_proj act_fn gate_proj up_proj"),
-    "Attention": _Recipe("llm.rope", attention.with_opdock_rope),
+    "Attention": _attention(half_tables=False),
+}
+_USUAL_WITH_EXPERTS = _USUAL | {
+    "RMSNorm": _norm(layers.norm_before_experts),
+    "Experts": _experts("linear chunk act_fn", gpt_oss=False),
 }
 _SPECIAL = {
     "Gemma2RMSNorm": _recipe("llm.rms_norm", layers.gemma_norm, "_norm float weight type_as"),
     "Phi3MLP": _recipe("", layers.fused_gated_mlp, "gate_up_proj chunk activation_fn down_proj"),
+    "GptOssRMSNorm": _norm(layers.gpt_oss_norm),
+    "GptOssAttention": _attention(half_tables=True),
+    "GptOssExperts": _experts("device gate_up_proj_bias down_proj_bias _apply_gate", gpt_oss=True),
 }
+_ROUTES_ONLY = (_source("gpt_oss"), "GptOssMLP")  # despite its name, it just holds the router and the experts
 _RECIPES = {
-    (f"transformers.models.{family}.modeling_{family}", prefix + suffix): _SPECIAL.get(prefix + suffix, recipe)
+    (_source(family), prefix + suffix): _SPECIAL.get(prefix + suffix, recipe)
     for family, prefix in _FAMILIES.items()
-    for suffix, recipe in _USUAL.items()
+    for suffix, recipe in (_USUAL_WITH_EXPERTS if family in _WITH_EXPERTS else _USUAL).items()
+    if (_source(family), prefix + suffix) != _ROUTES_ONLY
 }
 
 
@@ -58,13 +96,19 @@ def _recipe_of(cls: type) -> _Recipe | None:
     return _RECIPES.get((cls.__module__, cls.__qualname__))
 
 
-def inspect_module(module: nn.Module) -> tuple[str, str] | None:
+def in_family_with_experts(module: nn.Module) -> bool:
+    sources = [_source(family) for family in _WITH_EXPERTS]
+    return any(base.__module__ in sources for base in type(module).__mro__)
+
+
+def inspect_module(module: nn.Module, has_experts: bool) -> tuple[str, str] | None:
     """The op for this module and why it cannot be used, which is empty if it can. None for modules of other kinds."""
     stock = module.opdock_stock if isinstance(module, patching.Patched) else type(module)
     recipe = _recipe_of(stock)
     if recipe is None:
-        looks_alike = any(base.__name__.endswith(tuple(_USUAL)) for base in stock.__mro__)
-        return ("", UNKNOWN) if looks_alike else None
+        suffixes = tuple(_USUAL_WITH_EXPERTS if has_experts else _USUAL)
+        looks_alike = any(base.__name__.endswith(suffixes) for base in stock.__mro__)
+        return ("", UNKNOWN) if looks_alike and (stock.__module__, stock.__qualname__) != _ROUTES_ONLY else None
     op = recipe.op
     if not op:
         activation = getattr(module, "act_fn", None) or getattr(module, "activation_fn", None)
@@ -72,10 +116,10 @@ def inspect_module(module: nn.Module) -> tuple[str, str] | None:
             return "", f"no op has its activation, {type(activation).__name__}"
         op = gated.opdock_name  # type: ignore[attr-defined]
     if isinstance(module, patching.Patched):
-        return op, ""
+        return op, recipe.module_obstacle(module, stock)
     if "forward" in vars(module):
         return op, "another library has set this module's forward; patch the model before that"
-    return op, class_obstacle(stock)
+    return op, class_obstacle(stock) or recipe.module_obstacle(module, stock)
 
 
 def class_obstacle(stock: Any) -> str:
@@ -86,13 +130,9 @@ def class_obstacle(stock: Any) -> str:
     inner = inspect.unwrap(stock.forward)
     if not inspect.isfunction(inner) or inner.__globals__.get("__name__") != stock.__module__:
         return "another library has replaced its class's forward"
-    if recipe.names is None:
-        return attention.obstacle(stock.forward)
-    return (
-        ""
-        if recipe.names.issuperset(inner.__code__.co_names)
-        else "its forward differs in this release of transformers"
-    )
+    if recipe.names is not None and not recipe.names.issuperset(inner.__code__.co_names):
+        return "its forward differs in this release of transformers"
+    return recipe.class_obstacle(stock)
 
 
 def patched_class(stock: Any, restore: Callable[[Any], nn.Module]) -> type[nn.Module]:
@@ -105,4 +145,4 @@ def patched_class(stock: Any, restore: Callable[[Any], nn.Module]) -> type[nn.Mo
 @functools.cache
 def _build(stock: Any, restore: Callable[[Any], nn.Module], forward: Any, named: tuple[int, ...]) -> type[nn.Module]:
     recipe = _RECIPES[stock.__module__, stock.__qualname__]
-    return patching.subclass(stock, recipe.build(forward), restore)
+    return patching.subclass(stock, recipe.build(stock), restore)

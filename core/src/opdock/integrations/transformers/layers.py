@@ -39,6 +39,26 @@ def llama_norm(stock: _Forward) -> _Forward:
     return with_signature_of(stock, forward)
 
 
+def norm_before_experts(stock: _Forward) -> _Forward:
+    """Experts return their input's dtype, so even under autocast only a per-head norm may return a narrower one."""
+
+    def forward(self: Any, hidden_states: Tensor) -> Any:
+        weight, dtype = self.weight, hidden_states.dtype
+        per_head = hidden_states.ndim == 4
+        if torch.promote_types(dtype, weight.dtype) == dtype or (per_head and keeps_dtype(hidden_states, weight)):
+            return llm.rms_norm(hidden_states, weight, self.variance_epsilon)
+        return weight * llm.rms_norm(hidden_states, None, self.variance_epsilon)
+
+    return with_signature_of(stock, forward)
+
+
+def gpt_oss_norm(stock: _Forward) -> _Forward:
+    def forward(self: Any, hidden_states: Tensor) -> Any:
+        return llm.rms_norm(hidden_states, self.weight, self.variance_epsilon, casting="gemma")
+
+    return with_signature_of(stock, forward)
+
+
 def gemma_norm(stock: _Forward) -> _Forward:
     def forward(self: Any, x: Tensor) -> Any:
         return llm.rms_norm(x, self.weight, self.eps, offset=1.0, casting="gemma")
@@ -50,16 +70,15 @@ def gated_op(activation: type) -> Callable[[Tensor, Tensor], Tensor] | None:
     return _GATED_OPS.get((activation.__module__, activation.__name__))
 
 
+def is_hooked(module: nn.Module) -> bool:
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return len(hooks) > 0
+
+
 def _gate(activation: nn.Module, gate: Tensor, up: Tensor) -> Any:
     """Checked on each call, as the activation may be swapped or hooked after the patch."""
     op = gated_op(type(activation))
-    hooked = (
-        activation._forward_hooks
-        or activation._forward_pre_hooks
-        or activation._backward_hooks
-        or activation._backward_pre_hooks
-    )
-    if op is None or hooked or gate.dtype != up.dtype:
+    if op is None or is_hooked(activation) or gate.dtype != up.dtype:
         return activation(gate) * up
     return op(gate, up)
 
