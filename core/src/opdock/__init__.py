@@ -6,7 +6,7 @@ The ops are in `opdock.ops`. This module asks which kernels serve them, steers t
 import importlib
 from typing import Any
 
-from opdock import integrations, ops, plugin, streams
+from opdock import integrations, ops, parallel, plugin, streams
 from opdock.runtime.decision import Decision, record
 from opdock.runtime.define import define_op
 from opdock.runtime.errors import FallbackError
@@ -24,6 +24,7 @@ __all__ = [
     "explain",
     "integrations",
     "ops",
+    "parallel",
     "plugin",
     "plugins",
     "record",
