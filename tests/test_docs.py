@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.megablocks import own_imports
 from support.pages import ROOT, blocks
 
 EXAMPLES = [
@@ -13,4 +14,5 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_example_runs(scratch_registry, code):
-    exec(code, {"__name__": "example"})
+    with own_imports():
+        exec(code, {"__name__": "example"})

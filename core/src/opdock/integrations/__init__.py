@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from opdock.integrations import transformers
+    from opdock.integrations import megablocks, transformers
 
-__all__ = ["transformers"]
+__all__ = ["megablocks", "transformers"]
 
 
 def __getattr__(name: str) -> ModuleType:
