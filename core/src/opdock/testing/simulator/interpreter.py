@@ -1,5 +1,6 @@
 """Triton on the simulated devices: its interpreter, with each launch queued on the current stream."""
 
+import dataclasses
 import importlib.util
 import os
 from functools import partial
@@ -22,6 +23,7 @@ def interpret_triton(driver: Driver | None = None) -> None:
     _multiply_bfloat16_as_floats(interpreter)
     _allow_run_time_bounds(interpreter)
     _patch_once_per_launch(interpreter)
+    _skip_unreported_checks(interpreter)
     _sort_integers_with_numpy(interpreter)
     if driver:
         _launch_on_streams(interpreter.GridExecutor, driver)
@@ -84,6 +86,13 @@ def _patch_once_per_launch(interpreter: Any) -> None:
         original_launch(self, *args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch, launch
+
+
+def _skip_unreported_checks(interpreter: Any) -> None:
+    """The interpreter checks each int32 operation for overflow, in nine more, but reports it only in debug mode."""
+    builder = interpreter.interpreter_builder
+    if not builder.options.debug:
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def _sort_integers_with_numpy(interpreter: Any) -> None:
