@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opdock.plugin import Call, Chip, Kernel
-from opdock.simt import glu, norm, rotary
+from opdock.simt import glu, moe, norm, rotary
 from opdock.simt.launch import Launch, Profile
 
 __all__ = ["Launch", "kernels"]
@@ -25,4 +25,5 @@ def kernels(launch: type[Launch] = Launch) -> dict[str, Kernel]:
         "llm.swiglu": Kernel(on_chip(glu.plan), glu.glu, glu.glu_backward),
         "llm.geglu": Kernel(on_chip(glu.plan), glu.glu, glu.glu_backward),
         "llm.rope": Kernel(on_chip(rotary.plan), rotary.rope, rotary.rope_backward),
+        **{op: Kernel(on_chip(plan), forward, backward) for op, (plan, forward, backward) in moe.KERNELS.items()},
     }

@@ -43,7 +43,7 @@ def _counts(call: Call) -> TensorMeta:
 )
 def histogram(x: Tensor, max_val: int) -> Tensor:
     """How often each value in [0, max_val) occurs in each row of `x`, as int32. Other values are ignored."""
-    values = torch.atleast_2d(x).long()
+    values = (x if x.ndim == 2 else x[None]).long()
     rows, counted = values.shape[0], (values >= 0) & (values < max_val)
     places = torch.where(counted, values, 0) + torch.arange(rows, device=x.device)[:, None] * max_val
     counts = values.new_zeros(rows * max_val).index_add(0, places.flatten(), counted.flatten().long())

@@ -42,8 +42,9 @@ def route(make: _Make) -> _Samples:
     yield "no tokens", {"expert_ids": _integers(make, 0, 2, high=5), "num_experts": 5}
 
 
-def route_workload(make: _Make, rows: int, width: int = 8) -> dict[str, Any]:
-    return {"expert_ids": _integers(make, rows, width, high=128), "num_experts": 128}
+def route_workload(make: _Make, rows: int, width: int = 1) -> dict[str, Any]:
+    """The ids are flat, so the larger size counts."""
+    return {"expert_ids": _integers(make, max(rows, width), high=128), "num_experts": 128}
 
 
 def histogram(make: _Make) -> _Samples:
@@ -108,7 +109,8 @@ def replicate(make: _Make) -> _Samples:
 
 
 def replicate_workload(make: _Make, rows: int, width: int = 128) -> dict[str, Any]:
-    return {"x": _data(make, rows, width), "bins": _end_offsets(make, width, 2 * width), "num_outputs": 2 * width}
+    total = min(width**2 // 16, 1024)
+    return {"x": _data(make, rows, width), "bins": _end_offsets(make, width, total), "num_outputs": total}
 
 
 def _topology(make: _Make, experts: int, block_size: int, rows: int, columns: int) -> dict[str, Any]:
@@ -126,4 +128,4 @@ def topology(make: _Make) -> _Samples:
 
 def topology_workload(make: _Make, rows: int, width: int = 128) -> dict[str, Any]:
     most = torch.iinfo(_integers(make, high=1).dtype).max
-    return _topology(make, width, 2, min(rows, most // 2), min(6, 2**15 // width))
+    return _topology(make, width, 2, min(rows, most // 2), min(4, 2**15 // width))

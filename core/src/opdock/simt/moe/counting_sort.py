@@ -170,7 +170,8 @@ def plan_pass(x: TensorMeta, limit: int, profile: Profile, digit: Digit | None =
     block = _SMALL_TILE if x.numel <= _SMALL_TILE else TILE
     tiles = max(1, ceil_div(x.numel, block))
     tiles_each = ceil_div(tiles, _PROGRAMS_PER_CORE * profile.cores)
-    programs, bins = ceil_div(tiles, tiles_each), max(power_of_two(limit), profile.warp_size)
+    counted = 1 if digit and tiles == 1 else limit  # a lone tile of digits is never counted
+    programs, bins = ceil_div(tiles, tiles_each), max(power_of_two(counted), profile.warp_size)
     grid, warps = (programs, 1, 1), profile.warps(block, _PER_THREAD)
     scalars = x.numel, tiles_each, *_walk(x), limit, *(digit or (0, 0))
     constants = {"DIGIT": digit is not None, "BINS": bins, "BLOCK": block}
