@@ -35,6 +35,7 @@ def define_op(
     before_widening: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
     check_indices: Callable[..., None] | None = None,
     from_data: Mapping[str, Callable[..., int | None]] | None = None,
+    needs_kernel: bool = True,
 ) -> Callable[[_Function], _Function]:
     """Turn a typed function in plain PyTorch into an op that plugins can serve. Only `name` is required.
 
@@ -64,6 +65,7 @@ def define_op(
             before any kernel on the CPU, and elsewhere only with OPDOCK_DEBUG.
         from_data: for an output whose size depends on data. It maps an optional int parameter to a function of the
             unchecked arguments, which gives its value when the caller passes None.
+        needs_kernel: false if the reference is as good as a kernel, so that running it is no fallback.
     """
     if not isinstance(name, str) or not re.fullmatch(rf"{_WORD}\.{_WORD}", name):
         raise ValueError(
@@ -100,6 +102,7 @@ def define_op(
             before_widening=before_widening,
             check_indices=check_indices,
             from_data=dict(from_data or {}),
+            needs_kernel=needs_kernel,
         )
         _check_spec(spec, count)
         function = build_function(spec)

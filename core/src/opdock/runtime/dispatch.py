@@ -147,7 +147,7 @@ class _Dispatcher:
     def _transformed(self, args: tuple[Any, ...], current: Policy) -> Any:
         call = self.spec.call(args, frozenset())
         decision, _ = select(self.spec, call, current, veto="torch.func and forward-mode AD need aten ops")
-        announce(decision, call, current)
+        announce(self.spec, decision, call, current)
         note(decision)
         return reference.run_transformed(self.spec, args)
 

@@ -56,7 +56,7 @@ class Route:
     def _choose(self) -> None:
         spec, call, policy = self.spec, self.call, Policy.decode(self.policy)
         self.decision, self._candidate, self.lasts = select_proven(spec, call, policy)
-        announce(self.decision, call, policy)
+        announce(spec, self.decision, call, policy)
         forward, backward = bind(spec, call, self._candidate, self.decision.plan)
         if self._autocast:
             forward = partial(_without_autocast, forward)

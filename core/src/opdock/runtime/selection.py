@@ -70,13 +70,14 @@ def select(
     return Decision(spec.name, candidate.plugin.name, claim.name, plan, tuple(rejected), claim.evidence), candidate
 
 
-def announce(decision: Decision, call: Call, policy: Policy) -> None:
+def announce(spec: OpSpec, decision: Decision, call: Call, policy: Policy) -> None:
     """Before a call runs: raise if a strict policy forbids its fallback, or else warn once for each op and reason."""
     log.info("%s", decision)
     backend = policy.backend_for(call.op)
     falls_back = (
         decision.plugin == REFERENCE
         and backend != REFERENCE
+        and spec.needs_kernel
         and all(rejection.reason not in (_EMPTY, TRACING) for rejection in decision.rejected)
     )
     troubled = any(r.reason.startswith(FAULTS) for r in decision.rejected)

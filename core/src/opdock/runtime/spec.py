@@ -57,6 +57,7 @@ class OpSpec:
     before_widening: Callable[[dict[str, Any]], dict[str, Any]] | None
     check_indices: Callable[..., None] | None
     from_data: Mapping[str, Callable[..., int | None]]
+    needs_kernel: bool
 
     @cached_property
     def names(self) -> tuple[str, ...]:

@@ -9,15 +9,26 @@ from typing import Any
 from opdock.plugin import Call, Chip, Kernel
 from opdock.simt import glu, moe, norm, rotary
 from opdock.simt.launch import Launch, Profile
+from opdock.simt.moe import experts, grouped
+from opdock.simt.moe.products import OuterProduct, Products, RowProduct
 
-__all__ = ["Launch", "kernels"]
+__all__ = ["Launch", "OuterProduct", "Products", "RowProduct", "kernels"]
 
 
-def kernels(launch: type[Launch] = Launch) -> dict[str, Kernel]:
-    """Every kernel, by op name. `launch` is a subclass of Launch with a faster way to start kernels."""
+def kernels(
+    launch: type[Launch] = Launch, products: Callable[[Chip], type[Products]] = lambda chip: Products
+) -> dict[str, Kernel]:
+    """Every kernel, by op name.
+
+    `launch` is a subclass of Launch with a faster way to start kernels, and `products` gives for a chip a subclass of
+    Products with faster matrix kernels.
+    """
 
     def on_chip(plan: Callable[[Call, Profile], Any]) -> Callable[[Call, Chip], Any]:
         return lambda call, chip: plan(call, Profile(chip["warp_size"], chip["cores"], chip["shared_memory"], launch))
+
+    def with_products(plan: Callable[[Call, Profile, type[Products]], Any]) -> Callable[[Call, Chip], Any]:
+        return lambda call, chip: on_chip(lambda call, profile: plan(call, profile, products(chip)))(call, chip)
 
     return {
         "llm.rms_norm": Kernel(on_chip(norm.plan), norm.rms_norm, norm.rms_norm_backward),
@@ -25,5 +36,7 @@ def kernels(launch: type[Launch] = Launch) -> dict[str, Kernel]:
         "llm.swiglu": Kernel(on_chip(glu.plan), glu.glu, glu.glu_backward),
         "llm.geglu": Kernel(on_chip(glu.plan), glu.glu, glu.glu_backward),
         "llm.rope": Kernel(on_chip(rotary.plan), rotary.rope, rotary.rope_backward),
+        "moe.grouped_mm": Kernel(with_products(grouped.plan), grouped.grouped_mm, grouped.grouped_mm_backward),
+        "moe.experts": Kernel(with_products(experts.plan), experts.experts, experts.experts_backward),
         **{op: Kernel(on_chip(plan), forward, backward) for op, (plan, forward, backward) in moe.KERNELS.items()},
     }

@@ -29,9 +29,19 @@ def opdock_simulate() -> str | None:
 def opdock_kernels() -> dict[str, dict[str, Kernel]]:
     # Imported here, so that the probe works without Triton.
     from opdock import simt
-    from opdock_cuda.launcher import launch_type
+    from opdock_cuda.launcher import CachedLaunch, launch_type
 
-    return {"triton": simt.kernels(launch_type())}
+    launch = launch_type()
+
+    def products(chip: Chip) -> type[simt.Products]:
+        # Gluon changes between releases as the launcher does, so the same releases are trusted with both.
+        if launch is not CachedLaunch or chip.get("capability") != 90:
+            return simt.Products
+        from opdock_cuda.hopper import HopperProducts
+
+        return HopperProducts
+
+    return {"triton": simt.kernels(launch, products)}
 
 
 @hookimpl
@@ -39,6 +49,7 @@ def opdock_chip(device: torch.device) -> Chip:
     facts = torch.cuda.get_device_properties(device)
     return {
         "name": facts.name,
+        "capability": 10 * facts.major + facts.minor,
         "warp_size": facts.warp_size,
         "cores": facts.multi_processor_count,
         # ROCm builds have no opt-in limit above the usual one.

@@ -1,9 +1,9 @@
 """Starts a compiled Triton kernel through its C launcher, skipping the Python that binds and specialises arguments.
 
-This is the plugin's only use of private Triton and torch APIs.
+Apart from the Gluon in `hopper`, this is the plugin's only use of private Triton and torch APIs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import gcd
 from typing import Any
 
@@ -34,7 +34,7 @@ class CachedLaunch(Launch):
     The first call with every pointer aligned keeps its compiled kernel. Any other call goes through Triton.
     """
 
-    _start: Callable[[list[int]], None] | None = None
+    _start: Callable[[Sequence[Any]], None] | None = None
 
     def __call__(self, *tensors: Tensor | None) -> None:
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
@@ -46,6 +46,14 @@ class CachedLaunch(Launch):
             device = next(tensor.get_device() for tensor in tensors if tensor is not None)
             self._start = _starter(self, self.through_triton(tensors), device)
 
+    def with_descriptors(self, arguments: tuple[Any, ...]) -> None:
+        """For a kernel that takes some tensors as TMA descriptors. The caller has aligned all of them."""
+        if self._start and not _is_hooked():
+            self._start(arguments)
+        else:
+            device = next(value.get_device() for value in arguments if isinstance(value, Tensor))
+            self._start = _starter(self, self.through_triton(arguments), device)
+
 
 def _is_hooked() -> bool:
     """Whether a profiler wants to see launches. A hook is a chain of functions, a single one, or None."""
@@ -54,7 +62,7 @@ def _is_hooked() -> bool:
     return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
 
 
-def _starter(launch: Launch, compiled: Any, device: int) -> Callable[[list[int]], None] | None:
+def _starter(launch: Launch, compiled: Any, device: int) -> Callable[[Sequence[Any]], None] | None:
     runner = compiled.run
     if runner.global_scratch_size or runner.profile_scratch_size:
         return None  # Triton allocates scratch memory for each launch
@@ -65,7 +73,7 @@ def _starter(launch: Launch, compiled: Any, device: int) -> Callable[[list[int]]
     before = compiled.function, *flags, None, None, compiled.packed_metadata, None, None, None
     after = *launch.scalars, *launch.constants.values()  # the constants only fill their places
 
-    def launch_with(pointers: list[int]) -> None:
+    def launch_with(pointers: Sequence[Any]) -> None:
         start(x, y, z, raw_stream(device), *before, *pointers, *after)
 
     return launch_with

@@ -93,6 +93,7 @@ def _check_round_up(call: Call) -> None:
     differentiable=(),
     samples=index_samples.round_up,
     workload=index_samples.round_up_workload,
+    needs_kernel=False,
 )
 def round_up(x: Tensor, value: int) -> Tensor:
     """`trunc((x + value - 1) / value) * value`: for a count, the least multiple of `value` that holds it."""

@@ -112,12 +112,12 @@ def _backward(
     if for_weights and down_bias is not None:
         dots = dots + products(widen(grad_y), down_bias.to(dots.dtype)[..., None], sizes)[:, 0]
     return (
-        for_x and combine(products(grad_hidden, gate_up, sizes), rows.view(weights.shape), None),
-        for_gate_up and outer_products(grad_hidden, take(x, tokens), sizes, for_gate_up),
-        for_down and outer_products(grad_y, (gated * weight).to(x.dtype), sizes, for_down),
-        for_weights and take(dots, rows).view(weights.shape).to(weights.dtype),
-        for_gate_up_bias and sums(grad_hidden, sizes, for_gate_up_bias.dtype),
-        for_down_bias and sums(grad_y * weight, sizes, for_down_bias.dtype),
+        combine(products(grad_hidden, gate_up, sizes), rows.view(weights.shape), None) if for_x else None,
+        outer_products(grad_hidden, take(x, tokens), sizes, for_gate_up) if for_gate_up else None,
+        outer_products(grad_y, (gated * weight).to(x.dtype), sizes, for_down) if for_down else None,
+        take(dots, rows).view(weights.shape).to(weights.dtype) if for_weights else None,
+        sums(grad_hidden, sizes, for_gate_up_bias.dtype) if for_gate_up_bias else None,
+        sums(grad_y * weight, sizes, for_down_bias.dtype) if for_down_bias else None,
     )
 
 
@@ -125,11 +125,11 @@ def _arguments(
     make: Callable[..., Tensor], tokens: int, hidden: int, inner: int, experts: int, k: int
 ) -> dict[str, Any]:
     return {
-        "x": make(tokens, hidden),
+        "x": make(tokens, hidden).tanh(),  # bounded, or a few rows would dwarf the scale that errors are held to
         "gate_up": make(experts, 2 * inner, hidden) / max(hidden, 1) ** 0.75,  # so sums of one sign stay within fp16
         "down": make(experts, hidden, inner) / max(inner, 1) ** 0.75,
         "expert_ids": make(tokens, k, dtype=torch.int64, high=experts),
-        "weights": make(tokens, k) / 2,
+        "weights": make(tokens, k).tanh(),
     }
 
 
@@ -141,7 +141,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     def clamped(*sizes: int) -> dict[str, Any]:
         """Multiples of 1/16 stay exact in bf16, so rounding moves no value across the limit, where the slope jumps."""
         sample = _arguments(make, *sizes)
-        x, gate_up = sample["x"].sign() * (sample["x"].abs() > 1.2), (sample["gate_up"] * 48).round() / 16
+        x, gate_up = sample["x"].sign() * (sample["x"].abs() > 0.8), (sample["gate_up"] * 48).round() / 16
         transposed = {"gate_up": gate_up.mT.contiguous().mT, "down": sample["down"].mT.contiguous().mT}
         sample = biased(sample | transposed | {"x": x})
         options = {"activation": "gpt_oss", "interleaved": True, "alpha": 1.5, "limit": 0.9}
@@ -160,7 +160,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
 
 
 def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict[str, Any]:
-    return _arguments(make, rows, width, min(max(width, 8), 8 * (1 + rows // 128)), 4, 1)
+    return _arguments(make, rows, width, min(max(width, 8), 8 * (1 + rows // 128)), 2, 1)
 
 
 def _per_assignment(call: Call) -> TensorMeta:
@@ -209,7 +209,7 @@ def experts(
 
     The gate is the first half of the first product and `up` the second, or they alternate if `interleaved`. "silu" and
     "gelu_tanh" give `activation(gate) * up`. "gpt_oss" gives `g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + 1)`,
-    where `g = min(gate, limit)`. Each product and the gated value are rounded to x's dtype.
+    where `g = min(gate, limit)`. Each product and the gated value may be rounded to x's dtype.
     """
     tensors = {"x": x, "gate_up": gate_up, "down": down, "expert_ids": expert_ids, "weights": weights}
     options = {"activation": activation, "interleaved": interleaved, "alpha": alpha, "limit": limit}

@@ -28,7 +28,7 @@ def group_sizes(op: str, bins: Tensor, rows: int) -> list[int]:
 
 
 def products(x: Tensor, weight: Tensor, sizes: list[int], bias: Tensor | None = None) -> Tensor:
-    pieces = []
+    pieces: list[Tensor] = []
     biases = [None] * weight.shape[0] if bias is None else bias.unbind()
     for rows, matrix, row in zip(x.split(sizes), weight.unbind(), biases, strict=False):
         if rows.shape[0] or not pieces:  # one empty product keeps the inputs in the autograd graph
@@ -72,9 +72,9 @@ def _backward(
 ) -> tuple[Tensor | None, ...]:
     sizes, (for_x, for_weight, for_bias) = group_sizes(call.op, bins, x.shape[0]), call.gradients
     return (
-        for_x and products(grad_out, weight.mT, sizes),
-        for_weight and outer_products(x, grad_out, sizes, for_weight),
-        for_bias and sums(grad_out, sizes, for_bias.dtype),
+        products(grad_out, weight.mT, sizes) if for_x else None,
+        outer_products(x, grad_out, sizes, for_weight) if for_weight else None,
+        sums(grad_out, sizes, for_bias.dtype) if for_bias else None,
     )
 
 

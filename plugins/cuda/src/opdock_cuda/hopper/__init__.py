@@ -1,0 +1,132 @@
+"""Grouped matrix products for Hopper, in Gluon: warp-specialised, with operands moved by the copy engine (TMA).
+
+Gluon is experimental, so the plugin imports this package only beside a release of Triton that it knows.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from opdock import simt
+from opdock.plugin import TensorMeta
+from opdock_cuda.hopper import pipeline
+from opdock_cuda.hopper.outer_product import outer_product
+from opdock_cuda.hopper.row_product import row_product
+from opdock_cuda.launcher import CachedLaunch
+
+_TILE_ROWS, _TILE_COLUMNS, _BOX = 128, 256, 64
+_ALIGNMENT, _VECTOR = 16, 8  # the copy engine's unit for addresses and strides, in bytes and in elements
+_FEW_ROWS = 16  # for each expert. Up to here both engines wait for the weights, and the portable one starts sooner.
+
+
+class _Address(NamedTuple):
+    """All that Triton asks of a described tensor. This one may start before the tensor's memory."""
+
+    pointer: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.pointer
+
+
+class _Descriptor(TensorDescriptor):  # type: ignore[misc]
+    def __post_init__(self) -> None:
+        """The plan has checked the layout. Triton's checks would cost more than the launch."""
+
+
+@dataclass(frozen=True)
+class _Description:
+    shape: list[int]
+    strides: list[int]
+    early_bytes: int = 0
+
+    def __call__(self, tensor: Tensor) -> _Descriptor:
+        address = _Address(tensor.data_ptr() - self.early_bytes, tensor.dtype)
+        return _Descriptor(address, self.shape, self.strides, [1, _BOX, _BOX], pipeline.BOX.value)
+
+
+def _rows(rows: int, width: int) -> _Description:
+    return _Description([1, rows, width], [width, width, 1])
+
+
+def _groups(rows: int, width: int, *, stored: bool) -> _Description:
+    """pipeline.py says how this keeps a box within one expert's rows."""
+    return _Description([rows + 1, _BOX, width], [width, width, 1], _BOX * width * 2 * stored)
+
+
+def _matrices(meta: TensorMeta) -> tuple[_Description, bool] | None:
+    """[experts, height, width] with the contiguous dimension last, and whether that took a transpose."""
+    (experts, *sizes), (outer, *strides) = meta.shape, meta.strides
+    transposed = strides[1] != 1
+    if transposed:
+        sizes, strides = sizes[::-1], strides[::-1]
+    usable = strides[1] == 1 and all(0 < step < 2**39 and step % _VECTOR == 0 for step in (outer, strides[0]))
+    return (_Description([experts, *sizes], [outer, *strides]), transposed) if usable else None
+
+
+@dataclass(frozen=True)
+class HopperStep:
+    """A launch, and for each of its tensors a description, or None where the kernel takes a pointer."""
+
+    launch: simt.Launch
+    descriptions: tuple[_Description | None, ...] = field(repr=False)
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        aligned = [None if tensor is None else _aligned(tensor) for tensor in tensors]  # alive until the launch
+        pairs = zip(aligned, self.descriptions, strict=True)
+        arguments = tuple(tensor if tensor is None or not describe else describe(tensor) for tensor, describe in pairs)
+        if isinstance(self.launch, CachedLaunch):
+            self.launch.with_descriptors(arguments)
+        else:
+            self.launch.through_triton(arguments)
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """Only a caller's tensors can be misaligned. Those are read and never written, so a copy serves."""
+    if tensor.data_ptr() % _ALIGNMENT == 0:
+        return tensor
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
+class HopperProducts(simt.Products):
+    """The portable kernels keep fp32, decode-sized batches, and the layouts that the copy engine cannot take."""
+
+    def __init__(self, profile: Any, rows: int, experts: int, itemsize: int) -> None:
+        super().__init__(profile, rows, experts, itemsize)
+        self.serves = itemsize == 2 and rows > _FEW_ROWS * experts
+        if self.serves:
+            self.tile_rows = _TILE_ROWS
+
+    def row_product(self, product: simt.RowProduct) -> tuple[Callable[..., None], int]:
+        rows, (_, depth, width), weight = product.rows, product.weight.shape, _matrices(product.weight)
+        inner = width // 2 if product.finish == "gate" else width
+        # A box of the gate's gradient that ran over its half would spoil the other.
+        unit = _BOX if product.finish == "gate_gradient" and not product.gate.interleaved else _VECTOR
+        if not self.serves or weight is None or depth % _VECTOR or inner % unit:
+            return super().row_product(product)
+        constants = {"DEPTH": depth, "WIDTH": width, "ROWS_ARE_DEPTH": not weight[1], "TOP_K": product.top_k}
+        launch = self._persistent(row_product, (rows,), constants | {"FINISH": product.finish} | product.gate.constants)
+        out, pairs = _groups(rows, inner, stored=True), _groups(rows, 2 * inner, stored=True)
+        left = None if product.top_k else _rows(rows, depth)
+        hidden = pairs if product.finish == "gate" else _rows(rows, 2 * inner)
+        descriptions = left, weight[0], None, None, None, out, hidden, None, pairs, None
+        return HopperStep(launch, descriptions), -(-width // _TILE_COLUMNS)
+
+    def outer_product(self, product: simt.OuterProduct) -> Callable[..., None]:
+        rows, (experts, height, width), out = product.rows, product.out.shape, _matrices(product.out)
+        if not self.serves or out is None or height % _VECTOR or width % _VECTOR:
+            return super().outer_product(product)
+        constants = {"HEIGHT": height, "WIDTH": width, "TOP_K": product.top_k, "TRANSPOSED": out[1]}
+        tiles = experts * -(-height // _TILE_ROWS) * -(-width // _TILE_COLUMNS)
+        left = None if product.top_k else _groups(rows, height, stored=False)
+        descriptions = left, _groups(rows, width, stored=False), None, None, out[0]
+        return HopperStep(self._persistent(outer_product, (rows, tiles), constants), descriptions)
+
+    def _persistent(self, kernel: Any, scalars: tuple[int, ...], constants: Mapping[str, Any]) -> simt.Launch:
+        grid = self.profile.cores, 1, 1
+        return self.profile.launch(kernel, grid, scalars, constants, 4, {"maxnreg": pipeline.REGISTERS})
