@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 import opdock
-from benchmarks import harness, host, llm, models, timing
+from benchmarks import harness, host, llm, models, moe, moe_index, timing
 from opdock.runtime.tables import render_table
 
-FAMILIES = (llm,)  # each has workloads()
+FAMILIES = (llm, moe)  # each has workloads()
 
 
 def _version(distribution: str) -> str:
@@ -42,9 +42,11 @@ def main() -> None:
         opdock.set_default(strict=True)  # the reference must not be timed in a kernel's name
         bytes_per_ms = timing.copy_bytes_per_ms()
         machine["copy_tb_per_s"] = round(bytes_per_ms / 1e9, 3)
+        flops_per_ms = timing.product_flops_per_ms()
+        machine["bf16_tflop_per_s"] = round(flops_per_ms / 1e9)
         workloads = [workload for family in FAMILIES for workload in family.workloads() if wanted(workload.name)]
-        results = [harness.measure(workload, bytes_per_ms) for workload in workloads]
-    groups = (models.ROWS | host.ON_A_GPU if has_gpu else {}) | host.ON_ANY_MACHINE
+        results = [harness.measure(workload, bytes_per_ms, flops_per_ms) for workload in workloads]
+    groups = (moe_index.ROWS | models.ROWS | host.ON_A_GPU if has_gpu else {}) | host.ON_ANY_MACHINE
     rows = [row for name, measure in groups.items() if wanted(name) for row in measure()]
     if not results and not rows:
         parser.error("no row that can run on this machine matches")

@@ -13,6 +13,7 @@ from benchmarks import timing
 from opdock.runtime.tables import render_table
 
 OURS = "opdock"
+_ROUND_MS = 50  # at the floor; a long workload is repeated less often
 _MAX_ERROR = 1e-2  # relative, in the 2-norm: a few roundings to bf16
 
 
@@ -27,6 +28,7 @@ class Workload:
     peers: Mapping[str, Callable[..., Any]]
     least_bytes: int  # each input read once and each output written once, forward and backward
     target: float | None = None  # the speed-up wanted over the best peer
+    flops: int = 0  # of matrix products
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def _step(
 
     def step() -> tuple[Tensor, ...]:
         outputs = _as_tuple(function(*inputs))
-        return outputs + torch.autograd.grad(outputs, leaves, grads)
+        return outputs + torch.autograd.grad(outputs, leaves, grads) if leaves else outputs
 
     return step
 
@@ -69,7 +71,7 @@ def _error(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
     return torch.stack(errors).max().item()  # unlike Python's max, this keeps a NaN
 
 
-def measure(workload: Workload, bytes_per_ms: float) -> dict[str, Any]:
+def measure(workload: Workload, bytes_per_ms: float, flops_per_ms: float) -> dict[str, Any]:
     torch.manual_seed(0)
     torch.compiler.reset()
     inputs = workload.inputs()
@@ -92,9 +94,10 @@ def measure(workload: Workload, bytes_per_ms: float) -> dict[str, Any]:
     if wrong := {name: error for name, error in errors.items() if not error < _MAX_ERROR}:
         raise AssertionError(f"{workload.name}: wrong values, with relative errors {wrong}")
 
-    eager = timing.device_ms(steps)
-    replayed = timing.device_ms({name: partial(timing.as_graph, make) for name, make in steps.items()}, rounds=2)
-    floor = workload.least_bytes / bytes_per_ms
+    floor = max(workload.least_bytes / bytes_per_ms, workload.flops / flops_per_ms)
+    repeats = max(3, min(30, round(_ROUND_MS / floor)))
+    eager = timing.device_ms(steps, repeats=repeats)
+    replayed = timing.device_ms({name: partial(timing.as_graph, make) for name, make in steps.items()}, 2, repeats)
     return {
         "workload": workload.name,
         "kernels": sorted({f"{call.plugin}/{call.kernel}" for call in calls}),
@@ -135,7 +138,7 @@ def tables(results: Sequence[Mapping[str, Any]]) -> str:
     }
     return "\n\n".join(
         [
-            "Eager, forward and backward, ms\n" + table("eager_ms", 1, 3, eager),
+            "Eager, forward and backward unless a row says otherwise, ms\n" + table("eager_ms", 1, 3, eager),
             "CUDA graph replay, ms\n" + table("graph_ms", 1, 3, graph),
             "Peak memory beyond the inputs, MB\n" + table("peak_bytes", 1e-6, 0, {}),
         ]

@@ -11,17 +11,12 @@ from torch import Tensor
 import opdock
 from benchmarks import timing
 from benchmarks.harness import OURS, Row
+from benchmarks.moe import choices
 from opdock.ops import moe
 from opdock.runtime.results import as_tuple
 
 _Steps = Mapping[str, timing.Step]
 _ASSIGNMENTS, _EXPERTS = 16384 * 8, 128
-
-
-def _ids(tokens: int, top_k: int, experts: int, *, skewed: bool = False) -> Tensor:
-    """Each token's distinct choices. When skewed, expert e is chosen in proportion to 1 / (e + 1)."""
-    odds = torch.arange(1.0, experts + 1, device="cuda") ** -float(skewed)
-    return torch.multinomial(odds.expand(tokens, experts), top_k, generator=torch.Generator("cuda").manual_seed(0))
 
 
 def _compare(name: str, ours: timing.Step, peers: _Steps, eager_only: _Steps | None = None, target: str = "-") -> Row:
@@ -62,10 +57,10 @@ def _liger_route(ids: Tensor, experts: int) -> _Steps:
 
 def route() -> Iterator[Row]:
     cases = {
-        "fine": (_ids(16384, 8, 128), 128),
-        "fine, skewed": (_ids(16384, 8, 128, skewed=True), 128),
-        "16 tokens": (_ids(16, 8, 128), 128),
-        "coarse": (_ids(8192, 2, 8), 8),
+        "fine": (choices(16384, 8, 128), 128),
+        "fine, skewed": (choices(16384, 8, 128, skewed=True), 128),
+        "16 tokens": (choices(16, 8, 128), 128),
+        "coarse": (choices(8192, 2, 8), 8),
     }
     for label, (ids, experts) in cases.items():
         peers = {
@@ -92,7 +87,7 @@ def sort() -> Iterator[Row]:
 
 
 def counting() -> Iterator[Row]:
-    ids = _ids(16384, 8, _EXPERTS).view(-1).int()
+    ids = choices(16384, 8, _EXPERTS).view(-1).int()
     histc = partial(torch.histc, ids, _EXPERTS, 0, _EXPERTS)
     yield _compare("histogram", partial(moe.histogram, ids, _EXPERTS), {"torch": histc})
     counts = histc()
@@ -103,7 +98,7 @@ def counting() -> Iterator[Row]:
 
 def spreading() -> Iterator[Row]:
     """PyTorch is handed each bin's size, which spares it a subtraction."""
-    _, _, counts, bins = moe.route(_ids(16384, 8, _EXPERTS), _EXPERTS)
+    _, _, counts, bins = moe.route(choices(16384, 8, _EXPERTS), _EXPERTS)
     x = torch.randn(1, _EXPERTS, device="cuda")
     ours = partial(moe.replicate, bins=bins, num_outputs=_ASSIGNMENTS)
     plain = partial(torch.repeat_interleave, repeats=counts, dim=1, output_size=_ASSIGNMENTS)

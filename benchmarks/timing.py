@@ -75,3 +75,9 @@ def copy_bytes_per_ms() -> float:
     source = torch.randn(2**28, device="cuda")
     target = torch.empty_like(source)
     return 2 * source.nbytes / statistics.median(device_times_ms(lambda: target.copy_(source), 30))
+
+
+def product_flops_per_ms() -> float:
+    """The rate of a large bf16 matrix product on random data, in a burst too short to meet the power limit."""
+    a, b = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
+    return 2 * 8192**3 / statistics.median(device_times_ms(lambda: a @ b, 10))

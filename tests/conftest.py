@@ -101,5 +101,15 @@ def logged_warnings(caplog, monkeypatch):
 
 
 @pytest.fixture
+def unchecked_indices(monkeypatch):
+    """As on an accelerator, core lets bad indices through to the kernels."""
+    for spec in CATALOGUE.values():
+        monkeypatch.setitem(vars(spec), "check_indices", None)
+    caches.invalidate()
+    yield
+    caches.invalidate()
+
+
+@pytest.fixture
 def fresh_compiler():
     torch.compiler.reset()

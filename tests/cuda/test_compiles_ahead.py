@@ -13,6 +13,7 @@ from packaging.version import Version
 
 SCRIPT = Path(__file__).parents[1] / "support/compile_ahead.py"
 TUNED_TRITON = Version(triton.__version__).release[:2] == (3, 6)  # other releases allocate registers differently
+CHIPS = {"sm_90": ("cuda", 90, 32, 232448), "sm_86": ("cuda", 86, 32, 101376), "gfx942": ("hip", "gfx942", 64, 65536)}
 
 
 def compile_for(*arguments):
@@ -21,15 +22,16 @@ def compile_for(*arguments):
     return [json.loads(line) for line in output.splitlines()]
 
 
-@pytest.mark.parametrize(
-    ("target", "shared_memory"),
-    [(("cuda", 90, 32), 232448), (("cuda", 86, 32), 101376), (("hip", "gfx942", 64), 65536)],
-    ids=["sm_90", "sm_86", "gfx942"],
-)
-def test_kernels_fit_the_chip_and_move_16_bytes_at_a_time(target, shared_memory):
-    if target[0] == "hip" and Version(triton.__version__) < Version("3.5"):
+@pytest.fixture(params=CHIPS)
+def chip(request):
+    if request.param == "gfx942" and Version(triton.__version__) < Version("3.5"):
         pytest.skip("this Triton needs ROCm's linker to compile for AMD")
-    launches = compile_for(*target, shared_memory, 64)
+    return CHIPS[request.param]
+
+
+def test_kernels_fit_the_chip_and_move_16_bytes_at_a_time(chip):
+    *target, shared_memory = chip
+    launches = compile_for("llm", *target, shared_memory, 64)
     assert len({launch["launch"].partition("(")[0] for launch in launches}) == 7
     for launch in launches:
         assert launch["arguments_in_order"], launch  # the cached launcher passes constants by position
@@ -38,8 +40,27 @@ def test_kernels_fit_the_chip_and_move_16_bytes_at_a_time(target, shared_memory)
         assert launch["wide_stores"] or "odd" in launch["case"] or "sum_rows" in launch["launch"], launch
 
 
+@pytest.mark.parametrize("family", ["moe", "other-moe"])
+def test_moe_kernels_fit_the_chip(chip, family):
+    launches = compile_for(family, *chip, 2048)
+    assert any(launch["launch"].startswith("outer_product") for launch in launches)
+    # On AMD a product stores straight from its matrix unit's layout, 8 bytes at a time.
+    wide = ("take", "combine", "row_product", "outer_product")[: 4 if chip[0] == "cuda" else 2]
+    for launch in launches:
+        assert launch["arguments_in_order"], launch
+        assert launch["shared_bytes"] <= chip[-1], launch
+        assert launch["spilled_bytes"] <= 64 or not TUNED_TRITON, launch  # a few values, outside the inner loops
+        assert launch["wide_stores"] or not launch["launch"].startswith(wide), launch
+
+
+def test_new_token_counts_compile_no_new_moe_kernels():
+    launches = compile_for("moe", *CHIPS["sm_90"], 2048, 2049, 3000, 5001)
+    first = launches[: len(launches) // 4]
+    assert {launch["hash"] for launch in launches} == {launch["hash"] for launch in first}
+
+
 def test_new_token_counts_compile_few_variants():
     variants = defaultdict(set)
-    for launch in compile_for("cuda", 90, 32, 232448, 2, 3, 16, 17, 64, 100, 255):
+    for launch in compile_for("llm", "cuda", 90, 32, 232448, 2, 3, 16, 17, 64, 100, 255):
         variants[launch["case"], launch["launch"].partition("(")[0]].add(launch["hash"])
     assert max(map(len, variants.values())) == 2, {key: len(hashes) for key, hashes in variants.items()}

@@ -163,6 +163,13 @@ def test_a_hook_or_a_new_activation_is_honoured_after_the_patch():
     assert_same_step(stock, patched, some_ids())
 
 
+def test_a_forward_set_on_the_activation_is_honoured():
+    stock, patched = stock_and_patched()
+    for model in (stock, patched):
+        model.model.layers[0].mlp.act_fn.forward = torch.tanh
+    assert_same_step(stock, patched, some_ids())
+
+
 def test_only_that_model_changes_and_unpatch_restores_it():
     model, bystander = tiny(), tiny()
     source = sys.modules[type(model).__module__]

@@ -71,6 +71,14 @@ def test_a_kernel_lost_to_a_typo_fails_the_run(site, opdock_command):
     assert "unknown key 'vendor'" in report["notes"][0]
 
 
+def test_a_plugin_that_loses_every_kernel_to_a_typo_fails_the_run(site, opdock_command):
+    site.add("good")
+    site.add("lossy", MANIFEST + "requires = { contigous = true }")
+    result = opdock_command("check", "--case", "*:claim:*")
+    assert result.exit_code == 1
+    assert "did you mean 'contiguous'" in result.stdout
+
+
 def test_a_crash_is_the_failure_of_its_case(site, opdock_command):
     site.add("dies", code="import os\n" + CODE.replace("* up,", "* up if gate.ndim else os.kill(os.getpid(), 9),"))
     report = json.loads(opdock_command("check", "--json", *QUICK).stdout)

@@ -14,7 +14,26 @@ def t(*shape, **options):
     return torch.ones(shape, **options)
 
 
+def i(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+ROUTED = {"indices": i(0, 1, 2, 3), "bins": i(1, 4), "top_k": 2}
+SORTED = ROUTED | {"bin_ids": i(0, 1, 1, 1)}
 GOOD = {
+    "moe.gather": SORTED | {"x": t(2, 3)},
+    "moe.padded_gather": SORTED | {"x": t(2, 3), "padded_bins": i(2, 6)},
+    "moe.binned_gather": ROUTED | {"x": t(2, 3), "bin_size": 2},
+    "moe.scatter": SORTED | {"x": t(4, 3), "weights": t(4)},
+    "moe.binned_scatter": ROUTED | {"x": t(2, 2, 3), "weights": None},
+    "moe.grouped_mm": {"x": t(4, 3), "weight": t(2, 3, 5), "bins": i(1, 4), "bias": t(2, 5)},
+    "moe.experts": {
+        "x": t(1, 3),
+        "gate_up": t(2, 8, 3),
+        "down": t(2, 3, 4),
+        "expert_ids": i([0, 1]),
+        "weights": t(1, 2),
+    },
     "llm.rms_norm": {"x": t(2, 4), "weight": t(4), "eps": 1.0},
     "llm.fused_add_rms_norm": {"x": t(2, 4), "residual": t(2, 4)},
     "llm.swiglu": {"gate": t(2, 4), "up": t(2, 4)},
@@ -22,6 +41,36 @@ GOOD = {
     "llm.rope": {"q": t(2, 3, 5, 8), "k": t(2, 1, 5, 8), "cos": t(5, 8), "sin": t(5, 8), "rotary_dim": 8},
 }
 BAD = [
+    ("moe.gather", {"x": t(1, 2, 3)}, ValueError, "`x` has shape [1, 2, 3]; expected [tokens, width]"),
+    ("moe.gather", {"x": t(3, 3)}, ValueError, "`indices` has shape [4]; expected [6]"),
+    ("moe.gather", {"indices": t(4)}, TypeError, "`indices` has dtype torch.float32; expected int16, int32 or int64"),
+    ("moe.gather", {"bin_ids": i(0, 1)}, ValueError, "`bin_ids` has shape [2]; expected [4]"),
+    ("moe.gather", {"bins": i()}, ValueError, "`bins` is empty"),
+    ("moe.gather", {"top_k": 0}, ValueError, "`top_k` is 0; expected 1 or more"),
+    ("moe.padded_gather", {"padded_bins": i(6)}, ValueError, "`padded_bins` has shape [1]; expected [2]"),
+    ("moe.padded_gather", {"padded_bins": [2, 6]}, TypeError, "`padded_bins` has type list"),
+    ("moe.padded_gather", {"padded_bins": t(2)}, TypeError, "`padded_bins` has dtype torch.float32"),
+    ("moe.padded_gather", {"rows": -1}, ValueError, "`rows` is -1"),
+    ("moe.binned_gather", {"bin_size": -1}, ValueError, "`bin_size` is -1"),
+    ("moe.scatter", {"x": t(5, 3)}, ValueError, "`x` has shape [5, 3]; expected [4, width]"),
+    ("moe.scatter", {"weights": t(2, 2)}, ValueError, "`weights` has shape [2, 2]; expected [4]"),
+    ("moe.scatter", {"top_k": 3}, ValueError, "`indices` has 4 elements; expected a multiple of `top_k`, 3"),
+    ("moe.binned_scatter", {"x": t(3, 2, 3)}, ValueError, "`x` has shape [3, 2, 3]; expected [2, capacity, width]"),
+    (
+        "moe.grouped_mm",
+        {"weight": t(2, 5, 3)},
+        ValueError,
+        "`weight` has shape [2, 5, 3]; expected [2, 3, out_features]",
+    ),
+    ("moe.grouped_mm", {"weight": t(2, 3, 5).half()}, TypeError, "`weight` has dtype torch.float16"),
+    ("moe.grouped_mm", {"bias": t(5)}, ValueError, "`bias` has shape [5]; expected [2, 5]"),
+    ("moe.experts", {"gate_up": t(2, 7, 3)}, ValueError, "`gate_up` has shape [2, 7, 3]; expected [experts, 2 * inner"),
+    ("moe.experts", {"down": t(2, 4, 3)}, ValueError, "`down` has shape [2, 4, 3]; expected [2, 3, 4]"),
+    ("moe.experts", {"expert_ids": i(0, 1)}, ValueError, "`expert_ids` has shape [2]; expected [1, top_k]"),
+    ("moe.experts", {"weights": t(1, 1)}, ValueError, "`weights` has shape [1, 1]; expected [1, 2]"),
+    ("moe.experts", {"down_bias": t(2, 4)}, ValueError, "`down_bias` has shape [2, 4]; expected [2, 3]"),
+    ("moe.experts", {"activation": "relu"}, ValueError, "`activation` is 'relu'; expected one of 'silu'"),
+    ("moe.experts", {"limit": 0.0}, ValueError, "`limit` is 0.0"),
     ("llm.rms_norm", {"x": [1.0]}, TypeError, "`x` has type list; expected a tensor"),
     ("llm.rms_norm", {"x": None}, TypeError, "`x` is None; expected a tensor"),
     ("llm.rms_norm", {"x": np.ones((2, 4))}, TypeError, "`x` has type ndarray"),

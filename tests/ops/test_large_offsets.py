@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from opdock.ops import moe
 from support.cases import OPS, check_call, with_grad
 
 FAR = 2**30 + 16  # fits an int32, where twice it does not
@@ -22,3 +23,17 @@ def test_offsets_do_not_overflow(triton_backend, op, dimension):
         "llm.rope": {"q": heads, "k": heads, "cos": far, "sin": far},
     }.get(op, {"gate": far, "up": far})
     check_call(op, with_grad(op, arguments), lambda out: far.view(out.shape) if out.ndim == 2 else heads)
+
+
+@pytest.mark.xdist_group("huge")
+@pytest.mark.parametrize("far_dimension", [0, 1, 2])
+@pytest.mark.parametrize("op", ["moe.gather", "moe.scatter", "moe.grouped_mm"])
+def test_moe_offsets_do_not_overflow(triton_backend, op, far_dimension):
+    device, strides = triton_backend.device, [FAR if dim == far_dimension else 3**dim for dim in range(3)]
+    far = torch.empty(3 * 2**30, dtype=torch.float16, device=device).as_strided((3, 3, 3), strides)
+    far.copy_(torch.randn(3, 3, 3))
+    matrix = far[0] if far_dimension else far[:, 0]
+    indices, bin_ids, _, bins = moe.route(torch.tensor([2, 0, 1], device=device), 3)
+    arguments = {"weight": far} if op == "moe.grouped_mm" else {"indices": indices, "bin_ids": bin_ids, "top_k": 1}
+    arguments |= {"weights": matrix[0]} if op == "moe.scatter" else {}
+    check_call(op, with_grad(op, {"x": matrix, "bins": bins} | arguments), lambda out: matrix)

@@ -6,10 +6,12 @@ import torch
 from opdock.runtime.accuracy import exact_results
 from opdock.runtime.samples import in_order
 from opdock.runtime.spec import CATALOGUE
+from support import moe_oracles
 from support.cases import OPS, as_tuple, check_call, function_of, samples, with_grad
-from support.oracles import run_oracle
+from support.oracles import ORACLES, run_oracle, widened
 
-CASES = [(op, label) for op in OPS for label in samples(op, torch.float32, "cpu")]
+ON_FLOATS = [*OPS, *moe_oracles.ORACLES]  # test_moe_index_ops.py has the rest
+CASES = [(op, label) for op in ON_FLOATS for label in samples(op, torch.float32, "cpu")]
 
 
 @pytest.mark.opdock("reference")
@@ -18,19 +20,18 @@ def test_conformance(opdock_case):
 
 
 def test_every_built_in_op_has_an_oracle():
-    assert sorted(name for name, spec in CATALOGUE.items() if spec.reference.__module__.startswith("opdock.")) == OPS
+    built_in = {name for name, spec in CATALOGUE.items() if spec.reference.__module__.startswith("opdock.")}
+    assert built_in == set(ORACLES)
 
 
 @pytest.mark.parametrize("gradients", ["the spec's backward", "autograd"])
 @pytest.mark.parametrize(("op", "label"), CASES)
 def test_fp64_matches_the_oracle(op, label, gradients):
-    arguments = {
-        k: v.double() if torch.is_tensor(v) else v for k, v in samples(op, torch.float64, "cpu")[label].items()
-    }
+    arguments = {name: widened(value) for name, value in samples(op, torch.float64, "cpu")[label].items()}
     check_call(op, with_grad(op, arguments), function=CATALOGUE[op].reference if gradients == "autograd" else None)
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", ON_FLOATS)
 def test_the_suite_expects_of_half_inputs_what_the_oracle_does(op):
     spec, arguments = CATALOGUE[op], next(iter(samples(op, torch.bfloat16, "cpu").values()))
     grads = [torch.randn_like(output) for output in as_tuple(function_of(op)(**arguments))]

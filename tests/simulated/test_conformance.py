@@ -1,13 +1,19 @@
 """The project's kernels on the simulator: the cuda plugin's in Triton's interpreter, and the references."""
 
+import re
+
 import pytest
 
 # What torch_npu or torch_musa lacks, or runs on the CPU.
 VENDORS_LACK = ["segment_reduce", "index_reduce", "scatter_reduce", "cummax", "_grouped_mm", "sparse_sampled_addmm"]
+# These would take the interpreter five minutes, and add little to what bf16, fp32 and the smaller sizes show.
+LEFT_TO_A_GPU = re.compile(r"moe\.(\w*gather|\w*scatter|grouped_mm|experts):(float16|float32:sizes|\w+:sizes:.*\d{5})")
 
 
 @pytest.mark.opdock("cuda")
-def test_cuda_kernels(opdock_case):
+def test_cuda_kernels(opdock_case, request):
+    if LEFT_TO_A_GPU.search(request.node.name):
+        pytest.skip("slow in Triton's interpreter; tests/cuda and `opdock check --simulate` run it")
     opdock_case()
 
 

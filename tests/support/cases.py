@@ -7,25 +7,40 @@ import torch
 import opdock
 from opdock.runtime.samples import Placed, maker
 from opdock.runtime.spec import CATALOGUE
-from support.oracles import ORACLES, assert_within_tolerance, run_oracle
+from support.oracles import LLM, assert_within_tolerance, run_oracle
 
-OPS = sorted(ORACLES)
+OPS = sorted(LLM)  # those whose arguments are all floating-point tensors
 
 
 def function_of(op):
     return functools.reduce(getattr, op.split("."), opdock.ops)
 
 
-def samples(op, dtype, device):
+def samples(op, dtype, device, seed=0):
     return {
         label: dict(zip(sample, Placed(list(sample.values()), torch.device(device)).values, strict=True))
-        for label, sample in CATALOGUE[op].samples(maker(dtype))
+        for label, sample in CATALOGUE[op].samples(maker(dtype, seed))
     }
 
 
 def with_grad(op, arguments, names=None):
     names = CATALOGUE[op].gradient_of if names is None else names
-    return {name: value.detach().requires_grad_() if name in names else value for name, value in arguments.items()}
+    floats = [name for name in names if torch.is_tensor(arguments.get(name)) and arguments[name].is_floating_point()]
+    return arguments | {name: arguments[name].detach().requires_grad_() for name in floats}
+
+
+def layer(device, dtype, tokens, hidden, inner, experts, top_k, biases=False):
+    """Random arguments for `moe.experts`, which all need gradients."""
+    floats = {
+        "x": torch.randn(tokens, hidden).tanh(),
+        "gate_up": torch.randn(experts, 2 * inner, hidden) / hidden**0.5,
+        "down": torch.randn(experts, hidden, inner) / inner**0.5,
+        "weights": torch.rand(tokens, top_k) / 2 + 0.5,
+    }
+    if biases:
+        floats |= {"gate_up_bias": torch.randn(experts, 2 * inner) / 2, "down_bias": torch.randn(experts, hidden)}
+    arguments = {name: tensor.to(device, dtype).requires_grad_() for name, tensor in floats.items()}
+    return arguments | {"expert_ids": torch.randint(experts, (tokens, top_k)).to(device)}
 
 
 def as_tuple(result):
@@ -34,7 +49,8 @@ def as_tuple(result):
 
 def poison_free_memory(tensors):
     """Leave NaN where the allocator will put the results, so that an unwritten element shows."""
-    blocks = [torch.full(t.shape, torch.nan, dtype=t.dtype, device=t.device) for t in tensors for _ in range(3)]
+    floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+    blocks = [torch.full(t.shape, torch.nan, dtype=t.dtype, device=t.device) for t in floats for _ in range(3)]
     del blocks
 
 

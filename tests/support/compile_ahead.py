@@ -1,6 +1,6 @@
 """Compiles the simt kernels for a GPU that is not here, and prints one JSON line for each launch.
 
-Run as a script, without TRITON_INTERPRET: compile_ahead.py BACKEND ARCH WARP_SIZE SHARED_MEMORY TOKENS...
+Run as a script, without TRITON_INTERPRET: compile_ahead.py FAMILY BACKEND ARCH WARP_SIZE SHARED_MEMORY TOKENS...
 """
 
 import json
@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from opdock import simt
 from opdock.runtime.spec import CATALOGUE
+from opdock_cuda.launcher import KNOWN_TRITON
 
 
 class AbsentDriver:
@@ -46,15 +47,15 @@ def resources(compiled):
     return found | {
         "registers": registers,
         "spilled_bytes": spilled,
-        "wide_stores": "st.global.v4" in compiled.asm["ptx"],
+        "wide_stores": bool(re.search(r"st.global(.cs)?.v4|cp.async.bulk.tensor.3d.global", compiled.asm["ptx"])),
     }
 
 
 class CompileOnly(simt.Launch):
     case = ""
 
-    def __call__(self, *tensors):
-        options = {**self.constants, "num_warps": self.warps}
+    def through_triton(self, tensors):
+        options = {**self.constants, **self.options, "num_warps": self.warps}
         compiled = self.kernel.run(*tensors, *self.scalars, grid=self.grid, warmup=True, **options)
         names = self.kernel.arg_names
         in_order = names[len(tensors) + len(self.scalars) :] == list(self.constants)
@@ -62,10 +63,11 @@ class CompileOnly(simt.Launch):
         print(json.dumps(line | resources(compiled)), flush=True)
 
 
-def cases(tokens):
-    def make(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype)
+def make(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
 
+
+def llm_cases(tokens):
     def heads(count, dim):
         return make(2, tokens, count, dim).transpose(1, 2)
 
@@ -84,21 +86,54 @@ def cases(tokens):
     yield "llm.rope", "partial", (heads(8, 96), heads(8, 96), make(tokens, 32), make(tokens, 32), 64, True)
 
 
-def main(backend, arch, warp_size, shared_memory, *token_counts):
+def moe_cases(tokens):
+    ids, weights = make(tokens, 2, dtype=torch.int64), make(tokens, 2)
+    indices, bins = make(2 * tokens, dtype=torch.int32), make(4, dtype=torch.int32)
+    x, rows, gate_up, down = make(tokens, 512), make(2 * tokens, 512), make(4, 512, 512), make(4, 512, 256)
+    yield "moe.experts", "plain", (x, gate_up, down, ids, weights)
+    yield "moe.padded_scatter", "plain", (rows, indices, indices, weights.view(-1), bins, bins, 2)
+
+
+def other_moe_cases(tokens):
+    ids, indices, bins = make(tokens, 2, dtype=torch.int64), make(tokens, dtype=torch.int32), make(4, dtype=torch.int32)
+    x, gate_up, down = make(tokens, 320), make(4, 320, 640).mT, make(4, 320, 320).mT
+    yield (
+        "moe.experts",
+        "gpt-oss",
+        (x, gate_up, down, ids, make(tokens, 2), "gpt_oss", make(4, 640), make(4, 320), True),
+    )
+    yield "moe.grouped_mm", "plain", (x, down, bins)
+    yield "moe.binned_gather", "plain", (x, indices, bins, 8, 1)
+    yield "moe.sort", "plain", (indices, 7)
+    yield "moe.histogram", "plain", (indices, 4)
+    yield "moe.inclusive_cumsum", "plain", (bins, 0)
+    yield "moe.replicate", "plain", (make(1, 4), bins, tokens)
+    yield "moe.topology", "plain", (bins, 128, 8, 6)
+
+
+FAMILIES = {"llm": llm_cases, "moe": moe_cases, "other-moe": other_moe_cases}
+
+
+def main(family, backend, arch, warp_size, shared_memory, *token_counts):
     triton.runtime.driver.set_active(
         AbsentDriver(GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(warp_size)))
     )
     chip = {"warp_size": int(warp_size), "cores": 132, "shared_memory": int(shared_memory)}
-    kernels = simt.kernels(CompileOnly)
+    products = simt.Products
+    if arch == "90" and triton.__version__ in KNOWN_TRITON:
+        from opdock_cuda.hopper import HopperProducts as products
+    kernels = simt.kernels(CompileOnly, lambda chip: products)
     for tokens in map(int, token_counts):
-        for op, label, args in cases(tokens):
+        for op, label, args in FAMILIES[family](tokens):
             CompileOnly.case = f"{op}, {label}"
             spec, kernel = CATALOGUE[op], kernels[op]
             args = spec.clean(args)
-            plan = kernel.plan(spec.call(args, frozenset(spec.gradient_of)), chip)
+            given = {name for name, value in zip(spec.names, args, strict=True) if value is not None}
+            plan = kernel.plan(spec.call(args, frozenset(spec.gradient_of.keys() & given)), chip)
             results = kernel.forward(plan, *args)
             saved = [(*args, *results)[position] for position in spec.saved_positions]
-            kernel.backward(plan, *results[: len(spec.output_names)], *saved)
+            if kernel.backward:
+                kernel.backward(plan, *results[: len(spec.output_names)], *saved)
 
 
 if __name__ == "__main__":

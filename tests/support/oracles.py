@@ -6,6 +6,7 @@ import torch
 
 from opdock.runtime.accuracy import mismatch
 from opdock.runtime.spec import CATALOGUE
+from support import index_oracles, moe_oracles
 
 
 def rms_norm(x, weight=None, eps=1e-6, offset=0.0, casting="llama"):
@@ -47,15 +48,20 @@ def rope(q, k, cos, sin, rotary_dim=None, interleaved=False):
     return rotate(q), rotate(k)
 
 
-ORACLES = {f"llm.{oracle.__name__}": oracle for oracle in (rms_norm, fused_add_rms_norm, swiglu, geglu, rope)}
+LLM = {f"llm.{oracle.__name__}": oracle for oracle in (rms_norm, fused_add_rms_norm, swiglu, geglu, rope)}
+ORACLES = LLM | moe_oracles.ORACLES | index_oracles.ORACLES
+
+
+def widened(value):
+    if not torch.is_tensor(value):
+        return value
+    wide = value.detach().cpu().to(torch.float64 if value.is_floating_point() else value.dtype)
+    return wide.requires_grad_(value.requires_grad)
 
 
 def run_oracle(op, arguments, grads):
     """The outputs, and the gradient of each input that requires one, on the CPU."""
-    wide = {
-        name: value.detach().cpu().double().requires_grad_(value.requires_grad) if torch.is_tensor(value) else value
-        for name, value in arguments.items()
-    }
+    wide = {name: widened(value) for name, value in arguments.items()}
     rounding = {"dtype": arguments["x"].dtype} if op == "llm.fused_add_rms_norm" else {}
     outputs = ORACLES[op](**wide, **rounding)
     inputs = {name: value for name, value in wide.items() if torch.is_tensor(value) and value.requires_grad}

@@ -36,6 +36,7 @@ def define_op(
     check_indices: Callable[..., None] | None = None,
     from_data: Mapping[str, Callable[..., int | None]] | None = None,
     needs_kernel: bool = True,
+    capturable: bool = True,
 ) -> Callable[[_Function], _Function]:
     """Turn a typed function in plain PyTorch into an op that plugins can serve. Only `name` is required.
 
@@ -66,6 +67,7 @@ def define_op(
         from_data: for an output whose size depends on data. It maps an optional int parameter to a function of the
             unchecked arguments, which gives its value when the caller passes None.
         needs_kernel: false if the reference is as good as a kernel, so that running it is no fallback.
+        capturable: false if the reference reads a tensor on the host, so that no device graph can hold it.
     """
     if not isinstance(name, str) or not re.fullmatch(rf"{_WORD}\.{_WORD}", name):
         raise ValueError(
@@ -103,6 +105,7 @@ def define_op(
             check_indices=check_indices,
             from_data=dict(from_data or {}),
             needs_kernel=needs_kernel,
+            capturable=capturable,
         )
         _check_spec(spec, count)
         function = build_function(spec)

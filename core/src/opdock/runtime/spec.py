@@ -58,6 +58,7 @@ class OpSpec:
     check_indices: Callable[..., None] | None
     from_data: Mapping[str, Callable[..., int | None]]
     needs_kernel: bool
+    capturable: bool
 
     @cached_property
     def names(self) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 
 any_autocast = torch._C._is_any_autocast_enabled
 deterministic = torch._C._get_deterministic_algorithms
@@ -38,6 +38,11 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_view(tensor: Tensor) -> bool:
     return bool(tensor._is_view())
+
+
+def name_for_export(named_tuple: Any, name: str) -> None:
+    """Let a program that returns this NamedTuple be saved. Saved programs hold the name, so it must never change."""
+    _pytree._register_namedtuple(named_tuple, serialized_type_name=name)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

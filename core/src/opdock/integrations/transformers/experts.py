@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from opdock.integrations.patching import with_signature_of
-from opdock.integrations.transformers.layers import gated_op, is_hooked
+from opdock.integrations.transformers.layers import gated_op, is_altered
 from opdock.ops import llm, moe
 from opdock.ops.floats import FLOATS
 from opdock.runtime.dispatch import autocast_dtype
@@ -111,7 +111,7 @@ def gated_experts(stock: Any) -> _Forward:
 
     def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         activation = self.act_fn
-        if not isinstance(activation, nn.Module) or is_hooked(activation) or "forward" in activation.__dict__:
+        if not isinstance(activation, nn.Module) or is_altered(activation):
             return own(self, hidden_states, top_k_index, top_k_weights)
         return _serve(own, self, _read(self, gate, False), hidden_states, top_k_index, top_k_weights)
 

@@ -70,15 +70,16 @@ def gated_op(activation: type) -> Callable[[Tensor, Tensor], Tensor] | None:
     return _GATED_OPS.get((activation.__module__, activation.__name__))
 
 
-def is_hooked(module: nn.Module) -> bool:
+def is_altered(module: nn.Module) -> bool:
+    """Whether calling it may do more than its class's forward."""
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return len(hooks) > 0
+    return len(hooks) > 0 or "forward" in module.__dict__
 
 
 def _gate(activation: nn.Module, gate: Tensor, up: Tensor) -> Any:
     """Checked on each call, as the activation may be swapped or hooked after the patch."""
     op = gated_op(type(activation))
-    if op is None or is_hooked(activation) or gate.dtype != up.dtype:
+    if op is None or is_altered(activation) or gate.dtype != up.dtype:
         return activation(gate) * up
     return op(gate, up)
 

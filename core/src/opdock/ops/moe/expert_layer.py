@@ -20,9 +20,8 @@ from opdock.runtime.define import define_op
 
 Activation = Literal["silu", "gelu_tanh", "gpt_oss"]
 
-# Half types round after each product and after the gate, on the way back too: five times before a gradient is done.
-# Gated values have heavy tails, so one row's errors may be twice the tensor's average. fp32 is as in grouped_mm.
-_TOLERANCE = Tolerance(half=6, full=256)
+# Three times grouped_mm's: a gradient takes on the errors of the gate's, up's and down's products. TF32 still fails.
+_TOLERANCE = Tolerance(half=6, full=768)
 
 
 def _check(call: Call) -> None:
@@ -129,7 +128,7 @@ def _arguments(
         "gate_up": make(experts, 2 * inner, hidden) / max(hidden, 1) ** 0.75,  # so sums of one sign stay within fp16
         "down": make(experts, hidden, inner) / max(inner, 1) ** 0.75,
         "expert_ids": make(tokens, k, dtype=torch.int64, high=experts),
-        "weights": make(tokens, k).tanh(),
+        "weights": make(tokens, k).sigmoid(),
     }
 
 
@@ -147,7 +146,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
         options = {"activation": "gpt_oss", "interleaved": True, "alpha": 1.5, "limit": 0.9}
         return sample | options | {"gate_up_bias": (sample["gate_up_bias"] * 16).round() / 16}
 
-    yield "plain", biased(_arguments(make, 13, 32, 16, 3, 2))
+    yield "plain", biased(_arguments(make, 26, 32, 64, 3, 2))
     odd = biased(_arguments(make, 9, 37, 11, 6, 3), dtype=torch.float32)
     ids, weights = (odd["expert_ids"] * 2 - 2).int(), make(9, 3, dtype=torch.float32)
     yield "empty experts and other ranks", odd | {"expert_ids": ids, "weights": weights, "activation": "gelu_tanh"}
@@ -160,7 +159,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
 
 
 def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict[str, Any]:
-    return _arguments(make, rows, width, min(max(width, 8), 8 * (1 + rows // 128)), 2, 1)
+    return _arguments(make, rows, width, min(max(width, 8), 8 * (1 + rows // 128)), 4, 4)
 
 
 def _per_assignment(call: Call) -> TensorMeta:
@@ -184,6 +183,7 @@ def _per_assignment(call: Call) -> TensorMeta:
     differentiable=["x", "gate_up", "down", "weights", "gate_up_bias", "down_bias"],
     gradients_keep_order=True,
     autocast=["x", "gate_up", "down"],
+    capturable=False,
     samples=_samples,
     workload=_workload,
     tolerance=_TOLERANCE,

@@ -38,7 +38,8 @@ def products(x: Tensor, weight: Tensor, sizes: list[int], bias: Tensor | None = 
 
 def outer_products(left: Tensor, right: Tensor, sizes: list[int], like: TensorMeta) -> Tensor:
     """`left.T @ right` over each expert's rows, laid out as `like`."""
-    out = like.empty(left.device)
+    # Made from both operands, so that it is batched under vmap if either is.
+    out = (left[:0].T @ right[:0]).new_empty_strided(like.shape, like.strides)
     for expert, (a, b) in enumerate(zip(left.split(sizes)[:-1], right.split(sizes), strict=False)):
         out[expert] = a.T @ b if a.shape[0] else 0
     return out
@@ -86,7 +87,7 @@ def _arguments(make: Callable[..., Tensor], sizes: list[int], inner: int, width:
 
 
 def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]]:
-    yield "plain", _arguments(make, [5, 17, 9], 32, 48) | {"bias": make(3, 48)}
+    yield "plain", _arguments(make, [5, 37, 9], 32, 48) | {"bias": make(3, 48)}
     odd = _arguments(make, [0, 7, 0, 0, 3, 0], 37, 19, spare=6)
     yield "empty experts and spare rows", odd | {"bias": make(6, 19, dtype=torch.float32), "bins": odd["bins"].long()}
     yield "several tiles", _arguments(make, [130, 1, 0, 257, 64], 136, 264, spare=3)
@@ -112,6 +113,7 @@ def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict
     differentiable=["x", "weight", "bias"],
     gradients_keep_order=True,
     autocast=["x", "weight"],
+    capturable=False,
     samples=_samples,
     workload=_workload,
     tolerance=_TOLERANCE,

@@ -70,9 +70,13 @@ def _rows_of_assignments(shape: tuple[int, ...], top_k: int, tensors: Mapping[st
     )
 
 
+def _as_rows(buffer: Tensor) -> Tensor:
+    return buffer.reshape(math.prod(buffer.shape[:-1]), buffer.shape[-1])
+
+
 def _scatter(x: Tensor, top_k: int, weights: Tensor | None = None, **tensors: Any) -> Tensor:
     rows = _rows_of_assignments(x.shape, top_k, tensors)
-    return combine(x.flatten(0, -2), rows, None if weights is None else weights.reshape(rows.shape))
+    return combine(_as_rows(x), rows, None if weights is None else weights.reshape(rows.shape))
 
 
 def _gather_backward(saves: tuple[str, ...], call: Call, grad_out: Tensor, *saved: Tensor) -> tuple[Tensor]:
@@ -86,7 +90,7 @@ def _scatter_backward(
     grad_x = _gather(grad_out, x.shape, top_k, **tensors) if "x" in call.needs_grad else None
     if "weights" not in call.needs_grad:
         return grad_x, None
-    rows, buffer, grad = _rows_of_assignments(x.shape, top_k, tensors), x.flatten(0, -2), widen(grad_out)
+    rows, buffer, grad = _rows_of_assignments(x.shape, top_k, tensors), _as_rows(x), widen(grad_out)
     dots = torch.stack([(widen(take(buffer, own)) * grad).sum(1) for own in rows.unbind(1)], dim=1)
     return grad_x, torch.where(rows == NONE, 0, dots).view(-1).to(call["weights"].dtype)
 

@@ -45,7 +45,7 @@ def samples(op: str, make: _Make) -> Iterator[tuple[str, dict[str, Any]]]:
     yield "empty experts and other ranks", _arguments(op, make, ids(7, 3, 5) * 2 - 2, 6, 123, weights=fp32)
     wide = _arguments(op, make, ids(5, 1, 1), 1, 2500, weights=None)
     yield "one expert and int64", {k: v.long() if k != "x" and isinstance(v, Tensor) else v for k, v in wide.items()}
-    yield "many experts and choices", _arguments(op, make, ids(3, 300, 1024), 1024, 8)
+    yield "many experts and choices", _arguments(op, make, ids(25, 12, 1024), 1024, 8)
     yield "no tokens", _arguments(op, make, ids(0, 2, 4), 4, 16)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from opdock.ops.indices import check_at_least, check_countable, check_integer
 from opdock.ops.moe import index_samples
 from opdock.plugin import Call, RowAccess, TensorMeta
+from opdock.runtime import torch_private
 from opdock.runtime.define import define_op
 
 
@@ -18,6 +19,9 @@ class Routing(NamedTuple):
     bin_ids: Tensor  # its expert, or num_experts if it has none on this rank
     counts: Tensor  # assignments per expert
     bins: Tensor  # the end offset of each expert
+
+
+torch_private.name_for_export(Routing, "opdock.ops.moe.Routing")
 
 
 def sort_by_expert(expert_ids: Tensor, num_experts: int) -> Routing:

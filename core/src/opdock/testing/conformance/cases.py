@@ -127,11 +127,15 @@ def find_cases(
     return cases
 
 
-def _require_whole_manifest(plugin: str) -> None:
+def _dropped(plugin: str) -> str:
     """Core skips a kernel that it does not understand, and no case would then stand for it."""
     notes = next(query.info(owner).notes for owner in registry.installed if owner.name == plugin)
-    if dropped := [note for note in notes if DROPPED in note]:
-        fail("; ".join(dropped))
+    return "; ".join(note for note in notes if DROPPED in note)
+
+
+def _require_whole_manifest(plugin: str) -> None:
+    if dropped := _dropped(plugin):
+        fail(dropped)
 
 
 def find_targets(
@@ -149,7 +153,10 @@ def find_targets(
     if plugin == REFERENCE:
         kind = _simulated(asked) if simulate else asked or streams.current().device.type
         names = [name for name in sorted(fnmatch.filter(specs, op)) if specs[name].samples]
-        claims = [Claim(name, REFERENCE, kind, _reference_dtypes(specs[name]), "hardware") for name in names]
+        claims = [
+            Claim(name, REFERENCE, kind, _reference_dtypes(specs[name]), "hardware", capturable=specs[name].capturable)
+            for name in names
+        ]
     else:
         owner = known[plugin]
         if simulate and owner.manifest.device_type:
@@ -160,6 +167,8 @@ def find_targets(
         claims = [claim for claim in owner.manifest.claims if asked in ("", claim.device_type)]
     claims = [claim for claim in claims if fnmatch.fnmatchcase(claim.op, op)]
     if not any(claim.op in specs for claim in claims):
+        if op == "*" and plugin != REFERENCE and (dropped := _dropped(plugin)):
+            raise NothingToCheck(dropped)
         raise NothingToCheck(f"it has no kernel for {op!r}" + f" on {asked}" * bool(asked), is_fault=False)
     index = "".join((device or "").partition(":")[1:])
     return [

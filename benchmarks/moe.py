@@ -1,0 +1,160 @@
+"""The mixture-of-experts workloads, in bf16. MegaBlocks is a peer if MEGABLOCKS_SOURCE names its unpacked sdist."""
+
+import functools
+import importlib.util
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.harness import Workload
+from benchmarks.llm import random
+from opdock.ops import moe
+
+_BYTES = torch.bfloat16.itemsize
+
+
+class Shape(NamedTuple):
+    tokens: int
+    hidden: int
+    inner: int
+    experts: int
+    top_k: int
+
+
+FINE, COARSE = Shape(16384, 2048, 768, 128, 8), Shape(8192, 4096, 14336, 8, 2)
+
+
+def choices(tokens: int, top_k: int, experts: int, *, skewed: bool = False) -> Tensor:
+    """Each token's distinct choices. When skewed, expert e is chosen in proportion to 1 / (e + 1)."""
+    odds = torch.arange(1.0, experts + 1, device="cuda") ** -float(skewed)
+    return torch.multinomial(odds.expand(tokens, experts), top_k, generator=torch.Generator("cuda").manual_seed(0))
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def _inverse(order: Tensor) -> Tensor:
+    return torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=order.device))
+
+
+def _looped_mm(x: Tensor, weight: Tensor, bins: Tensor) -> Tensor:
+    groups = x.tensor_split(bins[:-1].tolist())
+    return torch.cat([rows @ matrix for rows, matrix in zip(groups, weight.unbind(), strict=True)])
+
+
+def _layer(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def layer(x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        (tokens, top_k), experts = expert_ids.shape, down.shape[0]
+        ids, order = expert_ids.view(-1).int().sort()
+        bins = torch.histc(ids, experts, 0, experts).cumsum(0, dtype=torch.int32)
+        gate, up = product(x[order // top_k], gate_up.mT, bins).chunk(2, dim=-1)
+        y = product(F.silu(gate) * up, down.mT, bins)
+        return (y[_inverse(order)].view(tokens, top_k, -1) * weights[..., None]).sum(1)
+
+    return layer
+
+
+def _experts(
+    name: str, shape: Shape, target: float | None = None, *, skewed: bool = False, train: bool = True
+) -> Workload:
+    tokens, hidden, inner, experts, top_k = shape
+
+    def inputs() -> list[Tensor]:
+        x, weights = random(tokens, hidden), random(tokens, top_k).softmax(-1)
+        gate_up, down = random(experts, 2 * inner, hidden) / hidden**0.5, random(experts, hidden, inner) / inner**0.5
+        tensors = x, gate_up, down, choices(tokens, top_k, experts, skewed=skewed), weights
+        return [tensor.requires_grad_(train and tensor.is_floating_point()) for tensor in tensors]
+
+    matrix = 3 * hidden * inner
+    used = choices(tokens, top_k, experts, skewed=skewed).unique().numel()
+    peers = {"aten": _layer(torch._grouped_mm), "compile": _compiled(_layer(torch._grouped_mm))}
+    return Workload(
+        f"experts {name}" + ", forward" * (not train),
+        inputs,
+        moe.experts,
+        _layer(_looped_mm),
+        peers,
+        least_bytes=(2 * used + experts if train else used) * matrix * _BYTES,
+        target=target,
+        flops=(6 if train else 2) * tokens * top_k * matrix,
+    )
+
+
+def _grouped_mm(shape: Shape) -> Workload:
+    rows, depth, width = shape.tokens * shape.top_k, shape.hidden, 2 * shape.inner
+
+    def inputs() -> list[Tensor]:
+        bins = moe.route(choices(shape.tokens, shape.top_k, shape.experts), shape.experts).bins
+        return [random(rows, depth).requires_grad_(), random(shape.experts, depth, width).requires_grad_(), bins]
+
+    name, peers = f"grouped_mm {rows}x{depth}x{width}", {"aten": torch._grouped_mm}
+    return Workload(name, inputs, moe.grouped_mm, _looped_mm, peers, 0, flops=6 * rows * depth * width)
+
+
+@functools.cache
+def _megablocks() -> Any:
+    """Its Triton kernels, which need nothing else of it, or None."""
+    if not (source := os.environ.get("MEGABLOCKS_SOURCE")):
+        return None
+    spec: Any = importlib.util.spec_from_file_location(
+        "megablocks_kernels", Path(source, "megablocks/backend/kernels.py")
+    )
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _routed(rows: int, shape: Shape, skewed: bool) -> list[Tensor]:
+    ids = choices(shape.tokens, shape.top_k, shape.experts, skewed=skewed)
+    indices, bin_ids, _, bins = moe.route(ids, shape.experts)
+    return [random(rows, shape.hidden), indices, bin_ids, bins]
+
+
+def _gather(name: str, shape: Shape, target: float | None = None, *, skewed: bool = False) -> Workload:
+    top_k = shape.top_k
+
+    def plain(x: Tensor, indices: Tensor, *routing: Tensor) -> Tensor:
+        return x[indices // top_k]
+
+    peers: dict[str, Callable[..., Any]] = {"aten": plain, "compile": _compiled(plain)}
+    if kernels := _megablocks():
+        peers["megablocks"] = lambda x, indices, bin_ids, bins: kernels.gather(x, indices, bin_ids, None, bins, top_k)
+    inputs, least = partial(_routed, shape.tokens, shape, skewed), shape.tokens * (1 + top_k) * shape.hidden * _BYTES
+    return Workload(f"gather {name}, forward", inputs, partial(moe.gather, top_k=top_k), plain, peers, least, target)
+
+
+def _scatter(name: str, shape: Shape, target: float | None = None, *, skewed: bool = False) -> Workload:
+    tokens, top_k = shape.tokens, shape.top_k
+
+    def inputs() -> list[Tensor]:
+        y, indices, bin_ids, bins = _routed(tokens * top_k, shape, skewed)
+        return [y, indices, bin_ids, random(tokens * top_k), bins]
+
+    def plain(y: Tensor, indices: Tensor, bin_ids: Tensor, weights: Tensor, bins: Tensor) -> Tensor:
+        return (y[_inverse(indices.long())] * weights[:, None]).view(tokens, top_k, -1).sum(1)
+
+    peers = {"aten": plain, "compile": _compiled(plain)}
+    if kernels := _megablocks():
+        peers["megablocks"] = partial(kernels.scatter, top_k=top_k)
+    least = tokens * (1 + top_k) * shape.hidden * _BYTES
+    return Workload(f"scatter {name}, forward", inputs, partial(moe.scatter, top_k=top_k), plain, peers, least, target)
+
+
+def workloads() -> Iterator[Workload]:
+    for permutation, target in ((_gather, 1.4), (_scatter, 2.3)):
+        yield permutation("fine", FINE, target)
+        yield permutation("fine, skewed", FINE, skewed=True)
+        yield permutation("fine, 16 tokens", FINE._replace(tokens=16))
+    for name, shape, target in (("fine", FINE, 1.15), ("coarse", COARSE, 1.0)):
+        yield _experts(name, shape, target)
+        yield _experts(f"{name}, skewed", shape, skewed=True)
+        yield _experts(f"{name}, 16 tokens", shape._replace(tokens=16))
+        yield _experts(f"{name}, 16 tokens", shape._replace(tokens=16), train=False)
+    yield _grouped_mm(FINE)
