@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from opdock.plugin import Call, Refusal, TensorMeta
-from opdock.simt.launch import ByStrides, Launch, Profile, ceil_div
+from opdock.simt.launch import ByStrides, Launch, Profile, ceil_div, power_of_two
 from opdock.simt.moe.gates import Gate
 from opdock.simt.moe.groups import Tiler, plan_clearing, plan_sums, plan_tiler
 from opdock.simt.moe.permute import plan_combine
@@ -28,15 +28,17 @@ _Step = Callable[..., None]
 @triton.jit(do_not_specialize=["count"])
 def router_gradients(
     DOTS: tl.tensor, MAP: tl.tensor, GRAD: tl.tensor, IDS: tl.tensor, BIAS: tl.tensor, OUT: tl.tensor, count: tl.tensor,
-    PARTS: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    PARTS: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr,
+    AT_ONCE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """For each assignment, the sum of its parts in DOTS, plus its token's gradient times its expert's bias."""
     assignment = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     row = tl.load(MAP + assignment, assignment < count, -1)
-    part, total = DOTS + row, tl.zeros((ROWS,), tl.float32)
-    for _ in range(PARTS):
-        total += tl.load(part, row >= 0, 0)
-        part += count
+    parts = tl.zeros((AT_ONCE, ROWS), tl.float32)
+    for first_part in range(0, PARTS, AT_ONCE):
+        part = first_part + tl.arange(0, AT_ONCE).to(tl.int64)[:, None]
+        parts += tl.load(DOTS + part * count + row[None, :], (part < PARTS) & (row[None, :] >= 0), 0)
+    total = tl.sum(parts, 0)
     if BIAS is not None:
         expert = tl.load(IDS + assignment, row >= 0, 0).to(tl.int64)[:, None]
         terms = tl.zeros((ROWS, BLOCK), tl.float32)
@@ -112,8 +114,8 @@ def _plan_backward(
     gate_up = TensorMeta(call["gate_up"].shape, call.dtype, up_strides)
     down = TensorMeta(call["down"].shape, call.dtype, strides)
     through_gate, parts = products.row_product(RowProduct(rows, down, top_k, "gate_gradient", _gate(call)))
-    block = 256 if call["down_bias"] is None else 16
-    constants = {"PARTS": parts, "TOP_K": top_k, "WIDTH": width, "ROWS": block, "BLOCK": 256}
+    block, at_once = 128 if call["down_bias"] is None else 16, min(32, power_of_two(parts))
+    constants = {"PARTS": parts, "TOP_K": top_k, "WIDTH": width, "AT_ONCE": at_once, "ROWS": block, "BLOCK": 256}
     return _Backward(
         through_gate,
         parts,

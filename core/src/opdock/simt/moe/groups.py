@@ -22,7 +22,7 @@ _SUMMED = 64  # rows, and columns
 @triton.jit
 def group_bounds(BINS: tl.tensor, expert: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """An expert's first row, its last plus one, and what a sum over them starts from: NaN, and no rows, if bad."""
-    start, stop = tl.load(BINS + expert - 1, expert > 0, 0), tl.load(BINS + expert)
+    start, stop = tl.load(BINS + (expert - 1), expert > 0, 0), tl.load(BINS + expert)
     good = (start >= 0) & (start <= stop) & (stop <= rows)
     return (
         tl.where(good, start, 0).to(tl.int32),
@@ -52,7 +52,7 @@ def cut_tiles(
     count, faults = 0, 0
     for base in range(0, EXPERTS, BLOCK):
         expert = base + tl.arange(0, BLOCK)
-        start = tl.load(BINS + expert - 1, (expert > 0) & (expert < EXPERTS), 0)
+        start = tl.load(BINS + (expert - 1), (expert > 0) & (expert < EXPERTS), 0)
         stop = tl.load(BINS + expert, expert < EXPERTS, 0)
         faults += tl.sum(((stop < start) | (stop > rows)).to(tl.int32))
         start, stop = start.to(tl.int32), stop.to(tl.int32)

@@ -21,14 +21,15 @@ def _expert_at(ENDS: tl.tensor, place: tl.tensor, EXPERTS: tl.constexpr, STEPS: 
     found = tl.zeros(place.shape, tl.int32)
     for step in tl.static_range(STEPS):
         probe = found + (1 << (STEPS - 1 - step))
-        passed = (probe <= EXPERTS) & (tl.load(ENDS + probe - 1, probe <= EXPERTS, 0) <= place)
+        passed = (probe <= EXPERTS) & (tl.load(ENDS + (probe - 1), probe <= EXPERTS, 0) <= place)
         found = tl.where(passed, probe, found)
     return found
 
 
 @triton.jit
 def _bounds(ENDS: tl.tensor, expert: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    start = tl.load(ENDS + expert - 1, mask & (expert > 0), 0)
+    # One offset, not two: Triton 3.6 can fail to fold a second into a pointer that the bisection has selected.
+    start = tl.load(ENDS + (expert - 1), mask & (expert > 0), 0)
     return start.to(tl.int64), tl.load(ENDS + expert, mask, 0).to(tl.int64)
 
 
