@@ -19,7 +19,7 @@ _SIZES = ["count", "size", "capacity", "tokens", "row_tiles"]  # these follow th
 def _expert_at(ENDS: tl.tensor, place: tl.tensor, EXPERTS: tl.constexpr, STEPS: tl.constexpr) -> tl.tensor:
     """How many of the end offsets are at or below `place`, by bisection."""
     found = tl.zeros(place.shape, tl.int32)
-    for step in tl.static_range(STEPS):
+    for step in range(STEPS):  # unrolled, it trips Triton 3.6's layout pass when `x` is read across its rows
         probe = found + (1 << (STEPS - 1 - step))
         passed = (probe <= EXPERTS) & (tl.load(ENDS + (probe - 1), probe <= EXPERTS, 0) <= place)
         found = tl.where(passed, probe, found)
@@ -28,7 +28,6 @@ def _expert_at(ENDS: tl.tensor, place: tl.tensor, EXPERTS: tl.constexpr, STEPS: 
 
 @triton.jit
 def _bounds(ENDS: tl.tensor, expert: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    # One offset, not two: Triton 3.6 can fail to fold a second into a pointer that the bisection has selected.
     start = tl.load(ENDS + (expert - 1), mask & (expert > 0), 0)
     return start.to(tl.int64), tl.load(ENDS + expert, mask, 0).to(tl.int64)
 
