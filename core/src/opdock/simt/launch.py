@@ -27,7 +27,7 @@ class Launch:
     scalars: tuple[int | float, ...]
     constants: Mapping[str, Any]
     warps: int
-    options: Mapping[str, Any] = field(default_factory=dict)  # for the compiler, such as num_stages
+    options: Mapping[str, Any] = field(default_factory=dict, kw_only=True)  # for the compiler, such as num_stages
 
     def __call__(self, *tensors: Tensor | None) -> None:
         self.through_triton(tensors)

@@ -119,7 +119,9 @@ class Products:
     ) -> Callable[..., None]:
         constants |= {"ROWS": tile.rows, "BLOCK": tile.columns, "STEP": tile.step, "BAND": _BAND}
         warps = max(1, tile.threads // self.profile.warp_size)
-        return self.profile.launch(kernel, (programs, 1, 1), scalars, constants, warps, {"num_stages": tile.stages})
+        return self.profile.launch(
+            kernel, (programs, 1, 1), scalars, constants, warps, options={"num_stages": tile.stages}
+        )
 
 
 def transposed(meta: TensorMeta, strides: tuple[int, ...] | None = None) -> TensorMeta:

@@ -129,4 +129,4 @@ class HopperProducts(simt.Products):
 
     def _persistent(self, kernel: Any, scalars: tuple[int, ...], constants: Mapping[str, Any]) -> simt.Launch:
         grid = self.profile.cores, 1, 1
-        return self.profile.launch(kernel, grid, scalars, constants, 4, {"maxnreg": pipeline.REGISTERS})
+        return self.profile.launch(kernel, grid, scalars, constants, 4, options={"maxnreg": pipeline.REGISTERS})
