@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import opdock
 from benchmarks.harness import Workload
 from benchmarks.llm import random
 from opdock.ops import moe
@@ -147,11 +148,45 @@ def _scatter(name: str, shape: Shape, target: float | None = None, *, skewed: bo
     return Workload(f"scatter {name}, forward", inputs, partial(moe.scatter, top_k=top_k), plain, peers, least, target)
 
 
+def _beside_megablocks(name: str, shape: Shape) -> Workload:
+    """A padded or binned op. Bins are padded to 128 rows, and the capacity is an average expert's rows."""
+    (tokens, hidden, _, experts, top_k), capacity = shape, shape.tokens * shape.top_k // shape.experts
+    options = (capacity, top_k) if name == "binned_gather" else (top_k,)
+
+    def inputs() -> list[Tensor]:
+        x, indices, bin_ids, bins = _routed(tokens, shape, skewed=False)
+        weights = random(tokens * top_k)
+        if name == "padded_scatter":
+            padded_bins = moe.round_up(moe.histogram(bin_ids, experts), 128).cumsum(0, dtype=torch.int32)
+            return [random(int(padded_bins[-1]), hidden), indices, bin_ids, weights, bins, padded_bins]
+        return (
+            [x, indices, bins]
+            if name == "binned_gather"
+            else [random(experts, capacity, hidden), indices, weights, bins]
+        )
+
+    def ours(*tensors: Tensor) -> Any:
+        return getattr(moe, name)(*tensors, *options)
+
+    def exact(*tensors: Tensor) -> Any:
+        with opdock.use("reference"):
+            return ours(*tensors)
+
+    def theirs(x: Tensor, indices: Tensor, *rest: Tensor) -> Any:
+        no_weights = [None] * (name == "binned_gather")
+        return getattr(_megablocks(), name)(x, indices, *no_weights, *rest, *options)
+
+    least = tokens * (1 + top_k) * hidden * _BYTES
+    return Workload(f"{name} fine, forward", inputs, ours, exact, {"megablocks": theirs}, least)
+
+
 def workloads() -> Iterator[Workload]:
     for permutation, target in ((_gather, 1.4), (_scatter, 2.3)):
         yield permutation("fine", FINE, target)
         yield permutation("fine, skewed", FINE, skewed=True)
         yield permutation("fine, 16 tokens", FINE._replace(tokens=16))
+    if _megablocks():
+        yield from (_beside_megablocks(name, FINE) for name in ("padded_scatter", "binned_gather", "binned_scatter"))
     for name, shape, target in (("fine", FINE, 1.15), ("coarse", COARSE, 1.0)):
         yield _experts(name, shape, target)
         yield _experts(f"{name}, skewed", shape, skewed=True)

@@ -96,6 +96,17 @@ def matches_one_process(
             torch.testing.assert_close(found.cpu(), share(name, exact[name].grad).float(), **CLOSE)
 
 
+def refuses_create_graph(group):
+    x, ids = torch.randn(3, HIDDEN, device=DEVICE, requires_grad=True), torch.randint(4, (3, 2), device=DEVICE)
+    sent = dispatch(x, ids, torch.ones(3, 2, device=DEVICE), 4, group)
+    loss = combine(sent.x.square(), sent).sum()
+    with pytest.raises(RuntimeError, match="do not support create_graph"):
+        torch.autograd.grad(loss, x, create_graph=True)
+
+
+on_pair("create_graph", refuses_create_graph)
+
+
 def frozen_on(rank, *names):
     return [(rank, name) for name in names or ("x", "weights", "gate_up", "down")]
 

@@ -117,9 +117,10 @@ def test_the_probe_says_what_is_missing(monkeypatch, built, devices, has_triton,
 
 def test_a_rocm_device_is_planned_for_by_its_own_facts(monkeypatch):
     facts = SimpleNamespace(name="gfx942", warp_size=64, multi_processor_count=304, shared_memory_per_block=65536)
+    facts.major, facts.minor = 9, 4
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: facts)
     chip = opdock_cuda.opdock_chip(torch.device("cuda", 0))
-    assert chip == {"name": "gfx942", "warp_size": 64, "cores": 304, "shared_memory": 65536}
+    assert chip == {"name": "gfx942", "capability": 94, "warp_size": 64, "cores": 304, "shared_memory": 65536}
 
 
 @pytest.mark.gpu

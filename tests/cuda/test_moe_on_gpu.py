@@ -3,6 +3,7 @@
 import pytest
 import torch
 import triton
+from torch._dynamo.utils import counters
 
 import opdock
 from opdock.ops import moe
@@ -24,7 +25,8 @@ def forward_and_backward(op, arguments, grads=None):
 @pytest.mark.parametrize("op", sorted(moe_oracles.ORACLES | index_oracles.ORACLES))
 def test_replays_in_a_cuda_graph_with_another_routing(op):
     def drawn(seed):
-        return with_grad(op, next(iter(samples(op, torch.bfloat16, "cuda", seed).values())))
+        sample = with_grad(op, next(iter(samples(op, torch.bfloat16, "cuda", seed).values())))
+        return sample | ({"bins": sample["bins"] - 2 * seed} if op == "moe.grouped_mm" else {})  # its sizes are fixed
 
     arguments, stream, graph = drawn(0), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
@@ -43,12 +45,13 @@ def test_replays_in_a_cuda_graph_with_another_routing(op):
 
 def test_experts_compiles_into_cuda_graphs(fresh_compiler):
     compiled = torch.compile(moe.experts, fullgraph=True, mode="reduce-overhead")
+    skips = counters["inductor"]["cudagraph_skips"]
     for _ in range(4):
         arguments = layer("cuda", torch.bfloat16, 26, 32, 64, experts=3, top_k=2)
-        found, expected = (
-            torch.autograd.grad(f(**arguments).sum(), arguments["down"])[0].clone() for f in (compiled, moe.experts)
-        )
-        assert torch.equal(found, expected)
+        leaves = [tensor for tensor in arguments.values() if tensor.requires_grad]
+        found = [gradient.clone() for gradient in torch.autograd.grad(compiled(**arguments).sum(), leaves)]
+        assert all(map(torch.equal, found, torch.autograd.grad(moe.experts(**arguments).sum(), leaves)))
+    assert counters["inductor"]["cudagraph_skips"] == skips
 
 
 def assert_matches_fp64_every_time(op, arguments):

@@ -373,3 +373,12 @@ def test_parametrised_weights_give_stock_values(family, when, served):
         parametrize.register_parametrization(experts, "gate_up_proj", LowRank(experts.gate_up_proj))
     assert len(patch(patched).skipped) == 2 - served
     assert experts_run(assert_same_step(stock, patched)) == served
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_vmap_over_routings_keeps_the_stock_code(family):
+    inputs, results = (torch.randn(3, 5, 32), torch.randint(4, (3, 5, 2)), torch.rand(3, 5, 2)), []
+    for model in stock_and_patched(family):
+        model.set_experts_implementation("batched_mm")
+        results.append(torch.func.vmap(model.get_submodule(PATH))(*inputs))
+    assert torch.equal(*results)

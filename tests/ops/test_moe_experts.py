@@ -65,6 +65,12 @@ def test_degenerate_counts(backend, tokens, experts, top_k):
     check_call("moe.experts", layer(backend.device, torch.float32, tokens, 8, 4, experts, top_k, biases=True))
 
 
+def test_no_tokens_read_nothing_to_the_host(monkeypatch):
+    arguments = layer("cpu", torch.float32, 0, 8, 4, experts=3, top_k=2)
+    monkeypatch.setattr(torch.Tensor, "tolist", None)
+    assert not torch.autograd.grad(moe.experts(**arguments).sum(), arguments["down"])[0].any()
+
+
 def test_1024_experts(backend):
     arguments = layer(backend.device, torch.float32, 6, 8, 4, experts=1024, top_k=4)
     arguments["expert_ids"][0] = torch.tensor([0, 127, 128, 1023])
@@ -101,7 +107,7 @@ def test_backward_keeps_only_the_first_product(backend):
     assert [t.shape for t in saved if t.is_floating_point() and t.data_ptr() not in inputs] == [(20, 8)]
 
 
-def test_a_transposed_weights_gradient_needs_no_copy(backend):
+def test_a_transposed_weights_gradient_has_the_stored_layout(backend):
     stored = torch.randn(2, 8, 16, device=backend.device, requires_grad=True)
     out = moe.grouped_mm(torch.randn(5, 16, device=backend.device), stored.mT, torch.tensor([2, 5]).to(backend.device))
     assert torch.autograd.grad(out.sum(), stored)[0].is_contiguous()

@@ -117,6 +117,7 @@ def test_padded_gather_reads_its_size_unless_it_is_given(backend):
 def test_padded_gather_compiles_with_a_size_that_it_reads(backend, fresh_compiler):
     def round_trip(x, indices, bin_ids, bins, padded_bins, top_k):
         buffer = moe.padded_gather(x, indices, bin_ids, bins, padded_bins, top_k)
+        buffer = moe.grouped_mm(buffer, x.new_ones(4, 1, 1), padded_bins)
         return moe.padded_scatter(buffer + 1, indices, bin_ids, None, bins, padded_bins, top_k)
 
     compiled = torch.compile(round_trip, fullgraph=True, backend="aot_eager")
@@ -184,7 +185,15 @@ def test_a_bad_index_is_an_error_on_the_cpu_or_when_debugging(backend, monkeypat
         ("moe.binned_gather", {"indices": [-(2**30), 2, 5, 0, 3, 4]}, [0]),
         ("moe.scatter", {"indices": [1, 2, 2**30, 0, 3, 4]}, [2]),
         ("moe.scatter", {"indices": [1, 1, 5, 0, 3, 4]}, [1]),
-        ("moe.padded_scatter", {"padded_bins": [4, 4, 2**30, 2**30 + 2]}, [2]),
+        ("moe.padded_scatter", {"padded_bins": [4, 4, 2**30, 2**30 + 2]}, [0, 1, 2]),
+        ("moe.padded_scatter", {"padded_bins": [2, 2, 4, 6]}, [0, 1, 2]),
+        ("moe.padded_gather", {"padded_bins": [2, 2, 4, 6]}, [*range(6)]),
+        ("moe.padded_gather", {"rows": 5}, [*range(5)]),
+        ("moe.padded_gather", {"bins": [3, 0, 2, 1]}, [*range(8)]),
+        ("moe.binned_gather", {"bins": [3, 0, 2, 1]}, [*range(8)]),
+        ("moe.binned_gather", {"bins": [-1, 3, 5, 6]}, [*range(8)]),
+        ("moe.binned_scatter", {"bins": [3, 2, 5, 6]}, [0, 1, 2]),
+        ("moe.binned_scatter", {"bins": [3, 3, 5, 7]}, [0, 1, 2]),
         ("moe.padded_scatter", {"bin_ids": [0, 0, 0, 0, 2, 3]}, [0]),
         ("moe.binned_scatter", {"indices": [1, 2, 5, 0, -3, 4]}, [1]),
     ],

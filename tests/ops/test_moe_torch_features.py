@@ -89,6 +89,14 @@ def test_second_derivatives_batched_gradients_and_forward_mode(op):
     assert torch.autograd.gradgradcheck(function, inputs)
 
 
+def test_torch_func_differentiates_experts_and_batches_its_tokens():
+    arguments = tiny_fp64("moe.experts")
+    x = arguments.pop("x")
+    (expected,) = torch.autograd.grad(moe.experts(x, **arguments).sum(), x)
+    gradient = torch.func.grad(lambda x: moe.experts(x, **arguments).sum())
+    torch.testing.assert_close(torch.func.vmap(gradient)(x.expand(2, -1, -1)), expected.expand(2, -1, -1))
+
+
 def test_inductor_compiles_experts_once_for_changing_token_counts(triton_backend):
     def block(x, gate_up, down, expert_ids, weights):
         return moe.experts(x.clone(), gate_up, down, expert_ids + 0, weights)

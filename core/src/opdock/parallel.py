@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from opdock.ops import moe
 from opdock.ops.floats import FLOATS
@@ -66,8 +65,9 @@ class _Exchange(torch.autograd.Function):
         return trip.run(rows), torch.empty_like(tie)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor, grad_tie: Tensor) -> tuple[Tensor, Tensor, None]:
+        if torch.is_grad_enabled():  # `once_differentiable` would let `autograd.grad` return zeros
+            raise RuntimeError(f"{_DISPATCH} and {_COMBINE} do not support create_graph")
         return ctx.trip.reverse().run(grad), grad_tie, None
 
 

@@ -47,6 +47,11 @@ def starts_of(bins: Tensor) -> Tensor:
     return torch.cat([bins.new_zeros(1), bins[:-1]])
 
 
+def are_end_offsets(bins: Tensor, total: int) -> Tensor:
+    """The answer stays on the device."""
+    return ((bins >= starts_of(bins)) & (bins.long() <= total)).all()
+
+
 def require(call: Call, name: str, values: Tensor, good: Tensor, expected: str) -> None:
     """For `check_indices`: raise an IndexError that names the first of the 1-D `values` that is not `good`."""
     if not bool(good.all()):

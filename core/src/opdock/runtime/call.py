@@ -40,13 +40,22 @@ class TensorMeta:
         order = list(range(self.ndim))
         if keep_order:
             # A broadcast or size-1 dimension has no place in memory, so it stays where it is.
-            placed = [dim for dim in order if self.shape[dim] != 1 and self.strides[dim] != 0]
+            placed = [dim for dim in order if not (_is(self.shape[dim], 1) or _is(self.strides[dim], 0))]
             for place, dim in zip(placed, sorted(placed, key=lambda dim: -self.strides[dim]), strict=True):
                 order[place] = dim
         return TensorMeta(self.shape, self.dtype, _dense_strides(self.shape, order))
 
     def empty(self, device: torch.device) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+def _is(size: int, value: int) -> bool:
+    """A size that depends on data cannot be compared while tracing, and counts as any other."""
+    if not isinstance(size, torch.SymInt):
+        return size == value
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # it is slow to import
+
+    return statically_known_true(size == value)
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
+import torch
+
 from opdock.runtime.call import Call, RowAccess, TensorMeta
 from opdock.runtime.dispatch import build_function
 from opdock.runtime.errors import unknown_name
@@ -37,6 +39,7 @@ def define_op(
     from_data: Mapping[str, Callable[..., int | None]] | None = None,
     needs_kernel: bool = True,
     capturable: bool = True,
+    dtypes: Sequence[torch.dtype] = (torch.float16, torch.bfloat16, torch.float32, torch.float64),
 ) -> Callable[[_Function], _Function]:
     """Turn a typed function in plain PyTorch into an op that plugins can serve. Only `name` is required.
 
@@ -68,6 +71,7 @@ def define_op(
             unchecked arguments, which gives its value when the caller passes None.
         needs_kernel: false if the reference is as good as a kernel, so that running it is no fallback.
         capturable: false if the reference reads a tensor on the host, so that no device graph can hold it.
+        dtypes: those of the data that the reference takes, as `capabilities` reports them. `check` enforces them.
     """
     if not isinstance(name, str) or not re.fullmatch(rf"{_WORD}\.{_WORD}", name):
         raise ValueError(
@@ -106,6 +110,7 @@ def define_op(
             from_data=dict(from_data or {}),
             needs_kernel=needs_kernel,
             capturable=capturable,
+            dtypes=tuple(dtypes),
         )
         _check_spec(spec, count)
         function = build_function(spec)

@@ -1,8 +1,6 @@
 """Questions about plugins, kernels and calls. None of them runs a kernel."""
 
-import contextlib
 import dataclasses
-import functools
 import importlib.metadata
 import inspect
 from collections.abc import Mapping
@@ -11,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opdock.runtime import policy, registry, samples
+from opdock.runtime import policy, registry
 from opdock.runtime.call import TensorMeta
 from opdock.runtime.decision import Decision
 from opdock.runtime.dispatch import autocast_dtype
@@ -20,11 +18,9 @@ from opdock.runtime.loading import Plugin, Status
 from opdock.runtime.manifest import DROPPED
 from opdock.runtime.registry import REFERENCE
 from opdock.runtime.selection import select
-from opdock.runtime.spec import CATALOGUE, Op, OpSpec, find_spec
+from opdock.runtime.spec import CATALOGUE, Op, find_spec
 
 ANY_DEVICE = "any"
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_INTEGERS = (torch.int16, torch.int32, torch.int64)
 
 
 @dataclass(frozen=True)
@@ -110,8 +106,9 @@ def capabilities(
             for owner, c in registry.claims_for(name)
         ]
         spec = CATALOGUE[name]
-        dtypes = _reference_dtypes(spec)
-        found.append(Capability(name, REFERENCE, REFERENCE, ANY_DEVICE, dtypes, "hardware", capturable=spec.capturable))
+        found.append(
+            Capability(name, REFERENCE, REFERENCE, ANY_DEVICE, spec.dtypes, "hardware", capturable=spec.capturable)
+        )
     return [
         capability
         for capability in found
@@ -119,17 +116,6 @@ def capabilities(
         and (dtype is None or dtype in capability.dtypes)
         and plugin in (None, capability.plugin)
     ]
-
-
-@functools.cache
-def _reference_dtypes(spec: OpSpec) -> tuple[torch.dtype, ...]:
-    """Those in which the op accepts its first sample. An op with no samples is taken to be on floats."""
-    found = []
-    for dtype in (*_FLOATS, *_INTEGERS):
-        with contextlib.suppress(Exception):  # from the op's check, or from a sample that cannot be made in this dtype
-            _, sample = next(samples.draw(spec, samples.maker(dtype)))
-            found += [dtype] * (spec.call(sample, frozenset()).dtype == dtype)
-    return tuple(found) or _FLOATS
 
 
 def supports(op: Op, device: str | torch.device, dtype: torch.dtype | None = None) -> bool:

@@ -59,6 +59,7 @@ class OpSpec:
     from_data: Mapping[str, Callable[..., int | None]]
     needs_kernel: bool
     capturable: bool
+    dtypes: tuple[torch.dtype, ...]
 
     @cached_property
     def names(self) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from opdock.integrations.patching import with_signature_of
 from opdock.integrations.transformers.layers import gated_op, is_altered
 from opdock.ops import llm, moe
 from opdock.ops.floats import FLOATS
+from opdock.runtime import torch_private
 from opdock.runtime.dispatch import autocast_dtype
 
 _Forward = Callable[..., Any]
@@ -94,6 +95,8 @@ def _defined_in(function: Any, module_name: str) -> bool:
 
 def _serve(stock: _Forward, module: Any, layer: _Layer, x: Tensor, expert_ids: Any, weights: Any) -> Any:
     if layer.obstacle or not (_is_ordinary(x) and _is_ordinary(expert_ids) and _is_ordinary(weights)):
+        return stock(module, x, expert_ids, weights)
+    if torch_private.transforms_active():  # our reference reads the routing on the host, so vmap cannot batch it
         return stock(module, x, expert_ids, weights)
     gate_up, down = layer.matrices
     if not _product_dtype(x) == _product_dtype(gate_up) == _product_dtype(down):

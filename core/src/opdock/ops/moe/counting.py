@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from opdock.ops.indices import INT32_MAX, check_at_least, check_integer
+from opdock.ops.indices import INT32_MAX, INTEGERS, check_at_least, check_integer
 from opdock.ops.moe import index_samples
 from opdock.plugin import Call, RowAccess, TensorMeta, like
 from opdock.runtime.define import define_op
@@ -38,6 +38,7 @@ def _counts(call: Call) -> TensorMeta:
     outputs={"counts": _counts},
     describe=lambda call: [RowAccess("scatter", _counts(call).numel, 1, call["x"].numel, torch.int32, combine="sum")],
     differentiable=(),
+    dtypes=INTEGERS,
     samples=index_samples.histogram,
     workload=index_samples.histogram_workload,
 )
@@ -62,6 +63,7 @@ def _define_cumsum(name: str) -> Callable[[_Function], _Function]:
         check=_check_cumsum,
         outputs={"out": like("x")},
         differentiable=(),
+        dtypes=INTEGERS,
         samples=index_samples.cumsum,
         workload=index_samples.cumsum_workload,
     )
@@ -91,6 +93,7 @@ def _check_round_up(call: Call) -> None:
     check=_check_round_up,
     outputs={"out": like("x")},
     differentiable=(),
+    dtypes=[torch.int32],
     samples=index_samples.round_up,
     workload=index_samples.round_up_workload,
     needs_kernel=False,

@@ -11,6 +11,7 @@ from opdock.ops import indices
 from opdock.ops.floats import check_floating, check_same_dtype, widen
 from opdock.ops.indices import check_shape
 from opdock.plugin import Call, RowAccess, TensorMeta, Tolerance
+from opdock.runtime import torch_private
 from opdock.runtime.define import define_op
 
 # Half types round once, or twice with a bias. An fp32 sum of n products in a row is off by about sqrt(n) / 2 units at
@@ -20,7 +21,10 @@ _TOLERANCE = Tolerance(half=2, full=256)
 
 def group_sizes(op: str, bins: Tensor, rows: int) -> list[int]:
     """Each expert's rows, then those of no expert. The host reads `bins`, so it checks them on every device."""
-    ends = [0, *bins.tolist(), rows]
+    if rows == 0:  # core sends every plugin's empty calls here, and an idle rank must not wait for its device
+        return [0] * (bins.shape[0] + 1)
+    # Under torch.func, older releases of torch refuse `tolist`.
+    ends = [0, *(map(int, bins) if torch_private.transforms_active() else bins.tolist()), rows]
     sizes = [stop - start for start, stop in pairwise(ends)]
     if min(sizes) < 0:
         raise IndexError(f"{op}: `bins` is {ends[1:-1]}; expected end offsets that never decrease, up to {rows}")
@@ -40,8 +44,11 @@ def outer_products(left: Tensor, right: Tensor, sizes: list[int], like: TensorMe
     """`left.T @ right` over each expert's rows, laid out as `like`."""
     # Made from both operands, so that it is batched under vmap if either is.
     out = (left[:0].T @ right[:0]).new_empty_strided(like.shape, like.strides)
+    if 0 in sizes[:-1]:
+        out.zero_()
     for expert, (a, b) in enumerate(zip(left.split(sizes)[:-1], right.split(sizes), strict=False)):
-        out[expert] = a.T @ b if a.shape[0] else 0
+        if a.shape[0]:
+            out[expert] = a.T @ b
     return out
 
 

@@ -53,10 +53,28 @@ def _rows_of_positions(shape: tuple[int, ...], tensors: Mapping[str, Any]) -> Te
     return _binned_rows(tensors["indices"].shape[0], tensors["bins"], shape[1])
 
 
+def _unless_bins_are_bad(rows: Tensor, size: int, tensors: Mapping[str, Any]) -> Tensor:
+    """Bad offsets can move any row, so they spoil the whole map. The plain ops do not read `bins`."""
+    if "bin_ids" in tensors and "padded_bins" not in tensors:
+        return rows
+    bins = tensors["bins"]
+    good = integers.are_end_offsets(bins, tensors["indices"].shape[0])
+    if "padded_bins" in tensors:
+        good = (
+            good & integers.are_end_offsets(tensors["padded_bins"], size) & _roomy(bins, tensors["padded_bins"]).all()
+        )
+    return torch.where(good, rows, BAD)
+
+
+def _roomy(bins: Tensor, padded_bins: Tensor) -> Tensor:
+    return padded_bins - starts_of(padded_bins) >= bins - starts_of(bins)
+
+
 def _gather(x: Tensor, shape: tuple[int, ...], top_k: int, weights: Tensor | None = None, **tensors: Any) -> Tensor:
     indices = tensors["indices"].long()
     assignments = torch.where((indices >= 0) & (indices < indices.shape[0]), indices, BAD)
     owners = scattered(assignments, _rows_of_positions(shape, tensors), math.prod(shape[:-1]), NONE)
+    owners = _unless_bins_are_bad(owners, shape[0], tensors)
     buffer = take(x, tokens_of(owners, top_k))
     if weights is not None:
         buffer = (widen(buffer) * take(weights, owners)[:, None]).to(x.dtype)
@@ -65,9 +83,8 @@ def _gather(x: Tensor, shape: tuple[int, ...], top_k: int, weights: Tensor | Non
 
 def _rows_of_assignments(shape: tuple[int, ...], top_k: int, tensors: Mapping[str, Any]) -> Tensor:
     count = tensors["indices"].shape[0]
-    return scattered(_rows_of_positions(shape, tensors), tensors["indices"].long(), count, BAD).view(
-        count // top_k, top_k
-    )
+    rows = scattered(_rows_of_positions(shape, tensors), tensors["indices"].long(), count, BAD)
+    return _unless_bins_are_bad(rows, shape[0], tensors).view(count // top_k, top_k)
 
 
 def _as_rows(buffer: Tensor) -> Tensor:
@@ -145,8 +162,7 @@ def _check_indices(call: Call, *args: Any) -> None:
     if "padded_bins" in given:
         padded_bins, size = given["padded_bins"], given.get("rows", given["x"].shape[0])
         integers.require_end_offsets(call, "padded_bins", padded_bins, size)
-        roomy = padded_bins - starts_of(padded_bins) >= bins - starts_of(bins)
-        require(call, "padded_bins", padded_bins, roomy, "room for each expert's rows in `bins`")
+        require(call, "padded_bins", padded_bins, _roomy(bins, padded_bins), "room for each expert's rows in `bins`")
         rows = _padded_rows(given["bin_ids"], bins, padded_bins, size)
         agrees = torch.where(position < bins[-1], rows >= 0, rows == NONE)
         require(call, "bin_ids", given["bin_ids"], agrees, "the expert that `bins` puts at that position")

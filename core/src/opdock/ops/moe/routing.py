@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opdock.ops.indices import check_at_least, check_countable, check_integer
+from opdock.ops.indices import INTEGERS, check_at_least, check_countable, check_integer
 from opdock.ops.moe import index_samples
 from opdock.plugin import Call, RowAccess, TensorMeta
 from opdock.runtime import torch_private
@@ -65,6 +65,7 @@ def _describe(call: Call) -> list[RowAccess]:
     outputs={"indices": _per_assignment, "bin_ids": _per_assignment, "counts": _per_expert, "bins": _per_expert},
     describe=_describe,
     differentiable=(),
+    dtypes=INTEGERS,
     samples=index_samples.route,
     workload=index_samples.route_workload,
 )

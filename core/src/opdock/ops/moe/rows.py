@@ -18,7 +18,7 @@ def take(table: Tensor, rows: Tensor) -> Tensor:
     filler = torch.where(rows == BAD, torch.nan, 0.0).to(table.dtype).view(shape)
     if table.shape[0] == 0:
         return filler + table.sum(0)  # zeros, which keep the table in the autograd graph
-    return torch.where((rows >= 0).view(shape), table.index_select(0, rows.clamp(min=0)), filler)
+    return torch.where((rows >= 0).view(shape), table.index_select(0, rows.clamp(min=0).long()), filler)
 
 
 def scattered(values: Tensor, targets: Tensor, size: int, default: int) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opdock.ops.indices import check_integer, check_shape
+from opdock.ops.indices import INTEGERS, check_integer, check_shape
 from opdock.ops.moe import index_samples
 from opdock.plugin import Call, RowAccess, like
 from opdock.runtime.define import define_op
@@ -25,6 +25,7 @@ def _check(call: Call) -> None:
     outputs={"values": like("x"), "indices": like("x")},
     describe=lambda call: [RowAccess("scatter", call["x"].numel, 1, call["x"].numel, call.dtype, order="unique")],
     differentiable=(),
+    dtypes=INTEGERS,
     samples=index_samples.sort,
     workload=index_samples.sort_workload,
 )

@@ -11,6 +11,7 @@ from opdock.ops.floats import FLOATS, widen
 from opdock.ops.indices import (
     INT32_MAX,
     INTEGERS,
+    are_end_offsets,
     check_at_least,
     check_bins,
     check_shape,
@@ -28,10 +29,6 @@ _INT16_VALUES = 2**15
 def _owners(ends: Tensor, count: int) -> Tensor:
     """The bin of each position, or the number of bins for one past them all."""
     return torch.searchsorted(ends.contiguous(), torch.arange(count, device=ends.device), right=True)
-
-
-def _are_end_offsets(ends: Tensor, total: int) -> Tensor:
-    return ((ends >= starts_of(ends)) & (ends <= total)).all()
 
 
 def _check_replicate(call: Call) -> None:
@@ -57,7 +54,7 @@ def _replicate_backward(call: Call, grad_out: Tensor, bins: Tensor) -> tuple[Ten
         step *= 2
     last = torch.where(ends > starts_of(ends), ends.clamp(0, count), 0)  # an empty bin reads the padding
     grad = F.pad(sums, (1, 0)).index_select(1, last)
-    return (torch.where(_are_end_offsets(ends, count), grad, torch.nan).to(grad_out.dtype),)
+    return (torch.where(are_end_offsets(ends, count), grad, torch.nan).to(grad_out.dtype),)
 
 
 @define_op(
@@ -67,6 +64,7 @@ def _replicate_backward(call: Call, grad_out: Tensor, bins: Tensor) -> tuple[Ten
     outputs={"out": lambda call: TensorMeta.contiguous([call["x"].shape[0], call["num_outputs"]], call.dtype)},
     describe=_describe_replicate,
     differentiable=["x"],
+    dtypes=(*FLOATS, *INTEGERS),
     saves=["bins"],
     backward=_replicate_backward,
     differentiable_backward=True,
@@ -78,7 +76,7 @@ def replicate(x: Tensor, bins: Tensor, num_outputs: int) -> Tensor:
     ends = bins.long()
     table, bad = (widen(x), torch.nan) if x.is_floating_point() else (x, -1)  # so that autograd sums in fp32
     out = F.pad(table, (0, 1)).index_select(1, _owners(ends, num_outputs))
-    return torch.where(_are_end_offsets(ends, num_outputs), out, bad).to(x.dtype)
+    return torch.where(are_end_offsets(ends, num_outputs), out, bad).to(x.dtype)
 
 
 def _check_topology(call: Call) -> None:
@@ -118,6 +116,7 @@ def _describe_topology(call: Call) -> list[RowAccess]:
     outputs={"out": _columns},
     describe=_describe_topology,
     differentiable=(),
+    dtypes=INTEGERS,
     samples=index_samples.topology,
     workload=index_samples.topology_workload,
 )
@@ -127,7 +126,7 @@ def topology(padded_bins: Tensor, block_size: int, output_block_rows: int, outpu
     Expert e has the block rows in its padded bin, and the `output_block_columns` columns from `e` times that number.
     """
     ends, total = padded_bins.long(), output_block_rows * block_size
-    good = _are_end_offsets(ends, total) & (ends % block_size == 0).all() & (ends[-1] == total)
+    good = are_end_offsets(ends, total) & (ends % block_size == 0).all() & (ends[-1] == total)
     first = _owners(ends // block_size, output_block_rows) * output_block_columns
     columns = first[:, None] + torch.arange(output_block_columns, device=ends.device)
     return torch.where(good, columns, -1).flatten().to(torch.int16)

@@ -12,6 +12,7 @@ from opdock.simt.rows import addresses
 # In a map, in place of a row's number.
 NONE = tl.constexpr(-1)  # it reads as zeros
 BAD = tl.constexpr(-2)  # it reads as NaN
+_CHECKED_AT_ONCE = tl.constexpr(128)
 _SIZES = ["count", "size", "capacity", "tokens", "row_tiles"]  # these follow the token count
 
 
@@ -32,6 +33,23 @@ def _bounds(ENDS: tl.tensor, expert: tl.tensor, mask: tl.tensor) -> tuple[tl.ten
     return start.to(tl.int64), tl.load(ENDS + expert, mask, 0).to(tl.int64)
 
 
+@triton.jit
+def _faults(
+    BINS: tl.tensor, PADDED_BINS: tl.tensor, count: tl.tensor, size: tl.tensor, EXPERTS: tl.constexpr
+) -> tl.tensor:
+    """How many experts have bad offsets. One can move any row, so it spoils them all."""
+    found = tl.zeros((_CHECKED_AT_ONCE,), tl.int32)
+    for first in range(0, EXPERTS, _CHECKED_AT_ONCE):
+        expert = first + tl.arange(0, _CHECKED_AT_ONCE)
+        start, stop = _bounds(BINS, expert, expert < EXPERTS)
+        bad = (stop < start) | (stop > count)
+        if PADDED_BINS is not None:
+            padded_start, padded_stop = _bounds(PADDED_BINS, expert, expert < EXPERTS)
+            bad |= (padded_stop - padded_start < stop - start) | (padded_stop > size)
+        found += bad.to(tl.int32)
+    return tl.sum(found)
+
+
 @triton.jit(do_not_specialize=_SIZES)
 def locate(
     INDICES: tl.tensor, BIN_IDS: tl.tensor, BINS: tl.tensor, PADDED_BINS: tl.tensor, MAP: tl.tensor,
@@ -45,19 +63,20 @@ def locate(
         expert = _expert_at(BINS, position, EXPERTS, STEPS)
         start, _ = _bounds(BINS, expert, expert < EXPERTS)
         kept = (expert < EXPERTS) & (position - start < capacity)
-        row = tl.where((position >= start) & (start >= 0), expert.to(tl.int64) * capacity + position - start, BAD)
+        row = expert.to(tl.int64) * capacity + position - start
     else:
         expert = tl.load(BIN_IDS + position, inside, -1)
         kept = (expert >= 0) & (expert < EXPERTS)
         row = position
         if PADDED_BINS is not None:
             start, stop = _bounds(BINS, expert, kept)
-            padded_start, padded_stop = _bounds(PADDED_BINS, expert, kept)
-            row = padded_start + position - start
-            fits = (position >= start) & (position < stop) & (row < padded_stop) & (row >= 0) & (row < size)
-            row = tl.where(fits, row, BAD)
+            padded_start, _ = _bounds(PADDED_BINS, expert, kept)
+            row = tl.where((position >= start) & (position < stop), padded_start + position - start, BAD)
     assignment = tl.load(INDICES + position, inside, -1)
-    tl.store(MAP + assignment, tl.where(kept, row, NONE).to(tl.int32), (assignment >= 0) & (assignment < count))
+    row = tl.where(kept, row, NONE).to(tl.int32)
+    if BIN_IDS is None or PADDED_BINS is not None:
+        row = tl.where(_faults(BINS, PADDED_BINS, count, size, EXPERTS) > 0, BAD, row)
+    tl.store(MAP + assignment, row, (assignment >= 0) & (assignment < count))
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -94,7 +113,10 @@ def take(
     values = tl.load(source, good & (column < WIDTH), 0, eviction_policy="evict_last").to(tl.float32)
     if WEIGHTS is not None:
         values *= tl.load(WEIGHTS + assignment, good, 0).to(tl.float32)
-    values = tl.where(kept & ~good, float("nan"), values).to(OUT.dtype.element_ty)
+    spoilt = kept & ((assignment < 0) | (assignment >= count))
+    if BIN_IDS is None or PADDED_BINS is not None:
+        spoilt |= _faults(BINS, PADDED_BINS, count, size, EXPERTS) > 0
+    values = tl.where(spoilt, float("nan"), values).to(OUT.dtype.element_ty)
     tl.store(OUT + row * WIDTH + column, values, (row < size) & (column < WIDTH), cache_modifier=".cs")
 
 

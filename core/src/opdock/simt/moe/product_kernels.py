@@ -18,15 +18,21 @@ def _source_rows(INDICES: tl.tensor, position: tl.tensor, inside: tl.tensor, TOP
 
 
 @triton.jit
+def _below(index: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Where whole tiles cover the size, the compiler is told so, and drops the mask."""
+    return tl.zeros_like(index) == 0 if SIZE % TILE == 0 else index < SIZE
+
+
+@triton.jit
 def _paired_columns(tile: tl.tensor, HALF: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """The gate's and up's columns for BLOCK / 2 gated values, and which of them exist."""
     lane = tl.arange(0, BLOCK)
     if INTERLEAVED:
         column = tile * BLOCK + lane
-        exists = column < 2 * HALF
+        exists = _below(column, 2 * HALF, BLOCK)
     else:
         own = tile * (BLOCK // 2) + lane % (BLOCK // 2)
-        column, exists = own + lane // (BLOCK // 2) * HALF, own < HALF
+        column, exists = own + lane // (BLOCK // 2) * HALF, _below(own, HALF, BLOCK // 2)
     return column, exists
 
 
@@ -61,16 +67,16 @@ def row_product(
         column, exists = _paired_columns(column_tile, WIDTH // 2, INTERLEAVED, BLOCK)
     else:
         column = column_tile * BLOCK + tl.arange(0, BLOCK)
-        exists = column < WIDTH
+        exists = _below(column, WIDTH, BLOCK)
 
     depth = tl.arange(0, STEP)
     left = LEFT + _source_rows(INDICES, position, inside, TOP_K)[:, None] * DEPTH + depth[None, :]
     right = WEIGHT + expert * W0 + depth[:, None].to(tl.int64) * W1 + column[None, :].to(tl.int64) * W2
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     for first in range(0, DEPTH, STEP):
-        deep = (first + depth < DEPTH) | (DEPTH % STEP == 0)
+        deep = _below(first + depth, DEPTH, STEP)
         a = tl.load(left, inside[:, None] & deep[None, :], 0)
-        b = tl.load(right, deep[:, None] & (exists | (WIDTH % BLOCK == 0))[None, :], 0)
+        b = tl.load(right, deep[:, None] & exists[None, :], 0)
         total = tl.dot(a, b, total, input_precision="ieee")
         left += STEP
         right += STEP * W1
@@ -123,7 +129,7 @@ def outer_product(
     expert = tl.program_id(0) // (row_tiles * column_tiles)
     row_tile, column_tile = tile_at(tl.program_id(0) % (row_tiles * column_tiles), row_tiles, column_tiles, BAND)
     row, column = row_tile * ROWS + tl.arange(0, ROWS), column_tile * BLOCK + tl.arange(0, BLOCK)
-    row_exists, column_exists = (row < HEIGHT) | (HEIGHT % ROWS == 0), (column < WIDTH) | (WIDTH % BLOCK == 0)
+    row_exists, column_exists = _below(row, HEIGHT, ROWS), _below(column, WIDTH, BLOCK)
     start, stop, initial = group_bounds(BINS, expert, rows)
     total = tl.zeros((ROWS, BLOCK), tl.float32) + initial
     for first in range(start, stop, STEP):
