@@ -21,6 +21,7 @@ def interpret_triton(driver: Driver | None = None) -> None:
 
     _round_bfloat16_to_nearest(interpreter)
     _multiply_bfloat16_as_floats(interpreter)
+    _keep_sums_narrow(interpreter)
     _allow_run_time_bounds(interpreter)
     _patch_once_per_launch(interpreter)
     _skip_unreported_checks(interpreter)
@@ -57,6 +58,19 @@ def _multiply_bfloat16_as_floats(interpreter: Any) -> None:
         return original(self, widen(a), widen(b), *rest)
 
     interpreter.InterpreterBuilder.create_dot = dot
+
+
+def _keep_sums_narrow(interpreter: Any) -> None:
+    """NumPy sums integers as int64. Triton 3.2 keeps that, and then stores 8 bytes per int32, past a buffer's end."""
+    base = interpreter.ReduceOps.__base__  # scans share it
+    original = base.to_tensor
+
+    def to_tensor(self: Any, result: Any, dtype: Any) -> Any:
+        if dtype.scalar.is_int():
+            result = interpreter.np.asarray(result).astype(interpreter._get_np_dtype(dtype.scalar))
+        return original(self, result, dtype)
+
+    base.to_tensor = to_tensor
 
 
 def _allow_run_time_bounds(interpreter: Any) -> None:
