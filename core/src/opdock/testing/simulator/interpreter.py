@@ -21,7 +21,7 @@ def interpret_triton(driver: Driver | None = None) -> None:
 
     _round_bfloat16_to_nearest(interpreter)
     _multiply_bfloat16_as_floats(interpreter)
-    _keep_sums_narrow(interpreter)
+    _write_integers_at_their_width(interpreter)
     _allow_run_time_bounds(interpreter)
     _patch_once_per_launch(interpreter)
     _skip_unreported_checks(interpreter)
@@ -60,17 +60,19 @@ def _multiply_bfloat16_as_floats(interpreter: Any) -> None:
     interpreter.InterpreterBuilder.create_dot = dot
 
 
-def _keep_sums_narrow(interpreter: Any) -> None:
-    """NumPy sums integers as int64. Triton 3.2 keeps that, and then stores 8 bytes per int32, past a buffer's end."""
-    base = interpreter.ReduceOps.__base__  # scans share it
-    original = base.to_tensor
+def _write_integers_at_their_width(interpreter: Any) -> None:
+    """NumPy counts and sums in int64. Triton 3.2 then writes 8 bytes for each int32, and so past a buffer's end."""
+    builder = interpreter.InterpreterBuilder
+    store, atomic = builder.create_masked_store, builder.create_atomic_rmw
 
-    def to_tensor(self: Any, result: Any, dtype: Any) -> Any:
-        if dtype.scalar.is_int():
-            result = interpreter.np.asarray(result).astype(interpreter._get_np_dtype(dtype.scalar))
-        return original(self, result, dtype)
+    def narrow(value: Any, pointers: Any) -> Any:
+        dtype = pointers.get_element_ty()
+        if not dtype.is_int() or value.data.dtype.kind not in "iu":
+            return value
+        return interpreter.TensorHandle(value.data.astype(interpreter._get_np_dtype(dtype)), dtype)
 
-    base.to_tensor = to_tensor
+    builder.create_masked_store = lambda self, to, value, *rest: store(self, to, narrow(value, to), *rest)
+    builder.create_atomic_rmw = lambda self, op, to, value, *rest: atomic(self, op, to, narrow(value, to), *rest)
 
 
 def _allow_run_time_bounds(interpreter: Any) -> None:
