@@ -93,8 +93,9 @@ def take(
     row = (program % row_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = (program // row_tiles).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
     if BIN_IDS is None:
-        start, stop = _bounds(BINS, row // capacity, row < size)
-        position = start + row % capacity
+        expert = row.to(tl.int32) // capacity  # a 64-bit division costs more than the copy
+        start, stop = _bounds(BINS, expert, row < size)
+        position = start + row - expert.to(tl.int64) * capacity
         kept = (row < size) & (position < stop)
     elif PADDED_BINS is None:
         expert = tl.load(BIN_IDS + row, row < size, -1)
