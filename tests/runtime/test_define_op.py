@@ -161,3 +161,13 @@ def test_a_bad_declaration_is_an_error(name, options, function, message):
     with pytest.raises((TypeError, ValueError), match=message):
         opdock.define_op(name, **options)(function)
     assert "bad.op" not in {capability.op for capability in opdock.capabilities()}
+
+
+def test_a_size_read_from_data_must_name_an_optional_parameter(scratch_registry):
+    def head(x: torch.Tensor, count: int | None = None) -> torch.Tensor:
+        return x[:count].clone()
+
+    with pytest.raises(ValueError, match="`from_data` has an unknown optional parameter 'counts'"):
+        opdock.define_op("demo.head", from_data={"counts": len})(head)
+    op = opdock.define_op("demo.head", from_data={"count": lambda x, count: int(x[0])})(head)
+    assert [op(torch.tensor([n, 7.0, 8.0])).tolist() for n in (1, 2)] == [[1], [2, 7]]

@@ -6,7 +6,7 @@ The ops are in `opdock.ops`. This module asks which kernels serve them, steers t
 import importlib
 from typing import Any
 
-from opdock import integrations, ops, parallel, plugin, streams
+from opdock import integrations, ops, plugin, streams
 from opdock.runtime.decision import Decision, record
 from opdock.runtime.define import define_op
 from opdock.runtime.errors import FallbackError
@@ -24,7 +24,6 @@ __all__ = [
     "explain",
     "integrations",
     "ops",
-    "parallel",
     "plugin",
     "plugins",
     "record",
@@ -39,6 +38,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return core_version()
-    if name == "testing":
-        return importlib.import_module("opdock.testing")
+    if name in ("parallel", "testing"):
+        return importlib.import_module(f"opdock.{name}")
     raise AttributeError(f"module 'opdock' has no attribute {name!r}")

@@ -125,9 +125,10 @@ def _check_spec(spec: OpSpec, output_count: int) -> None:
         if not condition:
             raise ValueError(f"define_op({spec.name}): {problem}")
 
-    def require_known(keyword: str, names: Iterable[str], known: Sequence[str]) -> None:
+    def require_known(keyword: str, names: Iterable[str], known: Sequence[str], kind: str = "tensor") -> None:
         for name in names:
-            require(name in known, f"`{keyword}` has an {unknown_name('tensor', name, known)}")
+            if name not in known:  # the message searches for near misses, which would slow every import
+                require(False, f"`{keyword}` has an {unknown_name(kind, name, known)}")
 
     results = (*spec.output_names, *spec.residuals)
     found = len(spec.output_names)
@@ -138,8 +139,7 @@ def _check_spec(spec: OpSpec, output_count: int) -> None:
     require_known("autocast", spec.autocast, spec.tensor_names)
     require_known("saves", spec.saves, (*spec.tensor_names, *results))
     sizes = [parameter.name for parameter in spec.parameters if parameter.optional and not parameter.is_tensor]
-    for name in spec.from_data:
-        require(name in sizes, f"`from_data` has an {unknown_name('optional parameter', name, sizes)}")
+    require_known("from_data", spec.from_data, sizes, "optional parameter")
     require(
         spec.backward or not spec.differentiable or set(spec.tensor_names) <= set(spec.saves),
         "without a `backward`, `saves` must hold every tensor input",
