@@ -47,9 +47,18 @@ def starts_of(bins: Tensor) -> Tensor:
     return torch.cat([bins.new_zeros(1), bins[:-1]])
 
 
+def owners_of(bins: Tensor, count: int) -> Tensor:
+    """The bin of each of `count` positions, or the number of bins for one past them all."""
+    return torch.searchsorted(bins.long().contiguous(), torch.arange(count, device=bins.device), right=True)
+
+
+def _in_order(bins: Tensor, total: int) -> Tensor:
+    return (bins >= starts_of(bins)) & (bins.long() <= total)
+
+
 def are_end_offsets(bins: Tensor, total: int) -> Tensor:
     """The answer stays on the device."""
-    return ((bins >= starts_of(bins)) & (bins.long() <= total)).all()
+    return _in_order(bins, total).all()
 
 
 def require(call: Call, name: str, values: Tensor, good: Tensor, expected: str) -> None:
@@ -60,5 +69,4 @@ def require(call: Call, name: str, values: Tensor, good: Tensor, expected: str) 
 
 
 def require_end_offsets(call: Call, name: str, bins: Tensor, total: int) -> None:
-    good = (bins >= starts_of(bins)) & (bins.long() <= total)
-    require(call, name, bins, good, f"end offsets that never decrease, from 0 to {total}")
+    require(call, name, bins, _in_order(bins, total), f"end offsets that never decrease, from 0 to {total}")

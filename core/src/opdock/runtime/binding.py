@@ -26,8 +26,8 @@ def bind(spec: OpSpec, call: Call, candidate: Candidate | None, plan: Any) -> tu
         if kernel.backward and call.needs_grad:
             given = len(spec.output_names) + len(spec.saves)
             backward = _adapt(partial(kernel.backward, plan), candidate, call, implementation.backward_arity, given)
-    if spec.check_indices and (call.debug or call.device.type == "cpu"):
-        forward = partial(_after, partial(spec.check_indices, call), forward)
+    if check := spec.index_check(call):
+        forward = partial(_after, check, forward)
     return forward, backward
 
 

@@ -70,7 +70,7 @@ def autocast_dtype(value: Any) -> torch.dtype | None:
     return torch.get_autocast_dtype(device_type) if enabled else None
 
 
-def _autocast(value: Any) -> Any:
+def autocast_operand(value: Any) -> Any:
     dtype = autocast_dtype(value)
     return value if dtype is None else value.to(dtype)
 
@@ -171,7 +171,7 @@ def build_function(spec: OpSpec) -> Callable[..., Any]:
         "_output_type": spec.output_type,
         "_ambient": policy.ambient,
         "_policy": policy.current,
-        "_autocast": _autocast,
+        "_autocast": autocast_operand,
         "_from_data": spec.from_data,
         "_is_dynamo_compiling": torch.compiler.is_dynamo_compiling,
         "_grad_enabled": torch.is_grad_enabled,

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -127,6 +127,11 @@ class OpSpec:
             gradients=tuple(self._gradient(call, group) for group in self.differentiable),
             accesses=tuple(self.describe(call)) if self.describe else (),
         )
+
+    def index_check(self, call: Call) -> Callable[..., None] | None:
+        """What to run on this call's arguments first. It reads them, which is free only on the CPU."""
+        wanted = call.debug or call.device.type == "cpu"
+        return partial(self.check_indices, call) if self.check_indices and wanted else None
 
     def result_metas(self, call: Call) -> list[tuple[str, TensorMeta | None]]:
         """What forward returns."""

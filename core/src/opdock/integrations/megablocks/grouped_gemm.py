@@ -9,7 +9,7 @@ from opdock.integrations.megablocks.adjoint import adjoint
 from opdock.integrations.megablocks.extension import fill
 from opdock.ops import moe
 from opdock.ops.indices import INTEGERS
-from opdock.runtime.dispatch import autocast_dtype
+from opdock.runtime.dispatch import autocast_operand
 
 
 def _bins(batch_sizes: Tensor, a: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def backend_gmm(
     with torch.no_grad():
         if trans_a:
             bins = _bins(batch_sizes, a)
-            a, b = a.to(autocast_dtype(a) or a.dtype), b.to(autocast_dtype(b) or b.dtype)
+            a, b = autocast_operand(a), autocast_operand(b)
             weight = a.new_empty(bins.shape[0], a.shape[1], b.shape[-1])
             result = adjoint(moe.grouped_mm, "weight", b, a, weight, bins)
         else:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from opdock.runtime.dispatch import autocast_dtype
+from opdock.runtime.dispatch import autocast_dtype, autocast_operand
 
 
 def _no_sparse(*args: object, **kwargs: object) -> NoReturn:
@@ -22,16 +22,14 @@ class Matrix:
 
 
 def _outside_autocast(function: Callable[..., Any], *, cast: bool) -> Callable[..., Any]:
-    def prepared(value: Any) -> Any:
-        dtype = autocast_dtype(value) if cast else None
-        return value if dtype is None else value.to(dtype)
-
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         first = next((v for v in (*args, *kwargs.values()) if isinstance(v, Tensor) and autocast_dtype(v)), None)
         if first is None:
             return function(*args, **kwargs)
-        args, kwargs = tuple(map(prepared, args)), {name: prepared(value) for name, value in kwargs.items()}
+        if cast:
+            args = tuple(map(autocast_operand, args))
+            kwargs = {name: autocast_operand(value) for name, value in kwargs.items()}
         with torch.autocast(first.device.type, enabled=False):
             return function(*args, **kwargs)
 

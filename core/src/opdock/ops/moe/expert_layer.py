@@ -12,7 +12,7 @@ from opdock.ops import indices as integers
 from opdock.ops.floats import check_floating, check_same_dtype, widen
 from opdock.ops.indices import check_shape
 from opdock.ops.moe.grouped import group_sizes, outer_products, products, sums
-from opdock.ops.moe.routing import sort_by_expert
+from opdock.ops.moe.routing import per_assignment, sort_by_expert
 from opdock.ops.moe.rows import NONE, combine, scattered, take, tokens_of
 from opdock.plugin import Call, RowAccess, TensorMeta, Tolerance, like
 from opdock.runtime import torch_private
@@ -162,17 +162,13 @@ def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict
     return _arguments(make, rows, width, min(max(width, 8), 8 * (1 + rows // 128)), 4, 4)
 
 
-def _per_assignment(call: Call) -> TensorMeta:
-    return TensorMeta.contiguous([call["expert_ids"].numel], torch.int32)
-
-
 @define_op(
     "moe.experts",
     check=_check,
     outputs={"out": like("x")},
     residuals={
-        "indices": _per_assignment,  # as `route` gives them
-        "rows": _per_assignment,  # the sorted position of each assignment, or -1 if its expert is on another rank
+        "indices": per_assignment,  # as `route` gives them
+        "rows": per_assignment,  # the sorted position of each assignment, or -1 if its expert is on another rank
         "bins": lambda call: TensorMeta.contiguous(call["gate_up"].shape[:1], torch.int32),
         # The first product, by sorted position. Rows past the last bin are zero.
         "hidden": lambda call: TensorMeta.contiguous([call["expert_ids"].numel, call["gate_up"].shape[1]], call.dtype),

@@ -39,7 +39,7 @@ def _padded_rows(bin_ids: Tensor, bins: Tensor, padded_bins: Tensor, size: int) 
 
 def _binned_rows(count: int, bins: Tensor, capacity: int) -> Tensor:
     position = torch.arange(count, device=bins.device)
-    expert = torch.searchsorted(bins.long().contiguous(), position, right=True)
+    expert = integers.owners_of(bins, count)
     rank = position - starts_of(bins)[expert.clamp(max=bins.shape[0] - 1)]
     return torch.where((expert < bins.shape[0]) & (rank < capacity), expert * capacity + rank, NONE)
 

@@ -43,7 +43,7 @@ def _check(call: Call) -> None:
     check_at_least(call, "num_experts", 1)
 
 
-def _per_assignment(call: Call) -> TensorMeta:
+def per_assignment(call: Call) -> TensorMeta:
     return TensorMeta.contiguous([call["expert_ids"].numel], torch.int32)
 
 
@@ -62,7 +62,7 @@ def _describe(call: Call) -> list[RowAccess]:
 @define_op(
     "moe.route",
     check=_check,
-    outputs={"indices": _per_assignment, "bin_ids": _per_assignment, "counts": _per_expert, "bins": _per_expert},
+    outputs={"indices": per_assignment, "bin_ids": per_assignment, "counts": _per_expert, "bins": _per_expert},
     describe=_describe,
     differentiable=(),
     dtypes=INTEGERS,

@@ -15,6 +15,7 @@ from opdock.ops.indices import (
     check_at_least,
     check_bins,
     check_shape,
+    owners_of,
     require,
     require_end_offsets,
     starts_of,
@@ -24,11 +25,6 @@ from opdock.plugin import Call, RowAccess, TensorMeta
 from opdock.runtime.define import define_op
 
 _INT16_VALUES = 2**15
-
-
-def _owners(ends: Tensor, count: int) -> Tensor:
-    """The bin of each position, or the number of bins for one past them all."""
-    return torch.searchsorted(ends.contiguous(), torch.arange(count, device=ends.device), right=True)
 
 
 def _check_replicate(call: Call) -> None:
@@ -48,7 +44,7 @@ def _describe_replicate(call: Call) -> list[RowAccess]:
 def _replicate_backward(call: Call, grad_out: Tensor, bins: Tensor) -> tuple[Tensor]:
     """Sums by doubling within each bin. `index_add` would round differently from run to run on a GPU."""
     ends, count = bins.long(), grad_out.shape[1]
-    owners, sums, step = _owners(ends, count), widen(grad_out), 1
+    owners, sums, step = owners_of(ends, count), widen(grad_out), 1
     while step < count:
         sums = sums + F.pad(torch.where(owners[step:] == owners[:-step], sums[:, :-step], 0), (step, 0))
         step *= 2
@@ -75,7 +71,7 @@ def replicate(x: Tensor, bins: Tensor, num_outputs: int) -> Tensor:
     """[rows, experts] to [rows, num_outputs]: `x[:, e]` at each position in bin e, and zero past the last bin."""
     ends = bins.long()
     table, bad = (widen(x), torch.nan) if x.is_floating_point() else (x, -1)  # so that autograd sums in fp32
-    out = F.pad(table, (0, 1)).index_select(1, _owners(ends, num_outputs))
+    out = F.pad(table, (0, 1)).index_select(1, owners_of(ends, num_outputs))
     return torch.where(are_end_offsets(ends, num_outputs), out, bad).to(x.dtype)
 
 
@@ -127,6 +123,6 @@ def topology(padded_bins: Tensor, block_size: int, output_block_rows: int, outpu
     """
     ends, total = padded_bins.long(), output_block_rows * block_size
     good = are_end_offsets(ends, total) & (ends % block_size == 0).all() & (ends[-1] == total)
-    first = _owners(ends // block_size, output_block_rows) * output_block_columns
+    first = owners_of(ends // block_size, output_block_rows) * output_block_columns
     columns = first[:, None] + torch.arange(output_block_columns, device=ends.device)
     return torch.where(good, columns, -1).flatten().to(torch.int16)

@@ -20,7 +20,7 @@ from opdock.simt.moe.groups import Tiler, plan_clearing, plan_sums, plan_tiler
 from opdock.simt.moe.permute import plan_combine
 from opdock.simt.moe.products import MOST_ROWS, OuterProduct, Products, RowProduct, transposed
 from opdock.simt.moe.routing import Router, plan_router
-from opdock.simt.rows import Strides
+from opdock.simt.rows import Strides, packed
 
 _Step = Callable[..., None]
 
@@ -56,7 +56,7 @@ class _Backward:
     through_gate: _Step
     dot_parts: int
     to_tokens: _Step
-    combine: Launch
+    combine: Launch  # not forward's: this one gets no weights, and a Launch keeps its Nones
     for_weights: Launch
     for_gate_up: _Step | None
     for_down: _Step | None
@@ -129,21 +129,18 @@ def _plan_backward(
     )
 
 
-def _packed(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
-
-
 def experts(
     plan: ExpertsPlan, x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, weights: Tensor,
     activation: str, gate_up_bias: Tensor | None, down_bias: Tensor | None, interleaved: bool,
     alpha: float, limit: float,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
+    gate_up_bias, down_bias = packed(gate_up_bias, down_bias)
     indices, _, _, bins, rows = plan.router(expert_ids)
     table, count, (_, width, inner) = plan.tiler(bins), indices.shape[0], down.shape
     gated, hidden = x.new_empty((count, inner)), x.new_empty((count, 2 * inner)) if plan.clear else None
-    plan.gate_up(x.contiguous(), gate_up, table, indices, _packed(gate_up_bias), gated, hidden, None, None, None)
+    plan.gate_up(x.contiguous(), gate_up, table, indices, gate_up_bias, gated, hidden, None, None, None)
     y = x.new_empty((count, width))
-    plan.down(gated, down, table, None, _packed(down_bias), y, None, None, None, None)
+    plan.down(gated, down, table, None, down_bias, y, None, None, None, None)
     del gated
     out = x.new_empty(x.shape)
     plan.combine(y, rows, weights.contiguous(), out)
@@ -161,9 +158,7 @@ def experts_backward(
     steps, device, (count, doubled) = plan.backward(gate_up.stride(), down.stride()), x.device, hidden.shape
     for_x, for_gate_up, for_down, for_weights, for_gate_up_bias, for_down_bias = plan.gradients
     grad_x = grad_gate_up = grad_down = grad_weights = grad_gate_up_bias = grad_down_bias = None
-    grad_out, weights, indices, rows, bins, hidden = (
-        tensor.contiguous() for tensor in (grad_out, weights, indices, rows, bins, hidden)
-    )
+    grad_out, weights, indices, rows, bins, hidden = packed(grad_out, weights, indices, rows, bins, hidden)
 
     table = plan.tiler(bins)
     scaled = x.new_empty((count, doubled // 2)) if for_down else None
@@ -177,7 +172,7 @@ def experts_backward(
         del per_row
     if for_weights:
         grad_weights = torch.empty_like(weights)
-        steps.for_weights(dots, rows, grad_out, expert_ids.contiguous(), _packed(down_bias), grad_weights)
+        steps.for_weights(dots, rows, grad_out, *packed(expert_ids, down_bias), grad_weights)
     if for_gate_up_bias and steps.for_gate_up_bias:
         steps.for_gate_up_bias(grad_hidden, bins, None, None, grad_gate_up_bias := for_gate_up_bias.empty(device))
     if for_down_bias and steps.for_down_bias:

@@ -9,6 +9,7 @@ from opdock.plugin import Call, Refusal, TensorMeta
 from opdock.simt.launch import ByStrides, Launch, Profile
 from opdock.simt.moe.groups import Tiler, plan_clearing, plan_sums, plan_tiler
 from opdock.simt.moe.products import MOST_ROWS, OuterProduct, Products, RowProduct, transposed
+from opdock.simt.rows import packed
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def plan(call: Call, profile: Profile, engine: type[Products]) -> GroupedPlan | 
 
 
 def grouped_mm(plan: GroupedPlan, x: Tensor, weight: Tensor, bins: Tensor, bias: Tensor | None) -> tuple[Tensor]:
-    return (plan.forward(x.contiguous(), weight, bins.contiguous(), None if bias is None else bias.contiguous()),)
+    return (plan.forward(x.contiguous(), weight, *packed(bins, bias)),)
 
 
 def grouped_mm_backward(

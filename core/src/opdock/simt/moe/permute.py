@@ -11,10 +11,10 @@ from torch import Tensor
 from opdock.plugin import Call, Refusal
 from opdock.simt.launch import ByStrides, Launch, Profile, ceil_div, power_of_two
 from opdock.simt.moe import permute_kernels as kernels
-from opdock.simt.rows import Strides, row_layout
+from opdock.simt.rows import Strides, packed, row_layout
 
 _LOCATE_BLOCK = 256
-_Indices = tuple[Tensor, Tensor | None, Tensor, Tensor | None]  # indices, bin_ids, bins, padded_bins
+_Indices = Sequence[Tensor]  # indices, bin_ids, bins and padded_bins, with None for what an op lacks
 
 
 class Tile(NamedTuple):
@@ -135,15 +135,6 @@ def plan(call: Call, profile: Profile) -> PermutePlan | Refusal:
     )
 
 
-def _packed(indices: Tensor, bin_ids: Tensor | None, bins: Tensor, padded_bins: Tensor | None = None) -> _Indices:
-    return (
-        indices.contiguous(),
-        None if bin_ids is None else bin_ids.contiguous(),
-        bins.contiguous(),
-        None if padded_bins is None else padded_bins.contiguous(),
-    )
-
-
 def _rows(plan: PermutePlan, indices: _Indices) -> Tensor:
     rows = torch.full_like(indices[0], kernels.BAD.value, dtype=torch.int32)
     plan.locate(*indices, rows)
@@ -165,7 +156,7 @@ def _gather_backward(plan: PermutePlan, grad_out: Tensor, indices: _Indices) -> 
 
 def _scatter(plan: PermutePlan, x: Tensor, weights: Tensor | None, indices: _Indices) -> tuple[Tensor]:
     rows, out = _rows(plan, indices), x.new_empty(plan.out_shape)
-    plan.launch(x, rows, None if weights is None else weights.contiguous(), out)
+    plan.launch(x, rows, *packed(weights), out)
     return (out,)
 
 
@@ -175,7 +166,7 @@ def _scatter_backward(
     grad_x = grad_weights = None
     if "x" in plan.needs_grad:
         grad_x = x.new_empty(plan.x_shape)
-        plan.backward(grad_out.stride())(grad_out, *indices, None if weights is None else weights.contiguous(), grad_x)
+        plan.backward(grad_out.stride())(grad_out, *indices, *packed(weights), grad_x)
     if weights is not None and "weights" in plan.needs_grad:
         grad_weights = weights.new_empty(weights.shape)
         plan.dots(x.stride(), grad_out.stride())(x, grad_out, _rows(plan, indices), grad_weights)
@@ -183,7 +174,7 @@ def _scatter_backward(
 
 
 def gather(plan: PermutePlan, x: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor, top_k: int) -> tuple[Tensor]:
-    return _gather(plan, x, _packed(indices, bin_ids, bins))
+    return _gather(plan, x, packed(indices, bin_ids, bins, None))
 
 
 def padded_gather(
@@ -196,19 +187,19 @@ def padded_gather(
     top_k: int,
     rows: int,
 ) -> tuple[Tensor]:
-    return _gather(plan, x, _packed(indices, bin_ids, bins, padded_bins))
+    return _gather(plan, x, packed(indices, bin_ids, bins, padded_bins))
 
 
 def binned_gather(
     plan: PermutePlan, x: Tensor, indices: Tensor, bins: Tensor, bin_size: int, top_k: int
 ) -> tuple[Tensor]:
-    return _gather(plan, x, _packed(indices, None, bins))
+    return _gather(plan, x, packed(indices, None, bins, None))
 
 
 def scatter(
     plan: PermutePlan, x: Tensor, indices: Tensor, bin_ids: Tensor, weights: Tensor | None, bins: Tensor, top_k: int
 ) -> tuple[Tensor]:
-    return _scatter(plan, x, weights, _packed(indices, bin_ids, bins))
+    return _scatter(plan, x, weights, packed(indices, bin_ids, bins, None))
 
 
 def padded_scatter(
@@ -221,29 +212,29 @@ def padded_scatter(
     padded_bins: Tensor,
     top_k: int,
 ) -> tuple[Tensor]:
-    return _scatter(plan, x, weights, _packed(indices, bin_ids, bins, padded_bins))
+    return _scatter(plan, x, weights, packed(indices, bin_ids, bins, padded_bins))
 
 
 def binned_scatter(
     plan: PermutePlan, x: Tensor, indices: Tensor, weights: Tensor | None, bins: Tensor, top_k: int
 ) -> tuple[Tensor]:
-    return _scatter(plan, x, weights, _packed(indices, None, bins))
+    return _scatter(plan, x, weights, packed(indices, None, bins, None))
 
 
 def gather_backward(
     plan: PermutePlan, grad_out: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor
 ) -> tuple[Tensor]:
-    return _gather_backward(plan, grad_out, _packed(indices, bin_ids, bins))
+    return _gather_backward(plan, grad_out, packed(indices, bin_ids, bins, None))
 
 
 def padded_gather_backward(
     plan: PermutePlan, grad_out: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor, padded_bins: Tensor
 ) -> tuple[Tensor]:
-    return _gather_backward(plan, grad_out, _packed(indices, bin_ids, bins, padded_bins))
+    return _gather_backward(plan, grad_out, packed(indices, bin_ids, bins, padded_bins))
 
 
 def binned_gather_backward(plan: PermutePlan, grad_out: Tensor, indices: Tensor, bins: Tensor) -> tuple[Tensor]:
-    return _gather_backward(plan, grad_out, _packed(indices, None, bins))
+    return _gather_backward(plan, grad_out, packed(indices, None, bins, None))
 
 
 def scatter_backward(
@@ -255,7 +246,7 @@ def scatter_backward(
     bin_ids: Tensor,
     bins: Tensor,
 ) -> tuple[Tensor | None, Tensor | None]:
-    return _scatter_backward(plan, grad_out, x, weights, _packed(indices, bin_ids, bins))
+    return _scatter_backward(plan, grad_out, x, weights, packed(indices, bin_ids, bins, None))
 
 
 def padded_scatter_backward(
@@ -268,10 +259,10 @@ def padded_scatter_backward(
     bins: Tensor,
     padded_bins: Tensor,
 ) -> tuple[Tensor | None, Tensor | None]:
-    return _scatter_backward(plan, grad_out, x, weights, _packed(indices, bin_ids, bins, padded_bins))
+    return _scatter_backward(plan, grad_out, x, weights, packed(indices, bin_ids, bins, padded_bins))
 
 
 def binned_scatter_backward(
     plan: PermutePlan, grad_out: Tensor, x: Tensor, weights: Tensor | None, indices: Tensor, bins: Tensor
 ) -> tuple[Tensor | None, Tensor | None]:
-    return _scatter_backward(plan, grad_out, x, weights, _packed(indices, None, bins))
+    return _scatter_backward(plan, grad_out, x, weights, packed(indices, None, bins, None))
