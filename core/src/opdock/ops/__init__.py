@@ -1,5 +1,5 @@
 """The built-in ops, by family. An op's registry name is `family.name`."""
 
-from opdock.ops import llm, moe
+from opdock.ops import graph, llm, moe
 
-__all__ = ["llm", "moe"]
+__all__ = ["graph", "llm", "moe"]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opdock.runtime import policy, registry
+from opdock.runtime import fronts, policy, registry
 from opdock.runtime.call import TensorMeta
 from opdock.runtime.decision import Decision
 from opdock.runtime.dispatch import autocast_dtype
@@ -134,8 +134,9 @@ def supports(op: Op, device: str | torch.device, dtype: torch.dtype | None = Non
 def explain(op: Op, /, *args: Any, **kwargs: Any) -> Decision:
     """The Decision that `op(*args, **kwargs)` would get now. It neither warns of a fallback nor raises for one."""
     spec = find_spec(op)
+    positional, keywords = fronts.lowered(op, args, kwargs)
     try:
-        bound = inspect.signature(spec.reference).bind(*args, **kwargs)
+        bound = inspect.signature(spec.reference).bind(*positional, **keywords)
     except TypeError as error:
         raise TypeError(f"{spec.name}: {error}") from None
     bound.apply_defaults()

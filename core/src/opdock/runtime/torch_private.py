@@ -1,7 +1,7 @@
 """The runtime's one door to torch's private APIs. tests/runtime/test_torch_private.py pins each."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -43,6 +43,24 @@ def is_view(tensor: Tensor) -> bool:
 def name_for_export(named_tuple: Any, name: str) -> None:
     """Let a program that returns this NamedTuple be saved. Saved programs hold the name, so it must never change."""
     _pytree._register_namedtuple(named_tuple, serialized_type_name=name)
+
+
+def register_pytree(
+    kind: type, name: str, leaves: Sequence[str], flatten: Callable[..., Any], unflatten: Callable[..., Any]
+) -> None:
+    """Let torch.export take `kind` as an input. Saved programs hold `name` and the leaves' order: never change them."""
+
+    def with_keys(value: Any) -> tuple[list[tuple[Any, Any]], Any]:
+        values, context = flatten(value)
+        return list(zip(map(_pytree.GetAttrKey, leaves), values, strict=True)), context
+
+    _pytree.register_pytree_node(kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys)
+
+
+def outside_inference() -> contextlib.AbstractContextManager[Any]:
+    """Tensors made in here can be saved for backward, whatever the caller's mode."""
+    inside = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    return torch.inference_mode(False) if inside else contextlib.nullcontext()
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -1,0 +1,52 @@
+"""When a graph may read or keep its tensors, and how kept ones pass from one stream to another."""
+
+import torch
+from torch import Tensor
+
+from opdock import streams
+from opdock.runtime import registry, torch_private
+
+
+def is_capturing(device: torch.device) -> bool:
+    wrapper = registry.streams_for(device.type) if device.type not in ("cpu", "meta") else None
+    return wrapper is not None and wrapper.is_capturing(device)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether the host can read values computed from `tensor` now."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch_private.is_plain(tensor) and not torch_private.tracing() and not is_capturing(tensor.device)
+
+
+def is_keepable(tensor: Tensor) -> bool:
+    """Whether what is computed from `tensor` now is real, and outlives any mode or transform."""
+    if not is_readable(tensor):
+        return False
+    return not (torch_private.dispatch_modes() or torch_private.transforms_active() or torch_private.jit_tracing())
+
+
+class Kept:
+    """Tensors that were made on one stream, for use on any."""
+
+    def __init__(self, *tensors: Tensor, just_made: bool = True) -> None:
+        self._tensors = tensors
+        self._made: streams.Event | None = None
+        self._streams: set[streams.Stream] = set()
+        if just_made and is_readable(tensors[0]):
+            device = tensors[0].device
+            if device.type != "cpu" and registry.streams_for(device.type):
+                stream = streams.current(device)
+                self._made, self._streams = stream.record_event(), {stream}
+
+    def get(self) -> tuple[Tensor, ...]:
+        if torch.compiler.is_compiling() or self._made is None:
+            return self._tensors
+        stream = streams.current(self._made.device)
+        # A capture may not wait for an event from outside it. It starts with the device idle.
+        if stream not in self._streams and not is_capturing(stream.device):
+            stream.wait_event(self._made)
+            for tensor in self._tensors:
+                streams.record_stream(tensor, stream)
+            self._streams.add(stream)
+        return self._tensors

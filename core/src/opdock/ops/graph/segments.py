@@ -1,0 +1,102 @@
+"""segment_reduce and segment_softmax: over consecutive runs of rows, given by their lengths."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from opdock.ops.floats import check_floating, widen
+from opdock.ops.graph import reducing, samples, softmax
+from opdock.ops.graph.messages import RHS, Message
+from opdock.ops.graph.reducing import Reduce, Ties
+from opdock.ops.graph.walks import Walk
+from opdock.ops.indices import INT32_MAX, check_integer, check_shape, require
+from opdock.plugin import Call, RowAccess, TensorMeta, like
+from opdock.runtime.define import define_op
+
+
+def _check(call: Call) -> None:
+    check_integer(call, "lengths")
+    check_shape(call, "lengths", "segments")
+    check_floating(call, "values")
+    shape = call["values"].shape
+    if not shape:
+        raise call.error("values", "has shape []", "[rows, ...]")
+    if isinstance(shape[0], int) and shape[0] >= INT32_MAX:
+        raise call.error("values", f"has {shape[0]} rows", f"at most {INT32_MAX - 1}, as positions are int32")
+
+
+def _check_lengths(call: Call, lengths: Tensor, values: Tensor, *options: Any) -> None:
+    rows, wide = values.shape[0], lengths.long()
+    require(call, "lengths", wide, (wide >= 0) & (wide <= rows), f"lengths from 0 to {rows}, the rows of `values`")
+    if (total := int(wide.sum())) != rows:
+        raise call.error("lengths", f"adds up to {total}", f"{rows}, the rows of `values`", IndexError)
+
+
+def _out(call: Call) -> TensorMeta:
+    return TensorMeta.contiguous((*call["lengths"].shape, *call["values"].shape[1:]), call.dtype)
+
+
+def _describe(call: Call) -> list[RowAccess]:
+    (count, *features), combine = call["values"].shape, call.args.get("reduce", "sum")
+    return [RowAccess("scatter", call["lengths"].shape[0], math.prod(features), count, call.dtype, combine, "sorted")]
+
+
+def _as_edges(lengths: Tensor, values: Tensor) -> tuple[Walk, Message]:
+    return Walk.segments(lengths, values.shape[0]), Message.of("copy_rhs", None, "u", values, "e")
+
+
+def _reduce_forward(call: Call, lengths: Tensor, values: Tensor, reduce: Reduce, ties: Ties) -> tuple[Any, ...]:
+    return reducing.reduced(*_as_edges(lengths, values), reduce, ties, bool(call.needs_grad))
+
+
+def _reduce_backward(
+    call: Call, grad_out: Tensor, lengths: Tensor, values: Tensor, winners: Tensor | None, extremes: Tensor | None
+) -> tuple[Tensor]:
+    walk, message = _as_edges(lengths, values)
+    shares = reducing.shares(walk, grad_out, call["reduce"], call["ties"], winners)
+    return (message.gradient(walk, RHS, shares, values, reducing.winning(walk, message, winners, extremes)),)
+
+
+@define_op(
+    "graph.segment_reduce",
+    check=_check,
+    check_indices=_check_lengths,
+    outputs={"out": _out},
+    residuals=reducing.residuals(_out),
+    describe=_describe,
+    forward=_reduce_forward,
+    backward=_reduce_backward,
+    differentiable=["values"],
+    samples=samples.segment_reduce,
+    workload=samples.segments_workload,
+)
+def segment_reduce(lengths: Tensor, values: Tensor, reduce: Reduce = "sum", *, ties: Ties = "first") -> Tensor:
+    """[rows, ...] to [segments, ...]: `reduce` over each run of `lengths[i]` rows, and 0 for an empty one.
+
+    The gradient of a maximum or minimum goes to the first row that reached it, or with "split" to all equally.
+    """
+    return reducing.differentiably(*_as_edges(lengths, widen(values)), reduce, ties).to(values.dtype)
+
+
+def _softmax_backward(call: Call, grad_out: Tensor, out: Tensor, lengths: Tensor) -> tuple[Tensor]:
+    return (softmax.gradient(Walk.segments(lengths, out.shape[0]), grad_out, out),)
+
+
+@define_op(
+    "graph.segment_softmax",
+    check=_check,
+    check_indices=_check_lengths,
+    outputs={"out": like("values")},
+    describe=_describe,
+    forward=lambda call, lengths, values: (softmax.normalised(Walk.segments(lengths, values.shape[0]), values),),
+    backward=_softmax_backward,
+    differentiable=["values"],
+    saves=["out", "lengths"],
+    differentiable_backward=True,
+    samples=samples.segment_softmax,
+    workload=samples.segments_workload,
+)
+def segment_softmax(lengths: Tensor, values: Tensor) -> Tensor:
+    """A softmax of [rows, ...] within each run of `lengths[i]` rows, for each feature."""
+    return softmax.normalised(Walk.segments(lengths, values.shape[0]).at_once(), widen(values)).to(values.dtype)
