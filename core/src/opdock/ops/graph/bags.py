@@ -18,7 +18,7 @@ def sum_of_products(walk: Walk, *factors: Operand) -> Tensor | None:
     """For each owner, the sum of one operand or of the product of two. None where this route does not apply."""
     if walk.device.type != "cpu" or not walk.in_parts or not walk.count:
         return None
-    if not all(torch_private.is_plain(data) and data.numel() for data, _ in factors) or torch_private.dispatch_modes():
+    if not all(torch_private.is_plain(data) and data.numel() for data, _ in factors) or torch_private.tracing():
         return None
     table, *weights = sorted(factors, key=lambda factor: -math.prod(factor.data.shape[1:]))
     heads = _heads(table.data, weights[0].data) if weights else 1

@@ -19,6 +19,7 @@ _Layout = Callable[[Tensor], Tensor]
 _WIDTHS = (5, 1000, 8192, 16400, 32768)  # about where kernels change their strategy
 _MANY_ROWS = 65537  # more than most grids' axes hold
 _MOST_ELEMENTS = 2**22
+_CANCELLED = 1e-12  # of an ordinary result: only fp64's rounding is left
 
 
 def _stepped(tensor: Tensor) -> Tensor:
@@ -72,6 +73,16 @@ def strides(target: Target) -> Variants:
         require_own_backward(trial := used_plan())
         _require_right(trial, grads=_each(layout, trial.grads))
 
+    def of_constant_gradients() -> None:
+        """A softmax's gradient then cancels to rounding noise, so it is judged on top of an ordinary one."""
+        require_own_backward(trial := used_plan())
+        grads = _each(_stride_0, trial.grads)
+        found, exact, ordinary = dict(trial.run(None, grads).results), dict(trial.exact(None, grads)), trial.exact()
+        for name in found.keys() & set(target.spec.gradient_names):
+            if exact[name].norm() < _CANCELLED * ordinary[name].norm():
+                found[name], exact[name] = found[name].cpu() + ordinary[name], exact[name] + ordinary[name]
+        require_close(trial, found, exact)
+
     def of_saved() -> None:
         require_own_backward(trial := used_plan())
         _require_right(trial, before_backward=lambda name, saved: _transposed(saved))
@@ -80,8 +91,9 @@ def strides(target: Target) -> Variants:
         yield f"{label}-inputs", partial(of_inputs, layout)
     yield "misaligned", of_addresses
     if target.spec.differentiable:
-        for label, layout in (("stepped", _stepped), ("transposed", _transposed), ("stride-0", _stride_0)):
+        for label, layout in (("stepped", _stepped), ("transposed", _transposed)):
             yield f"{label}-gradients", partial(of_gradients, layout)
+        yield "stride-0-gradients", of_constant_gradients
         yield "transposed-saved-tensors", of_saved
 
 
