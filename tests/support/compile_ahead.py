@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -111,7 +112,33 @@ def other_moe_cases(tokens):
     yield "moe.topology", "plain", (bins, 128, 8, 6)
 
 
-FAMILIES = {"llm": llm_cases, "moe": moe_cases, "other-moe": other_moe_cases}
+def graph_tensors(nodes, edges):
+    ids = partial(make, dtype=torch.int32)
+    return ids(2, edges), (ids(3, edges), ids(nodes + 1), ids(3, edges), ids(nodes + 1), nodes)
+
+
+def graph_cases(nodes):
+    _, groupings = graph_tensors(nodes, 14 * nodes)
+    yield "graph.spmm", "plain", (make(nodes, 128, dtype=torch.float32), None, *groupings, "copy_lhs", "sum")
+
+
+def other_graph_cases(nodes):
+    count = 14 * nodes
+    (edges, groupings), lengths = graph_tensors(nodes, count), make(nodes, dtype=torch.int64)
+    yield "graph.spmm", "heads", (make(nodes, 4, 64), make(count, 4, 1, dtype=torch.float32), *groupings, "mul", "mean")
+    yield "graph.spmm", "odd", (make(nodes, 41), make(count), *groupings, "div", "min", "split")
+    yield "graph.sddmm", "dot", (make(nodes, 128), make(nodes, 128), edges, *groupings, nodes, "dot")
+    yield "graph.edge_softmax", "heads", (make(count, 4, dtype=torch.float32), edges, *groupings[:2])
+    yield "graph.segment_reduce", "max", (lengths, make(count, 4), "max")
+
+
+FAMILIES = {
+    "llm": llm_cases,
+    "moe": moe_cases,
+    "other-moe": other_moe_cases,
+    "graph": graph_cases,
+    "other-graph": other_graph_cases,
+}
 
 
 def main(family, backend, arch, warp_size, shared_memory, *token_counts):

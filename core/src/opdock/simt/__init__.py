@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opdock.plugin import Call, Chip, Kernel
-from opdock.simt import glu, moe, norm, rotary
+from opdock.simt import glu, graph, moe, norm, rotary
 from opdock.simt.launch import Launch, Profile
 from opdock.simt.moe import experts, grouped
 from opdock.simt.moe.products import OuterProduct, Products, RowProduct
@@ -30,6 +30,7 @@ def kernels(
     def with_products(plan: Callable[[Call, Profile, type[Products]], Any]) -> Callable[[Call, Chip], Any]:
         return lambda call, chip: on_chip(lambda call, profile: plan(call, profile, products(chip)))(call, chip)
 
+    plain = {**moe.KERNELS, **graph.KERNELS}
     return {
         "llm.rms_norm": Kernel(on_chip(norm.plan), norm.rms_norm, norm.rms_norm_backward),
         "llm.fused_add_rms_norm": Kernel(on_chip(norm.plan), norm.fused_add_rms_norm, norm.fused_add_rms_norm_backward),
@@ -38,5 +39,5 @@ def kernels(
         "llm.rope": Kernel(on_chip(rotary.plan), rotary.rope, rotary.rope_backward),
         "moe.grouped_mm": Kernel(with_products(grouped.plan), grouped.grouped_mm, grouped.grouped_mm_backward),
         "moe.experts": Kernel(with_products(experts.plan), experts.experts, experts.experts_backward),
-        **{op: Kernel(on_chip(plan), forward, backward) for op, (plan, forward, backward) in moe.KERNELS.items()},
+        **{op: Kernel(on_chip(plan), forward, backward) for op, (plan, forward, backward) in plain.items()},
     }

@@ -14,6 +14,7 @@ from torch import Tensor
 from opdock.plugin import Call
 from opdock.simt.launch import ByStrides, Launch, Profile, ceil_div
 from opdock.simt.moe.tiles import tile_for
+from opdock.simt.search import bins_before
 
 _SIZES = ["rows", "length", "tiles", "column_tiles", "steps"]
 _PROGRAMS_PER_CORE = 4
@@ -34,17 +35,6 @@ def _are_end_offsets(
 
 
 @triton.jit
-def _owner(BINS: tl.tensor, b0: tl.tensor, experts: tl.tensor, steps: tl.tensor, position: tl.tensor) -> tl.tensor:
-    """How many bins end at or before each position: from 0 to `experts`, whatever they hold."""
-    owner = tl.zeros_like(position)
-    for step in range(steps):
-        further = owner + (tl.full([], 1, tl.int64) << (steps - 1 - step))
-        end = tl.load(BINS + (further - 1) * b0, further <= experts)
-        owner = tl.where((further <= experts) & (end <= position), further, owner)
-    return owner
-
-
-@triton.jit
 def _place(
     tile: tl.tensor, column_tiles: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -61,7 +51,7 @@ def replicate_forward(
     good = _are_end_offsets(BINS, b0, experts, length, 1)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         row, column = _place(tile, column_tiles, ROWS, BLOCK)
-        owner = _owner(BINS, b0, experts, steps, column)[None, :]
+        owner = bins_before(BINS, b0, experts, steps, column)[None, :]
         mask = (row[:, None] < rows) & (column[None, :] < length)
         x = tl.load(X + row[:, None] * x0 + owner * x1, mask & (owner < experts), other=0)
         x = tl.where(good, x, -1) if x.dtype.is_int() else tl.where(good, x.to(tl.float32), float("nan"))
@@ -100,7 +90,7 @@ def topology_columns(
     good = _are_end_offsets(BINS, b0, experts, total, block_size) & (last == total)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         row, column = _place(tile, column_tiles, ROWS, BLOCK)
-        out = _owner(BINS, b0, experts, steps, row * block_size)[:, None] * length + column[None, :]
+        out = bins_before(BINS, b0, experts, steps, row * block_size)[:, None] * length + column[None, :]
         mask = (row[:, None] < rows) & (column[None, :] < length)
         tl.store(OUT + row[:, None] * length + column[None, :], tl.where(good, out, -1), mask)
 

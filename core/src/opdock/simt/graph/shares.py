@@ -1,0 +1,45 @@
+"""Divides each node's gradient among its messages: by its degree for a mean, or by how many tied."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from opdock.simt.launch import Launch, Profile, ceil_div, power_of_two
+
+_TILE = 2048
+
+
+@triton.jit(do_not_specialize=["rows"])
+def divide_rows(
+    GRAD: tl.tensor, OFFSETS: tl.tensor, TIES: tl.tensor, OUT: tl.tensor, rows: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    column_tiles: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) % column_tiles * BLOCK + tl.arange(0, BLOCK)[None, :]
+    index, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
+    if TIES is None:
+        parts = tl.load(OFFSETS + row + 1, row < rows, other=0) - tl.load(OFFSETS + row, row < rows, other=0)
+    else:
+        parts = tl.load(TIES + index, mask, other=0)
+    tl.store(OUT + index, tl.load(GRAD + index, mask).to(tl.float32) / tl.maximum(parts, 1).to(tl.float32), mask)
+
+
+@dataclass(frozen=True)
+class Shares:
+    launch: Launch
+
+    @staticmethod
+    def plan(rows: int, width: int, profile: Profile) -> "Shares":
+        block = min(power_of_two(width), _TILE)
+        grid = ceil_div(rows, _TILE // block) * ceil_div(width, block), 1, 1
+        constants = {"WIDTH": width, "ROWS": _TILE // block, "BLOCK": block}
+        return Shares(profile.launch(divide_rows, grid, (rows,), constants, profile.warps(_TILE, 16)))
+
+    def __call__(self, grad: Tensor, offsets: Tensor, ties: Tensor | None) -> Tensor:
+        out = grad.new_empty(grad.shape, dtype=torch.float32)
+        self.launch(grad.contiguous(), offsets.contiguous(), None if ties is None else ties.contiguous(), out)
+        return out
