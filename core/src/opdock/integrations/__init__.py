@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from opdock.integrations import megablocks, transformers
+    from opdock.integrations import dgl, megablocks, pyg, transformers
 
-__all__ = ["megablocks", "transformers"]
+__all__ = ["dgl", "megablocks", "pyg", "transformers"]
 
 
 def __getattr__(name: str) -> ModuleType:

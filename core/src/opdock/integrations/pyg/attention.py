@@ -1,0 +1,116 @@
+"""The forwards of GATConv and GATv2Conv."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch_geometric.nn import GATConv, GATv2Conv
+from torch_geometric.utils import add_self_loops
+
+from opdock.integrations.pyg import coverage
+from opdock.integrations.pyg.convolutions import aggregated, ends
+from opdock.integrations.pyg.graphs import Layout
+from opdock.integrations.pyg.lookup import find
+from opdock.ops.graph import Graph, edge_softmax, sddmm
+from opdock.runtime import torch_private
+
+
+def gat(
+    layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, size: Any = None, return_attention_weights: Any = None
+) -> Any:
+    layout = _layout(layer, x, edge_index, edge_attr, size)
+    if layout is None:
+        return GATConv.forward(layer, x, edge_index, edge_attr, size, return_attention_weights)
+    graph, edge_attr = _edges(layer, edge_index, None if layer.lin_edge is None else edge_attr, layout)
+    sources, roots = ends(x)
+    residual = None if layer.res is None or roots is None else layer.res(roots)
+
+    values = _by_head(layer, (layer.lin_src if layer.lin is None else layer.lin)(sources))
+    if roots is None:
+        logits = sddmm(graph, "copy_lhs", *_scores(values, layer.att_src))
+    elif layer.lin is not None and isinstance(x, Tensor):
+        logits = sddmm(graph, "add", *_scores(values, layer.att_src, layer.att_dst))
+    else:
+        queries = _by_head(layer, (layer.lin_dst if layer.lin is None else layer.lin)(roots))
+        logits = sddmm(graph, "add", *_scores(values, layer.att_src), *_scores(queries, layer.att_dst))
+    if edge_attr is not None:
+        logits = logits + _scores(_by_head(layer, layer.lin_edge(edge_attr)), layer.att_edge)[0]
+
+    out, weights = _attend(layer, graph, F.leaky_relu(logits, layer.negative_slope), values, residual)
+    return (out, (_attended(edge_index, graph, layout), weights)) if return_attention_weights else out
+
+
+def gat_v2(layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, return_attention_weights: Any = None) -> Any:
+    layout = _layout(layer, x, edge_index, edge_attr, None)
+    if layout is None or ends(x)[1] is None or (edge_attr is not None and layer.lin_edge is None):
+        return GATv2Conv.forward(layer, x, edge_index, edge_attr, return_attention_weights)
+    graph, edge_attr = _edges(layer, edge_index, edge_attr, layout)
+    sources, roots = ends(x)
+    residual = None if layer.res is None else layer.res(roots)
+
+    values = _by_head(layer, layer.lin_l(sources))
+    queries = values if layer.share_weights and isinstance(x, Tensor) else _by_head(layer, layer.lin_r(roots))
+    pairs = sddmm(graph, "add", values, queries)
+    if edge_attr is not None:
+        pairs = pairs + _by_head(layer, layer.lin_edge(edge_attr))
+    # In place, backward keeps one edges x features tensor and not two. That needs the sign to survive.
+    pairs = F.leaky_relu(pairs, layer.negative_slope, inplace=layer.negative_slope > 0)
+
+    out, weights = _attend(layer, graph, _scores(pairs, layer.att)[0], values, residual)
+    return (out, (_attended(edge_index, graph, layout), weights)) if return_attention_weights else out
+
+
+def _layout(layer: Any, x: Any, edge_index: Any, edge_attr: Any, size: Any) -> Layout | None:
+    layout = coverage.layout_of(layer, x, edge_index, size, loops=layer.add_self_loops)
+    if layout is None or layer.node_dim != 0 or (size is not None and (size[0] is None or size[1] is None)):
+        return None
+    return layout if coverage.is_edge_data(edge_attr, edge_index) else None
+
+
+def _edges(layer: Any, edge_index: Tensor, edge_attr: Tensor | None, layout: Layout) -> tuple[Graph, Tensor | None]:
+    """The graph to attend over, and a row of attributes for each of its edges."""
+    graph, _, kept, _ = find(edge_index, layout, positions=layout.loops and edge_attr is not None)
+    if edge_attr is None:
+        return graph, None
+    if kept is not None:
+        others = edge_index.index_select(1, kept), edge_attr.index_select(0, kept)
+        edge_attr = add_self_loops(*others, fill_value=layer.fill_value, num_nodes=layout.num_loops)[1]
+    return graph, edge_attr[:, None] if edge_attr.ndim == 1 else edge_attr
+
+
+def _by_head(layer: Any, rows: Tensor) -> Tensor:
+    return rows.view(rows.shape[0], layer.heads, layer.out_channels)
+
+
+def _scores(rows: Tensor, *vectors: Tensor) -> list[Tensor]:
+    """For each [1, heads, channels] vector, its [rows, heads] dot products with `rows`.
+
+    One product with a block-diagonal matrix reads `rows` once and writes nothing of their size. A compiler fuses the
+    plain form as well, and in half precision only that form has PyG's dtype under each device's autocast.
+    """
+    dtype, heads = torch.promote_types(rows.dtype, vectors[0].dtype), rows.shape[1]
+    if torch.compiler.is_compiling() or dtype not in (torch.float32, torch.float64):
+        return [(rows * vector).sum(-1) for vector in vectors]
+    blocks = torch.stack(vectors) * torch.eye(heads, dtype=dtype, device=rows.device)[:, :, None]
+    with torch_private.without_autocast():
+        scores = F.linear(rows.flatten(1).to(dtype), blocks.view(len(vectors) * heads, -1))
+    return [scores] if len(vectors) == 1 else [part.contiguous() for part in scores.split(heads, 1)]
+
+
+def _attend(layer: Any, graph: Graph, logits: Tensor, values: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The layer's result, and the weights after dropout."""
+    weights = F.dropout(edge_softmax(graph, logits), layer.dropout, layer.training)
+    out = aggregated(layer, graph, values, weights[:, :, None])
+    out = out.flatten(1) if layer.concat or layer.heads == 1 else out.mean(1)
+    for term in (residual, layer.bias):
+        out = out if term is None else out + term
+    return out, weights
+
+
+def _attended(edge_index: Tensor, graph: Graph, layout: Layout) -> Tensor:
+    """The edges to which the weights belong."""
+    if not layout.loops:
+        return edge_index
+    src, dst = graph.edges()
+    return torch.stack([dst, src] if layout.flipped else [src, dst]).long()

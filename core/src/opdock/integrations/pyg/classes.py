@@ -1,0 +1,66 @@
+"""The allow-list of PyG's classes, and their patched subclasses."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch_geometric
+from torch import nn
+from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GINConv, GraphConv, MessagePassing, SAGEConv
+
+from opdock.integrations import patching
+from opdock.integrations.pyg import attention, convolutions, coverage
+
+_RELEASES = ("2.8",)  # the forwards here compute what these releases' do
+_SUMS, _ATTENDS = "graph.spmm", "graph.sddmm, graph.edge_softmax, graph.spmm"
+_LAYERS: dict[Any, tuple[str, Callable[..., Any]]] = {
+    GCNConv: (_SUMS, convolutions.gcn),
+    SAGEConv: (_SUMS, convolutions.sage),
+    GINConv: (_SUMS, convolutions.gin),
+    GraphConv: (_SUMS, convolutions.graph_conv),
+    GATConv: (_ATTENDS, attention.gat),
+    GATv2Conv: (_ATTENDS, attention.gat_v2),
+}
+_UNKNOWN = f"not exactly one of {', '.join(stock.__name__ for stock in _LAYERS)}"
+
+
+def inspect_module(module: nn.Module) -> tuple[str, str] | None:
+    """The ops for this layer and why they cannot be used, which is empty if they can. None for other modules."""
+    if not isinstance(module, MessagePassing):
+        return None
+    stock = patching.stock_class(module)
+    ops = _LAYERS[stock][0] if stock in _LAYERS else ""
+    if ops and "forward" in vars(module) and stock is type(module):
+        return ops, "another library has set this module's forward; patch the model before that"
+    return ops, class_obstacle(stock) or coverage.layer_obstacle(module)
+
+
+def class_obstacle(stock: Any) -> str:
+    """Why this class cannot be patched as it stands now, or an empty string."""
+    if stock not in _LAYERS:
+        return _UNKNOWN
+    if ".".join(torch_geometric.__version__.split(".")[:2]) not in _RELEASES:
+        return f"PyG is {torch_geometric.__version__}; the patch is for {' and '.join(_RELEASES)}"
+    for name in ("forward", *coverage.STEPS):
+        method = getattr(stock, name)
+        if not inspect.isfunction(method) or not method.__globals__["__name__"].startswith("torch_geometric."):
+            return f"another library has replaced its class's {name}"
+    return ""
+
+
+@functools.cache
+def patched_class(stock: Any, restore: Callable[[Any], nn.Module]) -> type[nn.Module]:
+    patched: Any = patching.subclass(stock, patching.with_signature_of(stock.forward, _LAYERS[stock][1]), restore)
+    patched._set_jittable_templates = _generate_as_stock
+    return patched  # type: ignore[no-any-return]
+
+
+def _generate_as_stock(layer: Any, *args: Any, **kwargs: Any) -> None:
+    """On loading a layer, PyG generates its class's `propagate`. That belongs on the stock class, for `unpatch`."""
+    patched = type(layer)
+    layer.__class__ = layer.opdock_stock
+    try:
+        layer._set_jittable_templates(*args, **kwargs)
+    finally:
+        layer.__class__ = patched

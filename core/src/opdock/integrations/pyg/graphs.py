@@ -1,0 +1,120 @@
+"""The graphs made from an `edge_index`: shared by every layer, and kept for as long as that tensor lives.
+
+A tensor's version misses writes through `.data`, NumPy or a raw kernel, and an inference tensor has none. So each use
+compares the ids with a private copy, and the tensor's identity only says which copy to try.
+"""
+
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opdock.ops.floats import working_dtype
+from opdock.ops.graph import Graph
+from opdock.ops.graph.keeping import Kept, is_keepable
+from opdock.runtime import torch_private
+
+
+class Layout(NamedTuple):
+    """How a layer reads an `edge_index`."""
+
+    num_src: int
+    num_dst: int
+    flipped: bool  # the second row holds the sources
+    loops: bool  # the self-loops are dropped, and one for each node goes last
+
+    @property
+    def num_loops(self) -> int:
+        return min(self.num_src, self.num_dst)
+
+
+class Derived(NamedTuple):
+    """A graph, and whichever of the rest was asked for."""
+
+    graph: Graph
+    norm: Tensor | None = None  # GCN's weights for edges that have none
+    kept: Tensor | None = None  # the positions in `edge_index` of the edges that are not self-loops
+    dropped: Tensor | None = None  # and of those that are
+
+
+class _Snapshot:
+    """The ids that an `edge_index` held at one time, and what has been made from them."""
+
+    def __init__(self, ids: Tensor) -> None:
+        self._kind, self._ids = _kind(ids), Kept(ids)
+        self._graphs: dict[Layout, Graph] = {}
+        self._norms: dict[tuple[Layout, torch.dtype], Kept] = {}
+        self._positions: Kept | None = None
+
+    def matches(self, edge_index: Tensor) -> bool:
+        return self._kind == _kind(edge_index) and torch.equal(self._ids.get()[0], edge_index)
+
+    def derive(self, layout: Layout, norm: torch.dtype | None, positions: bool) -> Derived:
+        if (graph := self._graphs.get(layout)) is None:
+            graph = self._graphs[layout] = _graph(self._ids.get()[0], layout)
+        if norm is not None and (layout, norm) not in self._norms:
+            self._norms[layout, norm] = Kept(_norm(graph, norm))
+        weights = None if norm is None else self._norms[layout, norm].get()[0]
+        if not positions:
+            return Derived(graph, weights)
+        if self._positions is None:
+            is_loop = torch.eq(*self._ids.get()[0])
+            self._positions = Kept((~is_loop).nonzero()[:, 0], is_loop.nonzero()[:, 0])
+        return Derived(graph, weights, *self._positions.get())
+
+
+_Kind = tuple[torch.Size, torch.dtype, torch.device]
+_by_tensor: dict[int, tuple[weakref.ref[Tensor], _Snapshot]] = {}
+# Checkpointing and `cached=True` bring the same ids in another tensor.
+_newest: weakref.WeakValueDictionary[_Kind, _Snapshot] = weakref.WeakValueDictionary()
+
+
+def derive(edge_index: Tensor, layout: Layout, norm: torch.dtype | None, positions: bool) -> Derived:
+    if torch_private.dispatch_modes():
+        # A mode must see the same ops whether or not the graph is new: selective checkpointing replays them in order.
+        with torch_private.without_user_modes():
+            found = _derive(edge_index, layout, norm, positions)
+            found.graph.prepare()
+        return found
+    return _derive(edge_index, layout, norm, positions)
+
+
+def _derive(edge_index: Tensor, layout: Layout, norm: torch.dtype | None, positions: bool) -> Derived:
+    with torch_private.outside_inference():
+        snapshot = _snapshot_of(edge_index) if is_keepable(edge_index) else _Snapshot(edge_index)
+        return snapshot.derive(layout, norm, positions)
+
+
+def _snapshot_of(edge_index: Tensor) -> _Snapshot:
+    key, kind, held = id(edge_index), _kind(edge_index), _by_tensor
+    own = held[key][1] if key in held else None
+    if own is not None and own.matches(edge_index):
+        return own
+    snapshot = _newest.get(kind)
+    if snapshot is None or snapshot is own or not snapshot.matches(edge_index):
+        snapshot = _newest[kind] = _Snapshot(edge_index.clone())
+    held[key] = weakref.ref(edge_index, lambda _: held.pop(key, None)), snapshot
+    return snapshot
+
+
+def _kind(edge_index: Tensor) -> _Kind:
+    return edge_index.shape, edge_index.dtype, edge_index.device
+
+
+def _graph(ids: Tensor, layout: Layout) -> Graph:
+    if layout.loops:
+        loops = torch.arange(layout.num_loops, dtype=ids.dtype, device=ids.device)
+        ids = torch.cat([ids[:, ids[0] != ids[1]], loops.expand(2, -1)], 1)
+    try:
+        return Graph(ids[int(layout.flipped)], ids[int(not layout.flipped)], (layout.num_src, layout.num_dst))
+    except IndexError as error:
+        nodes = f"{layout.num_src} source and {layout.num_dst} destination nodes"
+        raise IndexError(f"`edge_index` names a node that does not exist, as there are {nodes}. {error}") from None
+
+
+def _norm(graph: Graph, dtype: torch.dtype) -> Tensor:
+    degrees = graph.in_degrees()
+    scales = degrees.to(working_dtype(dtype)).rsqrt().masked_fill_(degrees == 0, 0)
+    src, dst = graph.edges()
+    return (scales.index_select(0, src) * scales.index_select(0, dst)).to(dtype)

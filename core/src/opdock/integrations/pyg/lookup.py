@@ -1,0 +1,60 @@
+"""Finds a layer's graph. In compiled code an opaque op does so on each run, which spares that code the sort too."""
+
+import torch
+from torch import Tensor
+
+from opdock.integrations.pyg import graphs
+from opdock.integrations.pyg.graphs import Derived, Layout
+from opdock.ops.graph import structure
+
+
+def find(edge_index: Tensor, layout: Layout, *, norm: torch.dtype | None = None, positions: bool = False) -> Derived:
+    if not torch.compiler.is_compiling():
+        return graphs.derive(edge_index, layout, norm, positions)
+    tensors = _tensors(edge_index, *layout, norm, positions)
+    kept, dropped = tensors[-2:] if positions else (None, None)
+    return Derived(structure._unflatten(tensors[:5], "int64"), None if norm is None else tensors[5], kept, dropped)
+
+
+# It waits for the device, so a CUDA graph must leave it out. Older releases of torch have no such tag.
+_TAGS = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+
+
+@torch.library.custom_op("opdock_pyg::graph", mutates_args=(), **_TAGS)
+def _tensors(
+    edge_index: Tensor,
+    num_src: int,
+    num_dst: int,
+    flipped: bool,
+    loops: bool,
+    norm: torch.dtype | None,
+    positions: bool,
+) -> list[Tensor]:
+    """The graph's five tensors and then the rest. They are copies, as compiled code reuses an op's results' memory."""
+    graph, *rest = graphs.derive(edge_index, Layout(num_src, num_dst, flipped, loops), norm, positions)
+    found = [*structure._flatten(graph)[0], *rest]
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in found if tensor is not None]
+
+
+@_tensors.register_fake
+def _(
+    edge_index: Tensor,
+    num_src: int,
+    num_dst: int,
+    flipped: bool,
+    loops: bool,
+    norm: torch.dtype | None,
+    positions: bool,
+) -> list[Tensor]:
+    context = torch.library.get_ctx()
+    # The count has a symbol of its own, and at least one edge, so that no size test depends on the data.
+    count = context.new_dynamic_size(min=1) if loops else edge_index.shape[1]
+    shapes = [(2, count), (3, count), (num_src + 1,), (3, count), (num_dst + 1,)]
+    found = [edge_index.new_empty(shape, dtype=torch.int32) for shape in shapes]
+    if norm is not None:
+        found.append(edge_index.new_empty(count, dtype=norm))
+    if positions:
+        kept = count - torch.sym_min(num_src, num_dst)
+        torch._check(kept >= 0)
+        found += [edge_index.new_empty(size, dtype=torch.int64) for size in (kept, context.new_dynamic_size())]
+    return found
