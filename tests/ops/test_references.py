@@ -6,11 +6,11 @@ import torch
 from opdock.runtime.accuracy import exact_results
 from opdock.runtime.samples import in_order
 from opdock.runtime.spec import CATALOGUE
-from support import moe_oracles
+from support import graph_oracles, moe_oracles
 from support.cases import OPS, as_tuple, check_call, function_of, samples, with_grad
 from support.oracles import ORACLES, run_oracle, widened
 
-ON_FLOATS = [*OPS, *moe_oracles.ORACLES]  # test_moe_index_ops.py has the rest
+ON_FLOATS = [*OPS, *moe_oracles.ORACLES, *graph_oracles.ON_FLOATS]  # the ops on integers have files of their own
 CASES = [(op, label) for op in ON_FLOATS for label in samples(op, torch.float32, "cpu")]
 
 

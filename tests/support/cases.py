@@ -5,6 +5,7 @@ import functools
 import torch
 
 import opdock
+from opdock.runtime.dispatch import FUNCTIONS
 from opdock.runtime.samples import Placed, maker
 from opdock.runtime.spec import CATALOGUE
 from support.oracles import LLM, assert_within_tolerance, run_oracle
@@ -13,7 +14,8 @@ OPS = sorted(LLM)  # those whose arguments are all floating-point tensors
 
 
 def function_of(op):
-    return functools.reduce(getattr, op.split("."), opdock.ops)
+    """The public function, but for graph ops the registered one, which takes what their samples hold."""
+    return FUNCTIONS[op] if op.startswith("graph.") else functools.reduce(getattr, op.split("."), opdock.ops)
 
 
 def samples(op, dtype, device, seed=0):
@@ -57,7 +59,7 @@ def poison_free_memory(tensors):
 def check_call(op, arguments, make_grad=torch.randn_like, function=None):
     """Values, gradients, dtypes and untouched inputs. Returns the outputs, then the gradients."""
     tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
-    dtype = next(iter(tensors.values())).dtype
+    dtype = next(tensor.dtype for tensor in tensors.values() if tensor.is_floating_point())
     before = [tensor.detach().clone() for tensor in tensors.values()]
     poison_free_memory(before)
     outputs = as_tuple((function or function_of(op))(**arguments))

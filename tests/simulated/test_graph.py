@@ -1,0 +1,47 @@
+"""Graphs on an accelerator: across streams, with ids unchecked, and through the references' own route there."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import opdock
+from opdock import streams
+from opdock.ops import graph
+from opdock.ops.graph import walks
+from support import bad_graphs, graph_oracles
+from support.graphs import build, check
+
+
+def test_a_graph_made_on_one_stream_serves_another():
+    x, side = torch.tensor([1.0, 2, 3, 4], device="npu"), streams.new("npu")
+    torch.npu.synchronize()
+    g = build(device="npu", validate=False)
+    g.in_degrees()  # the side stream sorts the other way itself
+    with side, opdock.use("reference"):
+        assert graph.spmm(g, "copy_lhs", "sum", x).tolist() == [0, 4, 3, 0]
+        assert g.out_degrees().tolist() == [2, 1, 1, 0]
+    assert g.reverse().in_degrees().tolist() == [2, 1, 1, 0]
+
+
+def test_ids_are_checked_unless_that_is_declined():
+    with pytest.raises(IndexError, match="`src` holds 4 at position 1"):
+        build([0, 4], [0, 0], device="npu")
+    with pytest.raises(IndexError, match="has a destination out of range"):
+        graph.reduce_by_degree(build([0], [4], device="npu", validate=False), torch.ones(1, device="npu"), max)
+
+
+@pytest.mark.parametrize("case", bad_graphs.CASES)
+def test_references_make_unchecked_ids_nan(case):
+    with opdock.use("reference"):
+        case("npu")
+
+
+@pytest.mark.parametrize(("reduce", "ties"), [("mean", "first"), ("max", "first"), ("min", "split")])
+def test_references_join_nodes_that_span_parts(monkeypatch, reduce, ties):
+    monkeypatch.setattr(walks, "_DEVICE_PART", 14)
+    src, dst = torch.randint(4, (2, 40)).tolist()
+    x, w = (torch.randn(shape).round().to("npu") for shape in ((5, 2), (40, 1)))
+    with opdock.use("reference"):
+        ours = partial(graph.spmm, build(src, dst, 5, "npu"), "mul", reduce, ties=ties)
+        check("graph.spmm", ours, partial(graph_oracles.spmm, src, dst, 5, "mul", reduce, ties=ties), x, w)

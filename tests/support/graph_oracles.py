@@ -1,0 +1,121 @@
+"""The graph ops one node at a time, written apart from their references. They take fp64 CPU tensors and id lists."""
+
+import operator
+
+import torch
+
+BINARY = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "copy_lhs": lambda lhs, rhs: lhs,
+    "copy_rhs": lambda lhs, rhs: rhs,
+}
+
+
+def _members(owners, size):
+    members = [[] for _ in range(size)]
+    for position, owner in enumerate(owners):
+        members[owner].append(position)
+    return members
+
+
+def _combined(op, lhs, rhs):
+    while lhs is not None and rhs is not None and lhs.ndim != rhs.ndim:
+        lhs, rhs = (lhs.unsqueeze(1), rhs) if lhs.ndim < rhs.ndim else (lhs, rhs.unsqueeze(1))
+    if op == "dot":
+        return lhs * rhs if lhs.ndim == 1 else torch.einsum("...d,...d->...", lhs, rhs).unsqueeze(-1)
+    return BINARY[op](lhs, rhs)
+
+
+def _reduced(mail, reduce, ties):
+    if not len(mail) or reduce == "sum":
+        return mail.sum(0)
+    if reduce == "mean":
+        return mail.mean(0)
+    if ties == "split":
+        return mail.amax(0) if reduce == "max" else mail.amin(0)
+    first = mail.detach().numpy().argmax(0) if reduce == "max" else mail.detach().numpy().argmin(0)
+    return mail.gather(0, torch.as_tensor(first)[None])[0]
+
+
+def reduce_at(owners, size, messages, reduce, ties="first"):
+    rows = [_reduced(messages[own], reduce, ties) for own in _members(owners, size)]
+    return torch.stack(rows) if rows else messages[:0]
+
+
+def softmax_at(owners, size, logits):
+    out = logits.clone()
+    for own in _members(owners, size):
+        out[own] = logits[own].softmax(0)
+    return out
+
+
+def spmm(src, dst, num_dst, op, reduce, x=None, w=None, ties="first"):
+    return reduce_at(dst, num_dst, _combined(op, None if x is None else x[src], w), reduce, ties)
+
+
+def sddmm(src, dst, op, lhs=None, rhs=None, lhs_target="u", rhs_target="v"):
+    rows = {"u": src, "v": dst, "e": list(range(len(src)))}
+    return _combined(op, *(None if t is None else t[rows[at]] for t, at in ((lhs, lhs_target), (rhs, rhs_target))))
+
+
+def _ends(table):
+    """Each edge's other end and its owner, by edge id."""
+    columns = sorted(table.T.tolist(), key=lambda column: column[2])
+    return [column[1] for column in columns], [column[0] for column in columns]
+
+
+def _owners(lengths):
+    return [segment for segment, length in enumerate(lengths.tolist()) for _ in range(length)]
+
+
+def _spmm(x, w, by_dst, dst_offsets, op, reduce, ties="first", **unused):
+    return (spmm(*_ends(by_dst), len(dst_offsets) - 1, op, reduce, x, w, ties),)
+
+
+def _sddmm(lhs, rhs, edges, op, lhs_target, rhs_target, **unused):
+    return (sddmm(*edges.tolist(), op, lhs, rhs, lhs_target, rhs_target),)
+
+
+def _edge_softmax(logits, edges, grouped, offsets, norm_by):
+    return (softmax_at(edges[int(norm_by == "dst")].tolist(), len(offsets) - 1, logits),)
+
+
+def _segment_reduce(lengths, values, reduce="sum", ties="first"):
+    return (reduce_at(_owners(lengths), len(lengths), values, reduce, ties),)
+
+
+def _segment_softmax(lengths, values):
+    return (softmax_at(_owners(lengths), len(lengths), values),)
+
+
+def _columns(triples, dtype):
+    return torch.tensor(triples, dtype=dtype).view(-1, 3).unbind(1)
+
+
+def _entries(row, col, data):
+    return list(zip(row.tolist(), col.tolist(), range(len(row)) if data is None else data.tolist(), strict=True))
+
+
+def in_edges(by_dst, dst_offsets, nodes, count=None):
+    edges = list(enumerate(zip(*_ends(by_dst), strict=True)))
+    return _columns([(u, v, e) for node in nodes.tolist() for e, (u, v) in edges if v == node], torch.int32)
+
+
+def coo_row_nnz(row, rows, num_rows):
+    return (torch.tensor([row.tolist().count(wanted) for wanted in rows.tolist()], dtype=row.dtype),)
+
+
+def coo_slice_rows(row, col, data, rows, num_rows, count=None):
+    listed = list(enumerate(rows.tolist()))
+    return _columns([(new, c, d) for r, c, d in _entries(row, col, data) for new, old in listed if old == r], row.dtype)
+
+
+def coo_sort(row, col, data, sort_column=False):
+    return _columns(sorted(_entries(row, col, data), key=lambda entry: entry[: 1 + sort_column]), row.dtype)
+
+
+ON_FLOATS = {f"graph.{f.__name__[1:]}": f for f in (_spmm, _sddmm, _edge_softmax, _segment_reduce, _segment_softmax)}
+ON_INTEGERS = {f"graph.{f.__name__}": f for f in (in_edges, coo_row_nnz, coo_slice_rows, coo_sort)}
