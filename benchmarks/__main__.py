@@ -11,10 +11,12 @@ from typing import Any
 import torch
 
 import opdock
-from benchmarks import harness, host, llm, models, moe, moe_index, timing
+from benchmarks import gnn, graph, harness, host, llm, models, moe, moe_index, timing
 from opdock.runtime.tables import render_table
 
 FAMILIES = (llm, moe)  # each has workloads()
+ON_A_GPU = {**moe_index.ROWS, **models.ROWS, **host.ON_A_GPU, **graph.ON_A_GPU, **gnn.ON_A_GPU}
+ON_ANY_MACHINE = {**host.ON_ANY_MACHINE, **graph.ON_ANY_MACHINE, **gnn.ON_ANY_MACHINE}
 
 
 def _version(distribution: str) -> str:
@@ -35,7 +37,7 @@ def main() -> None:
 
     has_gpu = torch.cuda.is_available()
     machine: dict[str, Any] = {"device": torch.cuda.get_device_name() if has_gpu else "cpu"}
-    machine |= {name: _version(name) for name in ("torch", "triton", "liger-kernel")}
+    machine |= {name: _version(name) for name in ("torch", "triton", "liger-kernel", "torch_geometric")}
     machine["python"] = platform.python_version()
     results = []
     if has_gpu:
@@ -46,8 +48,12 @@ def main() -> None:
         machine["bf16_tflop_per_s"] = round(flops_per_ms / 1e9)
         workloads = [workload for family in FAMILIES for workload in family.workloads() if wanted(workload.name)]
         results = [harness.measure(workload, bytes_per_ms, flops_per_ms) for workload in workloads]
-    groups = (moe_index.ROWS | models.ROWS | host.ON_A_GPU if has_gpu else {}) | host.ON_ANY_MACHINE
-    rows = [row for name, measure in groups.items() if wanted(name) for row in measure()]
+    rows: list[harness.Row] = []
+    for name, measure in ON_A_GPU.items() if has_gpu else ():
+        rows += measure() if wanted(name) else []
+    opdock.set_default()  # the CPU's rows are the reference's
+    for name, measure in ON_ANY_MACHINE.items():
+        rows += measure() if wanted(name) else []
     if not results and not rows:
         parser.error("no row that can run on this machine matches")
 

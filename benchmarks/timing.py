@@ -1,5 +1,6 @@
 """Clocks. Each compares several steps in interleaved rounds, so that a drifting machine affects them alike."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -68,6 +69,15 @@ def peak_bytes(step: Step) -> int:
     before = torch.cuda.memory_allocated()
     step()
     return torch.cuda.max_memory_allocated() - before
+
+
+def host_peak_bytes(step: Step) -> int:
+    """The same on the CPU, from what torch's allocator reports to the profiler."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+        step()
+    assert profiler.kineto_results is not None
+    changes = sorted((e.start_ns(), e.nbytes()) for e in profiler.kineto_results.events() if e.name() == "[memory]")
+    return max(itertools.accumulate((size for _, size in changes), initial=0))
 
 
 def copy_bytes_per_ms() -> float:

@@ -1,0 +1,149 @@
+"""The graph ops beside torch.sparse, which is cuSPARSE on a GPU, and PyG. By default a row is fp32 and 128 wide."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from benchmarks.graph_data import DENSE, LARGE, SMALL, Size, Step, compare, random_edges, with_backward
+from benchmarks.harness import OURS, Row
+from opdock.ops import graph
+
+_HAS_PYG = importlib.util.find_spec("torch_geometric") is not None
+
+
+def _forward(function: Callable[..., Tensor], *args: object) -> Step:
+    return lambda: [function(*args)]
+
+
+class Case:
+    """One graph, in the form that each contender prefers."""
+
+    def __init__(self, size: Size, device: str, *, shuffled: bool = False) -> None:
+        self.size, self.device, self.name = size, device, size.name + " shuffled" * shuffled
+        self.edges = random_edges(size, device, shuffled=shuffled)
+        self.graph = graph.Graph.from_edge_index(self.edges, size.nodes).prepare()
+
+    def random(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randn(rows, width, device=self.device, dtype=dtype)
+
+    def matrix(self, rows: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """CSR with int32 ids, whose rows are that row of `edges`. Parallel edges stay apart."""
+        nodes, row, column = self.size.nodes, self.edges[rows], self.edges[1 - rows]
+        offsets = torch.searchsorted(row.sort().values, torch.arange(nodes + 1, device=self.device), out_int32=True)
+        columns, ones = column[(row * nodes + column).argsort()].int(), torch.ones_like(row, dtype=dtype)
+        return torch.sparse_csr_tensor(offsets, columns, ones, (nodes, nodes), check_invariants=False)
+
+    @cached_property
+    def adjacency(self) -> Tensor:
+        return self.matrix(1)
+
+    def sums(self, x: Tensor) -> Tensor:
+        return graph.spmm(self.graph, "copy_lhs", "sum", x)
+
+    def pyg(self, reduce: str, x: Tensor) -> Tensor:
+        from torch_geometric.nn import SimpleConv
+
+        out: Tensor = SimpleConv(reduce)(x, self.edges)
+        return out
+
+    def row(self, name: str, steps: dict[str, Step], target: str = "-") -> Row:
+        steps = {who: step for who, step in steps.items() if _HAS_PYG or who != "PyG"}
+        return compare(f"{name}, {self.name}", steps, self.device, target)
+
+    def spmm(self, width: int = 128, dtype: torch.dtype = torch.float32, target: str = "-") -> Row:
+        x, matrix = self.random(self.size.nodes, width, dtype), self.matrix(1, dtype)
+        steps = {OURS: _forward(self.sums, x), "torch.sparse": _forward(torch.mm, matrix, x)}
+        return self.row(f"spmm sum {width} {str(dtype).removeprefix('torch.')}", steps, target)
+
+    def spmm_backward(self, target: str) -> Row:
+        (x, grad), transposed = self.random(2 * self.size.nodes, 128).chunk(2), self.matrix(0)
+        steps: dict[str, Step] = {
+            OURS: with_backward(self.sums, x, grad),
+            "torch.sparse": with_backward(partial(torch.sparse.mm, self.adjacency), x, grad),
+            "cached transpose": lambda: (self.adjacency @ x, transposed @ grad),
+        }
+        if self.size.edges <= SMALL.edges:
+            steps["PyG"] = with_backward(partial(self.pyg, "sum"), x, grad)
+        return self.row("spmm sum, forward and backward", steps, target)
+
+    def spmm_max(self) -> Row:
+        x = self.random(self.size.nodes, 128)
+        steps = {OURS: _forward(graph.spmm, self.graph, "copy_lhs", "max", x), "PyG": _forward(self.pyg, "max", x)}
+        return self.row("spmm max", steps, "8x")
+
+    def sddmm(self) -> Row:
+        x, y = self.random(2 * self.size.nodes, 128).chunk(2)
+        steps: dict[str, Step] = {
+            OURS: lambda: [graph.sddmm(self.graph, "dot", x, y).view(-1)],
+            "torch.sparse": lambda: [torch.sparse.sampled_addmm(self.adjacency, y, x.T, beta=0).values()],
+        }
+        return self.row("sddmm dot", steps, "1.35x")
+
+    def edge_softmax(self, target: str = "-") -> Row:
+        def pyg() -> list[Tensor]:
+            from torch_geometric.utils import softmax
+
+            return [softmax(logits, self.edges[1], num_nodes=self.size.nodes)]
+
+        logits = self.random(self.size.edges, 4)
+        return self.row("edge_softmax 4", {OURS: _forward(graph.edge_softmax, self.graph, logits), "PyG": pyg}, target)
+
+    def segment_reduce(self, target: str) -> Row:
+        values, lengths = self.random(self.size.edges, 4), self.graph.in_degrees()
+        steps: dict[str, Step] = {
+            OURS: _forward(graph.segment_reduce, lengths, values),
+            "index_add_": lambda: [values.new_zeros(self.size.nodes, 4).index_add_(0, self.edges[1], values)],
+        }
+        return self.row("segment_reduce sum 4", steps, target)
+
+    def build(self) -> Row:
+        def prepared() -> list[Tensor]:
+            graph.Graph.from_edge_index(self.edges, self.size.nodes).prepare()
+            return []
+
+        return self.row("Graph(...).prepare()", {OURS: prepared})
+
+
+def targets(size: Size, device: str = "cuda") -> Iterator[Row]:
+    case, is_small = Case(size, device), size.name == SMALL.name
+    yield case.spmm(target="1.15x; geometric mean 1.4x")
+    yield case.spmm_backward("2.5x torch.sparse, 1.15x cached transpose")
+    if is_small:
+        yield case.spmm_max()
+    yield case.sddmm()
+    yield case.edge_softmax("20x")
+    yield case.segment_reduce("1x" if is_small else "2x")
+
+
+def variations(size: Size, device: str = "cuda") -> Iterator[Row]:
+    case = Case(size, device, shuffled=True)
+    yield from (case.build(), case.spmm(), case.edge_softmax(), case.spmm(dtype=torch.bfloat16))
+    yield from map(case.spmm, (16, 41, 602))
+
+
+def growth(device: str, size: Size = SMALL) -> Iterator[Row]:
+    """Ten times the nodes and the edges should take ten times the time and the memory."""
+    for scale in (1, 10):
+        case = Case(Size(f"{scale}x {size.name}", scale * size.nodes, scale * size.edges), device, shuffled=True)
+        (x, grad), logits = case.random(2 * case.size.nodes, 32).chunk(2), case.random(case.size.edges, 4)
+        yield case.build()
+        yield case.row("spmm sum 32, forward and backward", {OURS: with_backward(case.sums, x, grad)})
+        yield case.row("edge_softmax 4", {OURS: _forward(graph.edge_softmax, case.graph, logits)})
+
+
+def on_the_cpu(size: Size = SMALL) -> Iterator[Row]:
+    yield Case(size, "cpu").spmm_backward("1x torch.sparse, 3x PyG")
+
+
+ON_ANY_MACHINE: dict[str, Callable[[], Iterator[Row]]] = {
+    "graph cpu": on_the_cpu,
+    "graph growth cpu": partial(growth, "cpu"),
+}
+ON_A_GPU: dict[str, Callable[[], Iterator[Row]]] = {
+    **{f"graph targets {size.name}": partial(targets, size) for size in (SMALL, DENSE, LARGE)},
+    **{f"graph variations {size.name}": partial(variations, size) for size in (SMALL, DENSE, LARGE)},
+    "graph growth gpu": partial(growth, "cuda"),
+}

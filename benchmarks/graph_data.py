@@ -1,0 +1,81 @@
+"""The benchmarks' graphs, which have skewed degrees and no locality, and one comparison of steps on them."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from benchmarks import timing
+from benchmarks.harness import OURS, Row
+
+Step = Callable[[], Sequence[Tensor]]
+
+
+class Size(NamedTuple):
+    name: str
+    nodes: int
+    edges: int
+
+
+SMALL, DENSE, LARGE = (
+    Size("small", 169_343, 2_300_000),
+    Size("dense", 232_965, 115_000_000),
+    Size("large", 2_450_000, 124_000_000),
+)
+
+
+def random_edges(size: Size, device: str, *, shuffled: bool = False) -> Tensor:
+    """[2, edges]. Each end is `order[floor(nodes * u^2)]` for a uniform u. Unless shuffled, sorted by destination."""
+    generator = torch.Generator(device).manual_seed(0)
+    order = torch.randperm(size.nodes, device=device, generator=generator)
+    ranks = (
+        torch.rand(2, size.edges, device=device, dtype=torch.float64, generator=generator).square_().mul_(size.nodes)
+    )
+    ends = order[ranks.long()]
+    return ends if shuffled else ends[:, (ends[1] * size.nodes + ends[0]).argsort()]
+
+
+def with_backward(function: Callable[..., Tensor], x: Tensor, grad: Tensor) -> Step:
+    leaf = x.detach().requires_grad_()
+
+    def step() -> tuple[Tensor, ...]:
+        out = function(leaf)
+        return out, *torch.autograd.grad(out, leaf, grad)
+
+    return step
+
+
+def time_ms(steps: Mapping[str, Step], device: str) -> dict[str, float]:
+    if device == "cpu":
+        return {name: time / 1e3 for name, time in timing.wall_us(steps, rounds=5, repeats=1).items()}
+    rounds = [{name: timing.device_times_ms(step, 5) for name, step in steps.items()} for _ in range(3)]
+    return {name: statistics.median(time for times in rounds for time in times[name]) for name in steps}
+
+
+def compare(name: str, steps: Mapping[str, Step], device: str, target: str = "-") -> Row:
+    """Checks each peer's results against ours, then gives times and peak memory. A peer that cannot run is named."""
+    ours, notes, working = steps[OURS](), [], {OURS: steps[OURS]}
+    for peer in (peer for peer in steps if peer != OURS):
+        try:
+            _require_same(f"{name}: {peer}", steps[peer](), ours)
+            working[peer] = steps[peer]
+        except (torch.OutOfMemoryError, NotImplementedError) as error:
+            notes.append(f"{peer}: {type(error).__name__}")
+    del ours
+    times, peak = time_ms(working, device), timing.host_peak_bytes if device == "cpu" else timing.peak_bytes
+    megabytes = {who: peak(step) / 1e6 for who, step in working.items()}
+    peers = [
+        f"{p} {times[p]:.2f} ({times[p] / times[OURS]:.2f}x ours) in {megabytes[p]:.0f} MB"
+        for p in working
+        if p != OURS
+    ]
+    return Row(name, times[OURS], "ms", "; ".join([f"in {megabytes[OURS]:.0f} MB", *peers, *notes]), target)
+
+
+def _require_same(who: str, found: Sequence[Tensor], ours: Sequence[Tensor]) -> None:
+    for theirs, own in zip(found, ours, strict=True):
+        error = ((theirs.float() - own.float()).norm() / own.float().norm()).item()
+        if not error < (1e-3 if own.dtype == torch.float32 else 5e-2):
+            raise AssertionError(f"{who} differs from opdock, with a relative error of {error}")
