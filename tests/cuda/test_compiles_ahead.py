@@ -53,6 +53,23 @@ def test_moe_kernels_fit_the_chip(chip, family):
         assert launch["wide_stores"] or not launch["launch"].startswith(wide), launch
 
 
+def test_graph_kernels_fit_the_chip(chip):
+    launches = compile_for("other-graph" if chip == CHIPS["sm_90"] else "graph", *chip, 3000)
+    assert {"reduce_chunks", "reduce_bundles", "reduce_nodes"} <= {
+        item["launch"].partition("(")[0] for item in launches
+    }
+    for launch in launches:
+        assert launch["arguments_in_order"], launch
+        assert launch["shared_bytes"] <= chip[-1], launch
+        assert launch["spilled_bytes"] <= 64 or not TUNED_TRITON, launch
+        assert launch["wide_stores"] or "plain" not in launch["case"], launch
+
+
+def test_new_graph_sizes_compile_no_new_kernels():
+    launches = compile_for("graph", *CHIPS["sm_90"], 3000, 3001, 4096, 50001)
+    assert len(launches) == 24 and len({launch["hash"] for launch in launches}) == 5
+
+
 def test_new_token_counts_compile_no_new_moe_kernels():
     launches = compile_for("moe", *CHIPS["sm_90"], 2048, 2049, 3000, 5001)
     first = launches[: len(launches) // 4]

@@ -259,3 +259,9 @@ def test_references_hold_no_edges_by_features_tensor(op, monkeypatch):
     op(graph.Graph(*torch.randint(50, (2, count)), 50), x, w).sum().backward()
     opdock.runtime.caches.invalidate()
     assert len(calls) == 2 and count <= largest.elements <= count * 128 // 8
+
+
+def test_results_may_be_changed_in_place(backend):
+    g, x = build(device=backend.device), leaf([1, -2, 3, 4], backend.device)
+    assert with_gradients(graph.spmm(g, "copy_lhs", "sum", x).relu_(), x) == [[0, 4, 0, 0], [1, 0, 1, 0]]
+    assert with_gradients(graph.sddmm(g, "copy_lhs", x).relu_(), x) == [[3, 1, 0, 1], [2, 0, 1, 0]]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from opdock.ops import moe
+from opdock.ops import graph, moe
 from support.cases import OPS, check_call, with_grad
 
 FAR = 2**30 + 16  # fits an int32, where twice it does not
@@ -37,3 +37,13 @@ def test_moe_offsets_do_not_overflow(triton_backend, op, far_dimension):
     arguments = {"weight": far} if op == "moe.grouped_mm" else {"indices": indices, "bin_ids": bin_ids, "top_k": 1}
     arguments |= {"weights": matrix[0]} if op == "moe.scatter" else {}
     check_call(op, with_grad(op, {"x": matrix, "bins": bins} | arguments), lambda out: matrix)
+
+
+@pytest.mark.xdist_group("huge")
+def test_graph_offsets_do_not_overflow(triton_backend):
+    device, rows = triton_backend.device, 2**24 + 2
+    x = torch.empty(rows, 128, dtype=torch.float16, device=device)
+    x[-2:] = torch.randn(2, 128)
+    g = graph.Graph(torch.tensor([rows - 1, rows - 2], device=device), torch.tensor([1, 0], device=device), (rows, 2))
+    assert torch.equal(graph.spmm(g, "copy_lhs", "sum", x), x[-2:])
+    assert torch.equal(graph.sddmm(g, "copy_lhs", x), x[-2:].flip(0))

@@ -140,8 +140,9 @@ def test_capabilities_and_supports(add_swiglu):
 def test_the_cuda_plugin_lists_its_kernels_on_any_machine():
     found = opdock.capabilities(plugin="cuda", dtype=torch.bfloat16)
     on_floats = opdock.capabilities(plugin="reference", dtype=torch.bfloat16)
-    assert [capability.op for capability in found] == [c.op for c in on_floats if c.op.startswith(("llm.", "moe."))]
-    assert [capability.op for capability in found[:5]] == [f"llm.{name}" for name in llm.__all__]
+    names = [capability.op for capability in found]
+    assert names == [c.op for c in on_floats if c.op.startswith(("graph.", "llm.", "moe."))]
+    assert [name for name in names if name.startswith("llm.")] == [f"llm.{name}" for name in llm.__all__]
     served = {capability.op for capability in opdock.capabilities(plugin="cuda")}
     assert [name for name in opdock.ops.moe.__all__ if f"moe.{name}" not in served] == ["Routing", "round_up"]
     assert opdock.supports(llm.rope, "cuda") == torch.cuda.is_available()

@@ -52,6 +52,11 @@ def test_plain_tensors_and_views():
     assert torch_private.is_view(x[:1]) and not torch_private.is_view(x[:1].detach())
 
 
+def test_leaving_inference_mode():
+    with torch.inference_mode(), torch_private.outside_inference():
+        assert not torch.ones(1).is_inference()
+
+
 def test_direct_apply():
     class Triple(torch.autograd.Function):
         forward = backward = staticmethod(lambda ctx, x: 3 * x)

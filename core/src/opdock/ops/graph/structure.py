@@ -34,10 +34,10 @@ class Graph:
         if len(pair) != 2:
             raise argument_error("Graph", "num_nodes", f"is {num_nodes}", "an int or (num_src, num_dst)", ValueError)
         sizes = ids.checked_count("Graph", "num_nodes", pair[0]), ids.checked_count("Graph", "num_nodes", pair[1])
-        if validate or environment.DEBUG or src.device.type == "cpu":
-            ids.check_ranges("Graph", ("src", src, sizes[SRC]), ("dst", dst, sizes[DST]))
         with torch_private.outside_inference():
-            edges = torch.stack([src, dst])
+            edges = torch.stack([src, dst])  # a plain tensor, even from PyG's subclasses
+            if validate or environment.DEBUG or src.device.type == "cpu":
+                ids.check_ranges("Graph", ("src", edges[SRC], sizes[SRC]), ("dst", edges[DST], sizes[DST]))
             if edges.dtype != torch.int32:
                 edges = edges.clamp_(-1, INT32_MAX).int()  # a bad id must not wrap round to a good one
         self._fill(Kept(edges), sizes, src.dtype, [None, None])

@@ -18,7 +18,11 @@ Term = Callable[[slice], Tensor]  # a value for each of some consecutive positio
 
 _CPU_PART = 2**19  # elements, which stay in the cache
 _DEVICE_PART = 2**23  # enough to outlast a launch
-_PAIRWISE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_PAIRWISE: dict[Fold, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 
 
 class Operand(NamedTuple):

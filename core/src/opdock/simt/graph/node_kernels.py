@@ -82,7 +82,8 @@ def _take_states(
     c = tl.where(mask, tl.load(FIRSTS + index, mask), no_first)
     if SECONDS is not None:
         d = tl.where(mask, tl.load(SECONDS + index, mask), d)
-    return merged(a, b, c, d, KIND)
+    a, b = merged(a, b, c, d, KIND)
+    return a, b
 
 
 @triton.jit
