@@ -42,12 +42,13 @@ def read_cora(folder: Path) -> Nodes:
 class Classifier(nn.Module):
     def __init__(self, name: str, features: int, classes: int) -> None:
         super().__init__()
+        self.activation: nn.Module
         if name == "gcn":
             self.first, self.second = GCNConv(features, 16), GCNConv(16, classes)
-            self.activation, self.dropout = F.relu, 0.5
+            self.activation, self.dropout = nn.ReLU(), 0.5
         else:
             self.first, self.second = GATConv(features, 8, heads=8, dropout=0.6), GATConv(64, classes, dropout=0.6)
-            self.activation, self.dropout = F.elu, 0.6
+            self.activation, self.dropout = nn.ELU(), 0.6
 
     def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
         hidden = self.activation(self.first(F.dropout(x, self.dropout, self.training), edge_index))
@@ -62,7 +63,8 @@ def train(name: str, data: Nodes, *, patched: bool, epochs: int = 200, seed: int
     if patched:
         opdock.integrations.pyg.patch(model)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
-    x, history = F.normalize(data.x, p=1), []
+    x = F.normalize(data.x, p=1)
+    history: list[tuple[float, float]] = []
     for _ in range(epochs):
         optimizer.zero_grad()
         F.cross_entropy(model.train()(x, data.edge_index)[data.train_mask], data.y[data.train_mask]).backward()

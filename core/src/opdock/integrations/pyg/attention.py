@@ -28,12 +28,13 @@ def gat(
 
     values = _by_head(layer, (layer.lin_src if layer.lin is None else layer.lin)(sources))
     if roots is None:
-        logits = sddmm(graph, "copy_lhs", *_scores(values, layer.att_src))
+        logits = sddmm(graph, "copy_lhs", _scores(values, layer.att_src)[0])
     elif layer.lin is not None and isinstance(x, Tensor):
-        logits = sddmm(graph, "add", *_scores(values, layer.att_src, layer.att_dst))
+        sent, received = _scores(values, layer.att_src, layer.att_dst)
+        logits = sddmm(graph, "add", sent, received)
     else:
         queries = _by_head(layer, (layer.lin_dst if layer.lin is None else layer.lin)(roots))
-        logits = sddmm(graph, "add", *_scores(values, layer.att_src), *_scores(queries, layer.att_dst))
+        logits = sddmm(graph, "add", _scores(values, layer.att_src)[0], _scores(queries, layer.att_dst)[0])
     if edge_attr is not None:
         logits = logits + _scores(_by_head(layer, layer.lin_edge(edge_attr)), layer.att_edge)[0]
 

@@ -49,11 +49,13 @@ def class_obstacle(stock: Any) -> str:
     return ""
 
 
-@functools.cache
-def patched_class(stock: Any, restore: Callable[[Any], nn.Module]) -> type[nn.Module]:
+def _build(stock: Any, restore: Callable[[Any], nn.Module]) -> type[nn.Module]:
     patched: Any = patching.subclass(stock, patching.with_signature_of(stock.forward, _LAYERS[stock][1]), restore)
     patched._set_jittable_templates = _generate_as_stock
     return patched  # type: ignore[no-any-return]
+
+
+patched_class: Callable[[Any, Callable[[Any], nn.Module]], type[nn.Module]] = functools.cache(_build)
 
 
 def _generate_as_stock(layer: Any, *args: Any, **kwargs: Any) -> None:

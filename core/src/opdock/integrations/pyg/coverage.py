@@ -48,7 +48,8 @@ def layer_obstacle(layer: Any) -> str:
     ):
         return "it has a hook on a step of message passing"
     for name in STEPS:
-        if name in own and not _is_rebound(layer, name):
+        method = getattr(layer, name)  # read first: the compiler guards on that, and not on `own`
+        if name in own and not _is_inherited(layer, name, method):
             return f"its {name} has been replaced"
     # Only the generated `propagate`, which comes with `collect`, reads sources from the first of a pair in this flow.
     if layer.flow != "source_to_target" and not (layer.flow == "target_to_source" and hasattr(layer, "collect")):
@@ -91,9 +92,8 @@ def is_edge_weight(weight: Any, edge_index: Tensor) -> bool:
     return weight is None or (is_edge_data(weight, edge_index) and weight.shape[1:] in ((), (1,)))
 
 
-def _is_rebound(layer: Any, name: str) -> bool:
-    """When an explanation ends, PyG binds the class's own method to the layer."""
-    method = getattr(layer, name)
+def _is_inherited(layer: Any, name: str, method: Any) -> bool:
+    """Whether the method is the class's. When an explanation ends, PyG binds that one to the layer."""
     return getattr(method, "__func__", None) is getattr(type(layer), name) and method.__self__ is layer
 
 

@@ -1,5 +1,7 @@
 """Finds a layer's graph. In compiled code an opaque op does so on each run, which spares that code the sort too."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,13 +13,15 @@ from opdock.ops.graph import structure
 def find(edge_index: Tensor, layout: Layout, *, norm: torch.dtype | None = None, positions: bool = False) -> Derived:
     if not torch.compiler.is_compiling():
         return graphs.derive(edge_index, layout, norm, positions)
-    tensors = _tensors(edge_index, *layout, norm, positions)
+    # The compiler merges equal calls, and then loses a size that depends on the data. It never merges two `empty`s.
+    apart = torch.empty(0, device=edge_index.device) if layout.loops else None
+    tensors = _tensors(edge_index, *layout, norm, positions, apart)
     kept, dropped = tensors[-2:] if positions else (None, None)
     return Derived(structure._unflatten(tensors[:5], "int64"), None if norm is None else tensors[5], kept, dropped)
 
 
 # It waits for the device, so a CUDA graph must leave it out. Older releases of torch have no such tag.
-_TAGS = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+_TAGS: dict[str, Any] = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
 
 
 @torch.library.custom_op("opdock_pyg::graph", mutates_args=(), **_TAGS)
@@ -29,6 +33,7 @@ def _tensors(
     loops: bool,
     norm: torch.dtype | None,
     positions: bool,
+    apart: Tensor | None,
 ) -> list[Tensor]:
     """The graph's five tensors and then the rest. They are copies, as compiled code reuses an op's results' memory."""
     graph, *rest = graphs.derive(edge_index, Layout(num_src, num_dst, flipped, loops), norm, positions)
@@ -45,6 +50,7 @@ def _(
     loops: bool,
     norm: torch.dtype | None,
     positions: bool,
+    apart: Tensor | None,
 ) -> list[Tensor]:
     context = torch.library.get_ctx()
     # The count has a symbol of its own, and at least one edge, so that no size test depends on the data.
