@@ -14,6 +14,8 @@ pytest.importorskip("torch_geometric")
 
 import torch_geometric
 from torch_geometric import nn as gnn
+from torch_geometric.data import Data
+from torch_geometric.datasets import Planetoid
 
 import opdock
 from examples import train_gnn
@@ -157,6 +159,22 @@ def test_the_example_learns_communities(name, tmp_path):
     with opdock.record() as calls:
         assert train_gnn.train(name, train_gnn.read_npz(tmp_path / "graph.npz"), patched=True, epochs=15) > 0.95
     assert any(call.op == "graph.spmm" for call in calls)
+
+
+def test_the_example_reads_planetoids_folder(tmp_path, monkeypatch):
+    """The folder is filled here, so that nothing is downloaded."""
+    numpy, mask = pytest.importorskip("numpy"), torch.ones(NODES, dtype=torch.bool)
+    nodes = train_gnn.Nodes(torch.randn(NODES, WIDTH), torch.arange(NODES), edges(), mask, ~mask, mask)
+    monkeypatch.setattr(Planetoid, "download", lambda self: None)
+    monkeypatch.setattr(
+        Planetoid, "process", lambda self: self.save([Data(**nodes._asdict())], self.processed_paths[0])
+    )
+    torch.testing.assert_close(train_gnn.read_cora(tmp_path), nodes)
+    numpy.savez(tmp_path / "whole.npz", **Planetoid(str(tmp_path), "Cora")[0].to_dict())
+    torch.testing.assert_close(train_gnn.read_npz(tmp_path / "whole.npz"), nodes)
+    numpy.savez(tmp_path / "part.npz", x=nodes.x)
+    with pytest.raises(ValueError, match="lacks y, edge_index"):
+        train_gnn.read_npz(tmp_path / "part.npz")
 
 
 @pytest.mark.skipif(not CORA, reason="needs Cora: set CORA_NPZ to an .npz of it, as docs/pyg.md describes")

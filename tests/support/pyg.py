@@ -63,7 +63,11 @@ def outcome(model, *args, **kwargs):
     results = _pytree.tree_leaves(model(*args, **kwargs))
     leaves = [*_pytree.tree_leaves((args, kwargs)), *model.parameters()]
     trained = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
-    loss = sum((out * torch.arange(out.numel()).view(out.shape).cos()).sum() for out in results if out.requires_grad)
+    loss = sum(
+        (out * torch.arange(out.numel(), device=out.device).view(out.shape).cos()).sum()
+        for out in results
+        if out.requires_grad
+    )
     return results, torch.autograd.grad(loss, trained, allow_unused=True)
 
 

@@ -90,8 +90,8 @@ def gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Any:
     if roots is None:
         return layer.nn(out)
     scale = layer.eps + 1
-    # One pass, where the dtypes agree: some devices' autocast promotes the operands of addcmul by other rules.
-    fuses = out.dtype == roots.dtype == scale.dtype == torch.float32
+    # addcmul saves a pass. Autocast has its own rules for it, so half types take the plain form.
+    fuses = out.dtype == roots.dtype == scale.dtype and out.dtype in (torch.float32, torch.float64)
     return layer.nn(torch.addcmul(out, roots, scale) if fuses else out + roots * scale)
 
 
