@@ -41,7 +41,7 @@ def _check(call: Call) -> None:
         raise call.error("cos", f"has width {width}", f"at least {rotary_dim // 2}, half of `rotary_dim`")
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | None, interleaved: bool) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | None, interleaved: bool) -> Tensor:
     rotated = x.shape[-1] if rotary_dim is None else rotary_dim
     half, wide = rotated // 2, widen(x.narrow(-1, 0, rotated))
     cos, sin = ((t.unsqueeze(1) if t.ndim == 3 else t)[..., :half].to(wide.dtype) for t in (cos, sin))
@@ -53,7 +53,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | None, interle
 
 def _backward(call: Call, grad_q: Tensor, grad_k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     options = cos.detach(), -sin.detach(), call["rotary_dim"], call["interleaved"]
-    return _rotate(grad_q, *options), _rotate(grad_k, *options)
+    return rotate(grad_q, *options), rotate(grad_k, *options)
 
 
 def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -110,4 +110,4 @@ def rope(
     columns are never read, and the tables get no gradient. The arithmetic is fp32 (fp64 for fp64). The outputs keep
     their inputs' dtype and dimension order in memory.
     """
-    return _rotate(q, cos, sin, rotary_dim, interleaved), _rotate(k, cos, sin, rotary_dim, interleaved)
+    return rotate(q, cos, sin, rotary_dim, interleaved), rotate(k, cos, sin, rotary_dim, interleaved)

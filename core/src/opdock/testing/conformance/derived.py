@@ -55,9 +55,19 @@ def _require_right(trial: Trial, sample: Arguments | None = None, grads: Any = N
     require_close(trial, trial.run(sample, grads, **options).results, trial.exact(sample, grads))
 
 
+def _require_right_if_uniform(target: Target, trial: Trial, grads: Any = None) -> None:
+    """Equal rows can cancel a result, such as a softmax's gradient. That noise is judged on top of an ordinary one."""
+    found, exact = dict(trial.run(None, grads).results), dict(trial.exact(None, grads))
+    ordinary = target.trial(target.ordinary()).exact()
+    for name in found.keys() & ordinary.keys():
+        if exact[name].is_floating_point() and exact[name].norm() < _CANCELLED * ordinary[name].norm():
+            found[name], exact[name] = found[name].cpu() + ordinary[name], exact[name] + ordinary[name]
+    require_close(trial, found, exact)
+
+
 def strides(target: Target) -> Variants:
     def of_inputs(layout: _Layout) -> None:
-        _require_right(target.trial(_each(layout, target.ordinary())))
+        _require_right_if_uniform(target, target.trial(_each(layout, target.ordinary())))
 
     def used_plan() -> Trial:
         """One plan serves every address, and every layout of what backward gets."""
@@ -71,17 +81,7 @@ def strides(target: Target) -> Variants:
 
     def of_gradients(layout: _Layout) -> None:
         require_own_backward(trial := used_plan())
-        _require_right(trial, grads=_each(layout, trial.grads))
-
-    def of_constant_gradients() -> None:
-        """A softmax's gradient then cancels to rounding noise, so it is judged on top of an ordinary one."""
-        require_own_backward(trial := used_plan())
-        grads = _each(_stride_0, trial.grads)
-        found, exact, ordinary = dict(trial.run(None, grads).results), dict(trial.exact(None, grads)), trial.exact()
-        for name in found.keys() & set(target.spec.gradient_names):
-            if exact[name].norm() < _CANCELLED * ordinary[name].norm():
-                found[name], exact[name] = found[name].cpu() + ordinary[name], exact[name] + ordinary[name]
-        require_close(trial, found, exact)
+        _require_right_if_uniform(target, trial, _each(layout, trial.grads))
 
     def of_saved() -> None:
         require_own_backward(trial := used_plan())
@@ -91,9 +91,8 @@ def strides(target: Target) -> Variants:
         yield f"{label}-inputs", partial(of_inputs, layout)
     yield "misaligned", of_addresses
     if target.spec.differentiable:
-        for label, layout in (("stepped", _stepped), ("transposed", _transposed)):
+        for label, layout in (("stepped", _stepped), ("transposed", _transposed), ("stride-0", _stride_0)):
             yield f"{label}-gradients", partial(of_gradients, layout)
-        yield "stride-0-gradients", of_constant_gradients
         yield "transposed-saved-tensors", of_saved
 
 
