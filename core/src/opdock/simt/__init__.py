@@ -1,13 +1,14 @@
 """Triton kernels for any warp-based GPU. Plugins register them; core never imports this package.
 
-The kernels keep to the language of Triton 3.2. Their plans read `warp_size`, `cores` and `shared_memory` from the chip.
+The kernels keep to the language of Triton 3.2. Their plans read `warp_size`, `cores` and `shared_memory` from the chip,
+and `mixed_products` if it has that.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 from opdock.plugin import Call, Chip, Kernel
-from opdock.simt import glu, graph, moe, norm, rotary
+from opdock.simt import distance, embedding, entropy, glu, graph, linear_entropy, moe, norm, rotary
 from opdock.simt.launch import Launch, Profile
 from opdock.simt.moe import experts, grouped
 from opdock.simt.moe.products import OuterProduct, Products, RowProduct
@@ -24,8 +25,12 @@ def kernels(
     Products with faster matrix kernels.
     """
 
+    def profile_of(chip: Chip) -> Profile:
+        sizes = chip["warp_size"], chip["cores"], chip["shared_memory"]
+        return Profile(*sizes, launch, bool(chip.get("mixed_products")))
+
     def on_chip(plan: Callable[[Call, Profile], Any]) -> Callable[[Call, Chip], Any]:
-        return lambda call, chip: plan(call, Profile(chip["warp_size"], chip["cores"], chip["shared_memory"], launch))
+        return lambda call, chip: plan(call, profile_of(chip))
 
     def with_products(plan: Callable[[Call, Profile, type[Products]], Any]) -> Callable[[Call, Chip], Any]:
         return lambda call, chip: on_chip(lambda call, profile: plan(call, profile, products(chip)))(call, chip)
@@ -37,6 +42,16 @@ def kernels(
         "llm.swiglu": Kernel(on_chip(glu.plan), glu.glu, glu.glu_backward),
         "llm.geglu": Kernel(on_chip(glu.plan), glu.glu, glu.glu_backward),
         "llm.rope": Kernel(on_chip(rotary.plan), rotary.rope, rotary.rope_backward),
+        "llm.llama4_rope": Kernel(on_chip(rotary.plan), rotary.llama4_rope, rotary.llama4_rope_backward),
+        "llm.qwen2vl_mrope": Kernel(on_chip(rotary.plan), rotary.qwen2vl_mrope, rotary.rope_backward),
+        "llm.embedding": Kernel(on_chip(embedding.plan), embedding.embedding, embedding.embedding_backward),
+        "llm.tvd": Kernel(on_chip(distance.plan), distance.tvd, distance.tvd_backward),
+        "llm.cross_entropy": Kernel(on_chip(entropy.plan), entropy.cross_entropy, entropy.cross_entropy_backward),
+        "llm.fused_linear_cross_entropy": Kernel(
+            on_chip(linear_entropy.plan),
+            linear_entropy.fused_linear_cross_entropy,
+            linear_entropy.fused_linear_cross_entropy_backward,
+        ),
         "moe.grouped_mm": Kernel(with_products(grouped.plan), grouped.grouped_mm, grouped.grouped_mm_backward),
         "moe.experts": Kernel(with_products(experts.plan), experts.experts, experts.experts_backward),
         **{op: Kernel(on_chip(plan), forward, backward) for op, (plan, forward, backward) in plain.items()},

@@ -65,6 +65,7 @@ class Profile:
     cores: int
     shared_memory: int  # bytes that one program may use
     launch: type[Launch]
+    mixed_products: bool = False  # torch.addmm can add a product of half types into fp32
 
     def warps(self, elements: int, per_thread: int) -> int:
         """The warps that give each thread about `per_thread` of a tile's elements, both powers of two."""

@@ -1,4 +1,4 @@
-"""rope: one launch turns q and k, and its backward is the same launch with the sine negated.
+"""The rotary ops: one launch turns q and k, and its backward is the same launch with the sine negated.
 
 A program takes TOKENS tokens, loads their table rows once, and walks the heads of q and then of k. The grid's second
 axis splits heads that are wider than a tile.
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -61,15 +62,25 @@ def rope_turn(
     k0: tl.tensor, k1: tl.tensor, k2: tl.tensor, k3: tl.tensor,
     c0: tl.tensor, c1: tl.tensor, c2: tl.tensor, s0: tl.tensor, s1: tl.tensor, s2: tl.tensor,
     qo0: tl.tensor, qo1: tl.tensor, qo2: tl.tensor, qo3: tl.tensor,
-    ko0: tl.tensor, ko1: tl.tensor, ko2: tl.tensor, ko3: tl.tensor,
+    ko0: tl.tensor, ko1: tl.tensor, ko2: tl.tensor, ko3: tl.tensor, c3: tl.tensor, s3: tl.tensor,
     Q_COUNT: tl.constexpr, K_COUNT: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
+    SECOND: tl.constexpr, THIRD: tl.constexpr,
     TOKENS: tl.constexpr, HEADS: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Without SIN, each sine lies `s3` after its cosine.
+
+    The pairs from SECOND on, and those from THIRD on, have tables of their own, `c3` and `s3` apart.
+    """
     position = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
     batch, token, live = position // tokens, position % tokens, position < batch_tokens
     pair = tl.program_id(1).to(tl.int64) * PAIRS + tl.arange(0, PAIRS)[None, None, :]
-    cos = tl.load(COS + batch * c0 + token * c1 + pair * c2, live & (pair < HALF)).to(tl.float32)
-    sin = tl.load(SIN + batch * s0 + token * s1 + pair * s2, live & (pair < HALF)).to(tl.float32) * sign
+    cos_at = COS + batch * c0 + token * c1 + pair * c2
+    sin_at = cos_at + s3 if SIN is None else SIN + batch * s0 + token * s1 + pair * s2
+    if SECOND < HALF:
+        table = 2 - (pair < SECOND).to(tl.int64) - (pair < THIRD).to(tl.int64)
+        cos_at, sin_at = cos_at + table * c3, sin_at + table * s3
+    cos = tl.load(cos_at, live & (pair < HALF)).to(tl.float32)
+    sin = tl.load(sin_at, live & (pair < HALF)).to(tl.float32) * sign
     _turn_heads(
         Q + batch * q0 + token * q2, Q_OUT + batch * qo0 + token * qo2, live, cos, sin, q1, q3, qo1, qo3,
         Q_COUNT, DIM, HALF, INTERLEAVED, TOKENS, HEADS, PAIRS, REST,
@@ -104,28 +115,56 @@ class RopePlan:
 def plan(call: Call, profile: Profile) -> RopePlan | Refusal:
     if call["q"].shape[-1] > _MAX_FEATURE_TILES * _MAX_PAIRS:
         return Refusal(f"takes heads of at most {_MAX_FEATURE_TILES * _MAX_PAIRS} features")
-    launch = _launch(call, profile, 1.0, *(call[name].strides for name in ("q", "k", "cos", "sin")))
-    return RopePlan(launch, call.outputs, ByStrides(partial(_launch, call, profile, -1.0)))
+    strides = [meta.strides for meta in call.args.values() if isinstance(meta, TensorMeta)]
+    return RopePlan(
+        _launch(call, profile, 1.0, *strides), call.outputs, ByStrides(partial(_launch, call, profile, -1.0))
+    )
 
 
-def _launch(call: Call, profile: Profile, sign: float, q: Strides, k: Strides, cos: Strides, sin: Strides) -> Launch:
-    (batch, q_heads, tokens, dim), k_heads, table = call["q"].shape, call["k"].shape[1], call["cos"].shape
-    half = (dim if call["rotary_dim"] is None else call["rotary_dim"]) // 2
+def _table_strides(call: Call, strides: Strides) -> Strides:
+    """Between the batch's entries, between tokens, between pairs, and between sections or a cosine and its sine."""
+    last = 0
+    if "freqs_cis" not in call.args:
+        shape = call["cos"].shape
+        if "mrope_section" in call.args:
+            last, shape, strides = strides[0], shape[1:], strides[1:]
+    elif call["freqs_cis"].dtype.is_complex:
+        last, shape, strides = 1, call["freqs_cis"].shape, tuple(2 * stride for stride in strides)
+    else:
+        last, shape, strides = strides[-1], call["freqs_cis"].shape[:-1], strides[:-1]
+    return strides[0] * (len(shape) > 2 and shape[0] > 1), *strides[-2:], last
+
+
+def _launch(call: Call, profile: Profile, sign: float, q: Strides, k: Strides, *tables: Strides) -> Launch:
+    is_llama4 = "freqs_cis" in call.args
+
+    def heads_first(values: Strides) -> Strides:
+        return (values[0], values[2], values[1], values[3]) if is_llama4 else values
+
+    (batch, q_heads, tokens, dim), k_heads = heads_first(call["q"].shape), heads_first(call["k"].shape)[1]
+    half = (dim if call.args.get("rotary_dim") is None else call["rotary_dim"]) // 2
     pairs, rest = (min(power_of_two(count), _MAX_PAIRS) for count in (half, dim - 2 * half))
     tile = choose_tile(q_heads, k_heads, max(pairs, rest), profile)
-    per_batch = len(table) > 2 and table[0] > 1
-    tables = [stride for strides in (cos, sin) for stride in (strides[0] * per_batch, *strides[-2:])]
-    constants = {"Q_COUNT": q_heads, "K_COUNT": k_heads, "DIM": dim, "HALF": half, "INTERLEAVED": call["interleaved"]}
+    cos, sin = _table_strides(call, tables[0]), _table_strides(call, tables[-1])
+    inputs, outputs = (
+        (*heads_first(q), *heads_first(k)),
+        [s for meta in call.outputs for s in heads_first(meta.strides)],
+    )
+    time, height, _ = call.args.get("mrope_section", (half, 0, 0))
+    constants = {"Q_COUNT": q_heads, "K_COUNT": k_heads, "DIM": dim, "HALF": half}
+    constants |= {"INTERLEAVED": call.args.get("interleaved", is_llama4), "SECOND": time, "THIRD": time + height}
     return profile.launch(
         rope_turn,
         (ceil_div(batch * tokens, tile.tokens), max(ceil_div(half, pairs), ceil_div(dim - 2 * half, rest)), 1),
-        (batch * tokens, tokens, sign, *q, *k, *tables, *call.outputs[0].strides, *call.outputs[1].strides),
+        (batch * tokens, tokens, sign, *inputs, *cos[:3], *sin[:3], *outputs, cos[3], sin[3]),
         constants | {"TOKENS": tile.tokens, "HEADS": tile.heads, "PAIRS": pairs, "REST": rest},
         tile.warps,
     )
 
 
-def _turn(plan: RopePlan, launch: Launch, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def _turn(
+    plan: RopePlan, launch: Launch, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor | None
+) -> tuple[Tensor, Tensor]:
     q_meta, k_meta = plan.outputs
     q_out, k_out = q.new_empty_strided(q_meta.shape, q_meta.strides), q.new_empty_strided(k_meta.shape, k_meta.strides)
     launch(q, k, cos, sin, q_out, k_out)
@@ -141,3 +180,27 @@ def rope(
 def rope_backward(plan: RopePlan, grad_q: Tensor, grad_k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     launch = plan.backward(grad_q.stride(), grad_k.stride(), cos.stride(), sin.stride())
     return _turn(plan, launch, grad_q, grad_k, cos, sin)
+
+
+def qwen2vl_mrope(
+    plan: RopePlan, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, mrope_section: tuple[int, ...]
+) -> tuple[Tensor, Tensor]:
+    return _turn(plan, plan.launch, q, k, cos, sin)
+
+
+def _real(table: Tensor) -> Tensor:
+    return torch.view_as_real(table) if table.is_complex() else table
+
+
+def llama4_rope(plan: RopePlan, q: Tensor, k: Tensor, freqs_cis: Tensor) -> tuple[Tensor, Tensor]:
+    if freqs_cis.is_conj():  # the conjugate turns the other way
+        launch = plan.backward(q.stride(), k.stride(), freqs_cis.stride())
+        return _turn(plan, launch, q, k, _real(freqs_cis.conj()), None)
+    return _turn(plan, plan.launch, q, k, _real(freqs_cis), None)
+
+
+def llama4_rope_backward(plan: RopePlan, grad_q: Tensor, grad_k: Tensor, freqs_cis: Tensor) -> tuple[Tensor, Tensor]:
+    table = freqs_cis.resolve_conj()
+    return _turn(
+        plan, plan.backward(grad_q.stride(), grad_k.stride(), table.stride()), grad_q, grad_k, _real(table), None
+    )

@@ -47,9 +47,11 @@ def opdock_kernels() -> dict[str, dict[str, Kernel]]:
 @hookimpl
 def opdock_chip(device: torch.device) -> Chip:
     facts = torch.cuda.get_device_properties(device)
+    has_out_dtype = "dtype_out" in torch.ops.aten.addmm.overloads()  # from torch 2.8
     return {
         "name": facts.name,
         "capability": 10 * facts.major + facts.minor,
+        "mixed_products": has_out_dtype and torch.version.hip is None and facts.major >= 8,
         "warp_size": facts.warp_size,
         "cores": facts.multi_processor_count,
         # ROCm builds have no opt-in limit above the usual one.

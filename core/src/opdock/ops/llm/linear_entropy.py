@@ -15,12 +15,14 @@ from opdock.ops.floats import check_floating, check_same_dtype, working_dtype
 from opdock.ops.indices import check_shape
 from opdock.ops.llm import class_losses
 from opdock.ops.llm.class_losses import Objective, Reduction
-from opdock.plugin import Call, TensorMeta
+from opdock.plugin import Call, TensorMeta, Tolerance
 from opdock.runtime.define import define_op
 
 _INPUTS = ("x", "weight", "bias")
 _CHUNK = 2**25  # logits at a time, of which the reference holds several copies in fp32
 _MOST_ROWS = 4096  # a product that sums more of them loses precision
+# A gradient takes on the errors of two matrix products, each of whose operands is rounded to x's dtype.
+_TOLERANCE = Tolerance(half=4, full=256)
 
 
 def _check(call: Call) -> None:
@@ -131,6 +133,7 @@ def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict
     autocast=_INPUTS,
     samples=_samples,
     workload=_workload,
+    tolerance=_TOLERANCE,
 )
 def fused_linear_cross_entropy(
     x: Tensor,

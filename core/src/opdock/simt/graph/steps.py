@@ -37,7 +37,9 @@ class AtNodes:
     def plan(
         term: Term, owner: str, sizes: Sizes, out: TensorMeta, profile: Profile, kind: str = "sum", reduce: str = "sum"
     ) -> "AtNodes":
-        bounds, chunk = _bounds(sizes, owner), tiling.chunk_for(sizes)
+        bounds = _bounds(sizes, owner)
+        degree = sizes.e // bounds[1]
+        chunk = tiling.chunk_for(term, sizes, degree)
         chunks, bundles = sizes.e // chunk, sizes.e // (chunk * BUNDLE.value)
 
         def launch(kernel: Any, rows: int, length: int, constants: dict[str, Any]) -> Launch:
@@ -50,7 +52,7 @@ class AtNodes:
         terms = {"KIND": kind, "NEGATED": reduce == "min", **term.constants(owner, kind == "first"), "CHUNK": chunk}
         states = {name: terms[name] for name in ("KIND", "H", "D", "CHUNK")}
         return AtNodes(
-            launch(reduce_nodes, bounds[1], sizes.e // bounds[1], {**terms, "MEAN": reduce == "mean"}),
+            launch(reduce_nodes, bounds[1], degree, {**terms, "MEAN": reduce == "mean"}),
             launch(reduce_chunks, chunks, chunk, terms) if chunks else None,
             launch(reduce_bundles, bundles, BUNDLE.value, states) if bundles else None,
             term,

@@ -23,13 +23,21 @@ class Tile(NamedTuple):
         return ceil_div(term.heads, self.heads) * ceil_div(term.columns, self.block)
 
 
-def chunk_for(sizes: Sizes) -> int:
+def _is_mostly_empty(term: Term, length: int) -> bool:
+    """As in an embedding's gradient: most of the work is to write wide rows of zeros."""
+    return length == 0 and term.columns > _FEATURES
+
+
+def chunk_for(term: Term, sizes: Sizes, length: int) -> int:
     """A node reduces up to twice this many edges on its own, which must be brief beside the whole launch."""
-    return 512 if sizes.e > _MANY_EDGES else 128
+    return 32 if _is_mostly_empty(term, length) else 512 if sizes.e > _MANY_EDGES else 128
 
 
 def node_tile(term: Term, sizes: Sizes, length: int, has_second: bool, profile: Profile) -> Tile:
     """For rows of about `length` terms. One warp, so that a long row holds up few others."""
+    if _is_mostly_empty(term, length):
+        heads, block = _features(term, 2048)
+        return Tile(1, heads, 1, block, profile.warps(heads * block, 16))
     heads, block = _features(term, _features_in_cache(term, sizes))
     wide = sum(operand.columns > 1 for operand in term.operands) + term.marked + has_second
     elements = profile.warp_size * (32 if wide <= 1 and block >= 16 else 16 if block >= 4 else 4)
