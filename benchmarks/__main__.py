@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 import opdock
-from benchmarks import gnn, graph, harness, host, llm, models, moe, moe_index, timing
+from benchmarks import gnn, graph, harness, host, llm, llm_vocabulary, models, moe, moe_index, timing
 from opdock.runtime.tables import render_table
 
-FAMILIES = (llm, moe)  # each has workloads()
+FAMILIES = (llm, llm_vocabulary, moe)  # each has workloads()
 ON_A_GPU = {**moe_index.ROWS, **models.ROWS, **host.ON_A_GPU, **graph.ON_A_GPU, **gnn.ON_A_GPU}
 ON_ANY_MACHINE = {**host.ON_ANY_MACHINE, **graph.ON_ANY_MACHINE, **gnn.ON_ANY_MACHINE}
 

@@ -29,6 +29,7 @@ class Workload:
     least_bytes: int  # each input read once and each output written once, forward and backward
     target: float | None = None  # the speed-up wanted over the best peer
     flops: int = 0  # of matrix products
+    eager_only: Sequence[str] = ()  # peers that read on the host, or whose captured memory would not fit
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,8 @@ def measure(workload: Workload, bytes_per_ms: float, flops_per_ms: float) -> dic
     floor = max(workload.least_bytes / bytes_per_ms, workload.flops / flops_per_ms)
     repeats = max(3, min(30, round(_ROUND_MS / floor)))
     eager = timing.device_ms(steps, repeats=repeats)
-    replayed = timing.device_ms({name: partial(timing.as_graph, make) for name, make in steps.items()}, 2, repeats)
+    graphs = {name: partial(timing.as_graph, make) for name, make in steps.items() if name not in workload.eager_only}
+    replayed = timing.device_ms(graphs, 2, repeats)
     return {
         "workload": workload.name,
         "kernels": sorted({f"{call.plugin}/{call.kernel}" for call in calls}),

@@ -127,7 +127,7 @@ def small_step() -> Iterator[Row]:
 
 
 def first_call() -> Iterator[Row]:
-    for name in llm.__all__:
+    for name in ("fused_add_rms_norm", "geglu", "rms_norm", "rope", "swiglu"):
         with tempfile.TemporaryDirectory() as cache:
             forward, backward = _run(_FIRST_CALL, name, TRITON_CACHE_DIR=cache)
         yield Row(f"first call of {name}", forward, "s", f"then {backward:.2f} s for the first backward", "at most 3 s")

@@ -13,6 +13,7 @@ from benchmarks.harness import Workload
 from opdock.ops import llm
 
 EPS = 1e-6
+_SECTIONS = (16, 24, 24)
 _BYTES = torch.bfloat16.itemsize
 
 
@@ -20,11 +21,13 @@ def random(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def peers(plain: Callable[..., Any], liger: str, *liger_args: Any, aten: Any = None) -> dict[str, Callable[..., Any]]:
+def peers(
+    plain: Callable[..., Any], liger: str, *liger_args: Any, aten: Any = None, module: str = "functional"
+) -> dict[str, Callable[..., Any]]:
     """Eager PyTorch (its fused op, where it has one), torch.compile with static shapes, and Liger with its defaults."""
     found = {"aten": aten or plain, "compile": torch.compile(plain, dynamic=False, fullgraph=True)}
     if importlib.util.find_spec("liger_kernel"):
-        function = getattr(importlib.import_module("liger_kernel.transformers.functional"), f"liger_{liger}")
+        function = getattr(importlib.import_module(f"liger_kernel.transformers.{module}"), f"liger_{liger}")
         found["liger"] = lambda *inputs: function(*inputs, *liger_args)
     return found
 
@@ -98,12 +101,49 @@ def _rope(batch: int, tokens: int, q_heads: int, k_heads: int, dim: int, target:
     return Workload(name, inputs, llm.rope, _plain_rope, peers(_plain_rope, "rope"), least, target)
 
 
+def _plain_llama4_rope(q: Tensor, k: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+    """In real arithmetic, which torch.compile can fuse."""
+    cos, sin = torch.view_as_real(table)[:, :, None].unbind(-1)
+
+    def turn(x: Tensor) -> Tensor:
+        first, second = x.unflatten(-1, (-1, 2)).unbind(-1)
+        return torch.stack([first * cos - second * sin, second * cos + first * sin], -1).flatten(-2).to(x.dtype)
+
+    return turn(q), turn(k)
+
+
+def _plain_mrope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def mixed(tables: Tensor) -> Tensor:
+        return torch.cat([part[i % 3] for i, part in enumerate(tables.split(2 * _SECTIONS, -1))], -1)
+
+    return _plain_rope(q, k, mixed(cos), mixed(sin))
+
+
+def _other_rotary_ops(batch: int, tokens: int, target: float) -> Iterator[Workload]:
+    def heads() -> list[Tensor]:
+        return [random(batch, tokens, count, 128) for count in (32, 8)]
+
+    def llama4_inputs() -> list[Tensor]:
+        return [*(x.requires_grad_() for x in heads()), (3j * random(1, tokens, 64).float()).exp()]
+
+    def mrope_inputs() -> list[Tensor]:
+        angles = 3 * random(3, batch, tokens, 64).repeat(1, 1, 1, 2)
+        return [*(x.transpose(1, 2).requires_grad_() for x in heads()), angles.cos(), angles.sin()]
+
+    size, least = f"{batch}x{tokens}, 32+8 heads of 128", 4 * batch * tokens * 40 * 128 * _BYTES
+    others = peers(_plain_llama4_rope, "llama4_text_rotary_pos_emb", module="llama4_rope")
+    yield Workload(f"llama4_rope {size}", llama4_inputs, llm.llama4_rope, _plain_llama4_rope, others, least, target)
+    ours, others = partial(llm.qwen2vl_mrope, mrope_section=_SECTIONS), peers(_plain_mrope, "qwen2vl_mrope", _SECTIONS)
+    yield Workload(f"qwen2vl_mrope {size}", mrope_inputs, ours, _plain_mrope, others, least, target)
+
+
 def workloads() -> Iterator[Workload]:
     yield _rms_norm(16384, 4096, target=1.3)
     yield _fused_add_rms_norm(16384, 4096, target=1.2)
     yield _glu("swiglu", _plain_swiglu, 16384, 14336, target=0.98)
     yield _glu("geglu", _plain_geglu, 16384, 14336, target=0.98)
     yield _rope(4, 4096, 32, 8, 128, target=1.3)
+    yield from _other_rotary_ops(4, 4096, target=1.2)
     # Other shapes, to show that the above are no lucky points.
     yield _rms_norm(524288, 128)
     yield _rms_norm(16384, 5120)

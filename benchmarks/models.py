@@ -1,9 +1,12 @@
-"""A patched transformers model against stock: forward and backward through the decoder layers, in bf16."""
+"""A patched transformers model against stock: forward and backward in bf16, of its layers and of the whole."""
 
 import copy
+import importlib.util
+import statistics
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -48,4 +51,41 @@ def patched_llama() -> Iterator[Row]:
         yield Row(f"{name}, {batch[0]}x{batch[1]} tokens", times["opdock"], "ms", beside)
 
 
-ROWS = {"patched llama": patched_llama}
+def _training(model: Any, tokens: Tensor) -> tuple[float, float, float]:
+    """The loss, the step's milliseconds and its gigabytes above the weights."""
+    parameters = list(model.parameters())
+
+    def step() -> Tensor:
+        loss: Tensor = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        torch.autograd.grad(loss, parameters)
+        return loss.detach()
+
+    return step().item(), statistics.median(timing.device_times_ms(step, 10)), timing.peak_bytes(step) / 1e9
+
+
+def training_step() -> Iterator[Row]:
+    import transformers
+    from transformers.models.llama import modeling_llama
+
+    sizes, batch = _SHAPES["4 layers of Llama 3 8B"]
+    fields: dict[str, Any] = dict(zip(_FIELDS, sizes, strict=True))
+    with torch.device("cuda"):
+        stock: Any = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128256, **fields)).bfloat16()
+        tokens = torch.randint(128256, batch)
+    patched = copy.deepcopy(stock.train())
+    opdock.integrations.transformers.patch(patched, strict=True)
+    models = {"opdock": patched, "stock": stock, "compiled": torch.compile(stock, dynamic=False)}
+    results = {name: _training(model, tokens) for name, model in models.items()}
+    if importlib.util.find_spec("liger_kernel"):
+        with mock.patch.dict(vars(modeling_llama)):  # Liger replaces that module's globals
+            importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama(model=stock)
+            results["liger"] = _training(stock, tokens)
+    loss, time, peak = results.pop("opdock")
+    if wrong := {name: found[0] for name, found in results.items() if not abs(found[0] - loss) < 2e-3 * loss}:
+        raise AssertionError(f"training step: the patched model's loss is {loss}, against {wrong}")
+    peers = [f"{name} {ms:.1f} ({ms / time:.2f}x ours) in {gb:.1f} GB" for name, (_, ms, gb) in results.items()]
+    name, beside = "training step, 4 layers of Llama 3 8B and its vocabulary", "; ".join([f"in {peak:.1f} GB", *peers])
+    yield Row(name, time, "ms", beside, "1.08x the best, in at most 8 GB")
+
+
+ROWS = {"patched llama": patched_llama, "training step": training_step}

@@ -53,6 +53,15 @@ def test_moe_kernels_fit_the_chip(chip, family):
         assert launch["wide_stores"] or not launch["launch"].startswith(wide), launch
 
 
+def test_loss_and_embedding_kernels_fit_the_chip(chip):
+    launches = compile_for("losses", *chip, 64)
+    assert len({launch["case"] for launch in launches}) == 6
+    for launch in launches:
+        assert launch["arguments_in_order"], launch
+        assert launch["shared_bytes"] <= chip[-1], launch
+        assert launch["spilled_bytes"] <= 64 or not TUNED_TRITON, launch
+
+
 def test_graph_kernels_fit_the_chip(chip):
     launches = compile_for("other-graph" if chip == CHIPS["sm_90"] else "graph", *chip, 3000)
     assert {"reduce_chunks", "reduce_bundles", "reduce_nodes"} <= {

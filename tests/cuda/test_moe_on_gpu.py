@@ -9,7 +9,7 @@ import opdock
 from opdock.ops import moe
 from opdock.runtime.accuracy import mismatch
 from opdock.runtime.spec import CATALOGUE
-from support import index_oracles, moe_oracles
+from support import index_oracles, loss_oracles, moe_oracles
 from support.cases import as_tuple, function_of, layer, samples, with_grad
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("triton_backend")]
@@ -22,8 +22,8 @@ def forward_and_backward(op, arguments, grads=None):
     return [tensor.detach() for tensor in (*outputs, *gradients)]
 
 
-@pytest.mark.parametrize("op", sorted(moe_oracles.ORACLES | index_oracles.ORACLES))
-def test_replays_in_a_cuda_graph_with_another_routing(op):
+@pytest.mark.parametrize("op", sorted(moe_oracles.ORACLES | index_oracles.ORACLES | loss_oracles.ORACLES))
+def test_replays_in_a_cuda_graph_with_other_indices(op):
     def drawn(seed):
         sample = with_grad(op, next(iter(samples(op, torch.bfloat16, "cuda", seed).values())))
         return sample | ({"bins": sample["bins"] - 2 * seed} if op == "moe.grouped_mm" else {})  # its sizes are fixed

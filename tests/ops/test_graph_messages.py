@@ -8,13 +8,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import opdock
 from opdock.ops import graph
 from support import graph_oracles as oracles
 from support.graphs import build, check, leaf, with_gradients
+from support.memory import largest_inside_references
 from support.views import views
 
 INF, NAN = math.inf, math.nan
@@ -221,15 +220,6 @@ def test_nothing_to_reduce(backend, nodes, edges, width):
     assert [grad.tolist() for grad in grads] == [torch.zeros_like(t).tolist() for t in (x, w)]
 
 
-class LargestTensor(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        self.elements = max([self.elements, *(t.numel() for t in tree_leaves(result) if torch.is_tensor(t))])
-        return result
-
-
 @pytest.mark.parametrize(
     "op",
     [
@@ -241,24 +231,11 @@ class LargestTensor(TorchDispatchMode):
     ],
 )
 def test_references_hold_no_edges_by_features_tensor(op, monkeypatch):
-    """The mode goes inside the op, which is opaque from without."""
-    count, largest, calls = 2**15, LargestTensor(), []
-
-    def watched(step):
-        def run(*args):
-            calls.append(step)
-            with largest:
-                return step(*args)
-
-        return run
-
-    for name in ("forward", "backward"):
-        monkeypatch.setattr(opdock.runtime.reference, name, watched(getattr(opdock.runtime.reference, name)))
-    opdock.runtime.caches.invalidate()
+    count = 2**15
     x, w = leaf(torch.randn(50, 2, 64)), leaf(torch.rand(count, 2, 1) + 1)
-    op(graph.Graph(*torch.randint(50, (2, count)), 50), x, w).sum().backward()
-    opdock.runtime.caches.invalidate()
-    assert len(calls) == 2 and count <= largest.elements <= count * 128 // 8
+    with largest_inside_references(monkeypatch) as largest:
+        op(graph.Graph(*torch.randint(50, (2, count)), 50), x, w).sum().backward()
+    assert largest.steps == 2 and count <= largest.elements <= count * 128 // 8
 
 
 def test_results_may_be_changed_in_place(backend):

@@ -12,7 +12,7 @@ from opdock.ops import moe
 from opdock.runtime.samples import maker
 from opdock.runtime.spec import CATALOGUE
 from support import index_oracles, moe_oracles
-from support.cases import as_tuple, check_call, function_of, layer, samples, with_grad
+from support.cases import CallsByName, as_tuple, check_call, function_of, layer, samples, tensors_of, with_grad
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 ON_FLOATS, ALL = sorted(moe_oracles.ORACLES), sorted(moe_oracles.ORACLES | index_oracles.ORACLES)
@@ -22,25 +22,10 @@ def sample(op, device="cpu", dtype=torch.float32):
     return next(iter(samples(op, dtype, device).values()))
 
 
-class Calls(torch.nn.Module):
-    """Takes the op's tensors by name, and keeps its other arguments."""
-
-    def __init__(self, op, arguments):
-        super().__init__()
-        self.op, self.options = function_of(op), {k: v for k, v in arguments.items() if not torch.is_tensor(v)}
-
-    def forward(self, tensors):
-        return self.op(**tensors, **self.options)
-
-
-def tensors_of(arguments):
-    return {name: value for name, value in arguments.items() if torch.is_tensor(value)}
-
-
 @pytest.mark.parametrize("op", ALL)
 def test_an_exported_program_is_stored_and_runs(triton_backend, op):
     arguments, stored = sample(op, triton_backend.device), io.BytesIO()
-    program = torch.export.export(Calls(op, arguments), (tensors_of(arguments),))
+    program = torch.export.export(CallsByName(op, arguments), (tensors_of(arguments),))
     targets = [str(node.target) for node in program.graph.nodes if "opdock" in str(node.target)]
     assert targets == [f"opdock.{op.replace('.', '__')}.default"]
     torch.export.save(program, stored)

@@ -6,11 +6,16 @@ import torch
 from opdock.runtime.accuracy import exact_results
 from opdock.runtime.samples import in_order
 from opdock.runtime.spec import CATALOGUE
-from support import graph_oracles, moe_oracles
+from support import graph_oracles, loss_oracles, moe_oracles
 from support.cases import OPS, as_tuple, check_call, function_of, samples, with_grad
 from support.oracles import ORACLES, run_oracle, widened
 
-ON_FLOATS = [*OPS, *moe_oracles.ORACLES, *graph_oracles.ON_FLOATS]  # the ops on integers have files of their own
+ON_FLOATS = [
+    *OPS,
+    *loss_oracles.ORACLES,
+    *moe_oracles.ORACLES,
+    *graph_oracles.ON_FLOATS,
+]  # the ops on integers have files of their own
 CASES = [(op, label) for op in ON_FLOATS for label in samples(op, torch.float32, "cpu")]
 
 
@@ -50,4 +55,4 @@ def test_outputs_are_fresh_and_dense(backend, op, label):
     for output in as_tuple(function_of(op)(**arguments)):
         assert output.untyped_storage().nbytes() == output.nbytes
         assert output.numel() == 0 or output.untyped_storage().data_ptr() not in inputs
-        assert op == "llm.rope" or output.is_contiguous()
+        assert op.endswith("rope") or output.is_contiguous()

@@ -68,3 +68,17 @@ def test_any_view(backend, data):
     arguments = {name: data.draw(views(shape, backend.device)) for name, shape in shapes.items()}
     arguments |= {"rotary_dim": data.draw(st.sampled_from([None, 6])), "interleaved": data.draw(st.booleans())}
     check_call("llm.rope", with_grad("llm.rope", arguments), lambda out: data.draw(views(out.shape, backend.device)))
+
+
+def test_llama4_turns_each_entry_by_its_own_table(backend):
+    q = torch.tensor([1.0, 2, 3, 4], device=backend.device).expand(2, 1, 1, 4)
+    table = torch.tensor([[[1j, 1]], [[1, -1j]]], device=backend.device)
+    for form in (table, torch.view_as_real(table), table.conj().resolve_conj().conj()):
+        assert llm.llama4_rope(q, q, form)[0].view(2, 4).tolist() == [[-2, 1, 3, 4], [1, 2, 4, -3]]
+    check_call("llm.llama4_rope", with_grad("llm.llama4_rope", {"q": q, "k": 2 * q, "freqs_cis": table.conj()}))
+
+
+def test_mrope_takes_each_section_from_its_own_table(backend):
+    q = torch.ones(1, 1, 1, 8, device=backend.device)
+    cos = torch.tensor([2.0, 3, 5], device=backend.device).view(3, 1, 1, 1).expand(3, 1, 1, 8)
+    assert llm.qwen2vl_mrope(q, q, cos, 0 * cos, [1, 2, 1])[0].flatten().tolist() == [2, 3, 3, 5] * 2

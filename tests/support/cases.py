@@ -11,6 +11,7 @@ from opdock.runtime.spec import CATALOGUE
 from support.oracles import LLM, assert_within_tolerance, run_oracle
 
 OPS = sorted(LLM)  # those whose arguments are all floating-point tensors
+LOSSES = ("llm.cross_entropy", "llm.fused_linear_cross_entropy", "llm.tvd")
 
 
 def function_of(op):
@@ -67,7 +68,7 @@ def check_call(op, arguments, make_grad=torch.randn_like, function=None):
     before += [grad.clone() for grad in grads]
     exact_outputs, exact_gradients = run_oracle(op, arguments, grads)
     for position, (output, exact) in enumerate(zip(outputs, exact_outputs, strict=True)):
-        assert output.dtype == dtype
+        assert output.dtype == (torch.promote_types(dtype, torch.float32) if op in LOSSES else dtype)
         assert_within_tolerance(op, output, exact, dtype, f"output {position}")
     gradients = ()
     if exact_gradients:
@@ -78,3 +79,18 @@ def check_call(op, arguments, make_grad=torch.randn_like, function=None):
     for tensor, copy in zip([*tensors.values(), *grads], before, strict=True):
         torch.testing.assert_close(tensor.detach(), copy, rtol=0, atol=0, equal_nan=True)
     return (*outputs, *gradients)
+
+
+class CallsByName(torch.nn.Module):
+    """Takes the op's tensors by name, and keeps its other arguments."""
+
+    def __init__(self, op, arguments):
+        super().__init__()
+        self.op, self.options = function_of(op), {k: v for k, v in arguments.items() if not torch.is_tensor(v)}
+
+    def forward(self, tensors):
+        return self.op(**tensors, **self.options)
+
+
+def tensors_of(arguments):
+    return {name: value for name, value in arguments.items() if torch.is_tensor(value)}

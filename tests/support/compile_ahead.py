@@ -112,6 +112,17 @@ def other_moe_cases(tokens):
     yield "moe.topology", "plain", (bins, 128, 8, 6)
 
 
+def loss_cases(tokens):
+    ids, options = torch.zeros(tokens, dtype=torch.int64), (-100, "mean", 0.1, 30.0, 1e-4, make(4099))
+    q, k, tables = make(1, tokens, 32, 128), make(1, tokens, 8, 128), make(2, 3, 1, tokens, 128)
+    yield "llm.cross_entropy", "plain", (make(tokens, 32000), ids)
+    yield "llm.fused_linear_cross_entropy", "every option", (make(tokens, 8), make(4099, 8), ids, None, *options)
+    yield "llm.tvd", "plain", (make(tokens, 32000), make(tokens, 32000), ids)
+    yield "llm.embedding", "plain", (ids, make(1000, 4096))
+    yield "llm.llama4_rope", "plain", (q, k, make(tokens, 64, dtype=torch.complex64))
+    yield "llm.qwen2vl_mrope", "plain", (q.transpose(1, 2), k.transpose(1, 2), *tables, (16, 24, 24))
+
+
 def graph_tensors(nodes, edges):
     ids = partial(make, dtype=torch.int32)
     return ids(2, edges), (ids(3, edges), ids(nodes + 1), ids(3, edges), ids(nodes + 1), nodes)
@@ -134,6 +145,7 @@ def other_graph_cases(nodes):
 
 FAMILIES = {
     "llm": llm_cases,
+    "losses": loss_cases,
     "moe": moe_cases,
     "other-moe": other_moe_cases,
     "graph": graph_cases,

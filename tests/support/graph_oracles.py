@@ -21,6 +21,13 @@ def _members(owners, size):
     return members
 
 
+def _picked(table, ids):
+    """`table[ids]`, whose gradient is a pairwise sum. Indexing adds one by one, which costs even fp64 some digits."""
+    members = _members(ids, len(table))
+    copies = [table[row].expand(len(own), *table.shape[1:]) for row, own in enumerate(members)]
+    return torch.cat(copies)[torch.tensor([p for own in members for p in own], dtype=torch.int64).argsort()]
+
+
 def _combined(op, lhs, rhs):
     while lhs is not None and rhs is not None and lhs.ndim != rhs.ndim:
         lhs, rhs = (lhs.unsqueeze(1), rhs) if lhs.ndim < rhs.ndim else (lhs, rhs.unsqueeze(1))
@@ -53,12 +60,14 @@ def softmax_at(owners, size, logits):
 
 
 def spmm(src, dst, num_dst, op, reduce, x=None, w=None, ties="first"):
-    return reduce_at(dst, num_dst, _combined(op, None if x is None else x[src], w), reduce, ties)
+    return reduce_at(dst, num_dst, _combined(op, None if x is None else _picked(x, src), w), reduce, ties)
 
 
 def sddmm(src, dst, op, lhs=None, rhs=None, lhs_target="u", rhs_target="v"):
-    rows = {"u": src, "v": dst, "e": list(range(len(src)))}
-    return _combined(op, *(None if t is None else t[rows[at]] for t, at in ((lhs, lhs_target), (rhs, rhs_target))))
+    def rows(table, at):
+        return table if table is None or at == "e" else _picked(table, src if at == "u" else dst)
+
+    return _combined(op, rows(lhs, lhs_target), rows(rhs, rhs_target))
 
 
 def _ends(table):

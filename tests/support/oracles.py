@@ -6,7 +6,7 @@ import torch
 
 from opdock.runtime.accuracy import mismatch
 from opdock.runtime.spec import CATALOGUE
-from support import graph_oracles, index_oracles, moe_oracles
+from support import graph_oracles, index_oracles, loss_oracles, moe_oracles
 
 
 def rms_norm(x, weight=None, eps=1e-6, offset=0.0, casting="llama"):
@@ -49,7 +49,14 @@ def rope(q, k, cos, sin, rotary_dim=None, interleaved=False):
 
 
 LLM = {f"llm.{oracle.__name__}": oracle for oracle in (rms_norm, fused_add_rms_norm, swiglu, geglu, rope)}
-ORACLES = LLM | moe_oracles.ORACLES | index_oracles.ORACLES | graph_oracles.ON_FLOATS | graph_oracles.ON_INTEGERS
+ORACLES = (
+    LLM
+    | loss_oracles.ORACLES
+    | moe_oracles.ORACLES
+    | index_oracles.ORACLES
+    | graph_oracles.ON_FLOATS
+    | graph_oracles.ON_INTEGERS
+)
 
 
 def widened(value):

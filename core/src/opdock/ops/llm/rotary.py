@@ -47,7 +47,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | None, interlea
     cos, sin = ((t.unsqueeze(1) if t.ndim == 3 else t)[..., :half].to(wide.dtype) for t in (cos, sin))
     first, second = (wide[..., 0::2], wide[..., 1::2]) if interleaved else (wide[..., :half], wide[..., half:])
     turned = first * cos - second * sin, second * cos + first * sin
-    out = (torch.stack(turned, dim=-1).flatten(-2) if interleaved else torch.cat(turned, dim=-1)).to(x.dtype)
+    out = (torch.stack(turned, dim=-1).reshape(wide.shape) if interleaved else torch.cat(turned, dim=-1)).to(x.dtype)
     return out if rotated == x.shape[-1] else torch.cat((out, x[..., rotated:]), dim=-1)
 
 

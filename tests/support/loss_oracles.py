@@ -1,0 +1,61 @@
+"""The losses, embedding and the two other rotary ops in fp64, written apart from their references."""
+
+import torch
+import torch.nn.functional as F
+
+
+def cross_entropy(
+    logits,
+    target,
+    ignore_index=-100,
+    reduction="mean",
+    label_smoothing=0.0,
+    softcap=None,
+    z_loss=0.0,
+    class_weight=None,
+):
+    z, target = logits if softcap is None else softcap * (logits / softcap).tanh(), target.long()
+    classes, kept = z.shape[1], target != ignore_index
+    weights, powers = (
+        z.new_ones(classes) if class_weight is None else class_weight,
+        (z - z.detach().amax(1, True)).exp(),
+    )
+    chosen = F.one_hot(target * kept, classes) * kept[:, None] * weights
+    wanted = (1 - label_smoothing) * chosen + label_smoothing / classes * kept[:, None] * weights
+    entropy = -(wanted * (powers / powers.sum(1, True)).log()).sum(1)
+    squares = z_loss * z.logsumexp(1).square() * kept
+    if reduction == "mean" and kept.any():
+        return (entropy.sum() / chosen.sum() + squares.sum() / kept.sum(),)
+    return (entropy + squares if reduction == "none" else (entropy + squares).sum(),)
+
+
+def fused_linear_cross_entropy(x, weight, target, bias=None, **options):
+    return cross_entropy(torch.einsum("nh,vh->nv", x, weight) + (0 if bias is None else bias), target, **options)
+
+
+def tvd(p, q, labels=None, reduction="batchmean", ignore_index=-100):
+    kept = torch.ones(len(p), dtype=torch.bool) if labels is None else labels != ignore_index
+    each = F.l1_loss(p, q, reduction="none") * kept[:, None] / 2
+    divisor = {"sum": 1, "batchmean": int(kept.sum()), "mean": int(kept.sum()) * p.shape[1]}.get(reduction)
+    return (each if divisor is None else each.sum() / (divisor or 1),)
+
+
+def embedding(indices, weight, padding_idx=None):
+    return (F.embedding(indices.long(), weight, padding_idx),)
+
+
+def llama4_rope(q, k, freqs_cis):
+    turn = freqs_cis.to(torch.complex128) if freqs_cis.is_complex() else torch.complex(*freqs_cis.unbind(-1))
+    turned = (torch.complex(x[..., 0::2], x[..., 1::2]) * turn.unsqueeze(-2) for x in (q, k))
+    return tuple(torch.view_as_real(x).flatten(-2) for x in turned)
+
+
+def qwen2vl_mrope(q, k, cos, sin, mrope_section):
+    tables = [table for table, size in enumerate(mrope_section) for _ in range(size)]
+    turn = torch.stack([torch.complex(cos[t, ..., i], sin[t, ..., i]) for i, t in enumerate(tables)], -1)
+    turned = (torch.complex(*x.chunk(2, -1)) * turn[:, None] for x in (q, k))
+    return tuple(torch.cat([x.real, x.imag], -1) for x in turned)
+
+
+_ALL = cross_entropy, fused_linear_cross_entropy, tvd, embedding, llama4_rope, qwen2vl_mrope
+ORACLES = {f"llm.{oracle.__name__}": oracle for oracle in _ALL}
