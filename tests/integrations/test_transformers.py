@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -13,38 +14,10 @@ from torch import nn
 import opdock
 from opdock.integrations.transformers import patch, unpatch
 from support.backends import TRITON
+from support.language_models import DENSE, some_ids, stock_and_patched, tiny
 
-FAMILIES = {
-    "Llama": {},
-    "Mistral": {},
-    "Qwen2": {},
-    "Qwen3": {"head_dim": 16},
-    "Gemma2": {"head_dim": 16},
-    "Phi3": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}},
-}
-
-
-def tiny(family="Llama", device="cpu", **overrides):
-    sizes = {"hidden_size": 64, "intermediate_size": 88, "num_attention_heads": 4, "num_key_value_heads": 2}
-    tokens = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    options = sizes | tokens | {"num_hidden_layers": 2, "initializer_range": 0.1} | FAMILIES.get(family, {}) | overrides
-    model = getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**options))
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if "norm" in name:  # at their initial values, a norm that ignored its weight would pass
-                parameter.add_(0.2 * torch.randn_like(parameter))
-    return model.to(device)
-
-
-def stock_and_patched(family="Llama", device="cpu", **options):
-    stock = tiny(family, device)
-    patched = copy.deepcopy(stock)
-    patch(patched, strict=True, **options)
-    return stock, patched
-
-
-def some_ids(device="cpu"):
-    return torch.randint(3, 50, (2, 11), generator=torch.Generator().manual_seed(1)).to(device)
+FAMILIES = (*DENSE, "Llama4", "Qwen2VL")
+LLAMA_OPS = {"llm.embedding", "llm.rms_norm", "llm.swiglu", "llm.rope"}
 
 
 def ops_run(model, ids=None):
@@ -56,9 +29,9 @@ def ops_run(model, ids=None):
 def assert_same_step(stock, patched, ids):
     results = []
     for model in (stock, patched):
-        output = model(ids, labels=ids)
-        output.loss.backward()
-        results.append((output.logits, {name: parameter.grad for name, parameter in model.named_parameters()}))
+        logits = model(ids).logits
+        nn.functional.cross_entropy(logits.flatten(0, 1), ids.roll(-1).flatten()).backward()
+        results.append((logits, {name: parameter.grad for name, parameter in model.named_parameters()}))
     torch.testing.assert_close(results[1], results[0], rtol=1e-4, atol=1e-5)
 
 
@@ -68,8 +41,12 @@ def test_logits_and_gradients_match_stock(backend, family):
     with opdock.record() as calls:
         assert_same_step(stock, patched, some_ids(backend.device))
     gated = "llm.geglu" if family == "Gemma2" else "llm.swiglu"
-    norms = {"Qwen3": 9, "Gemma2": 9}.get(family, 5)
-    assert sorted(call.op for call in calls) == sorted(["llm.rms_norm"] * norms + ["llm.rope", gated] * 2)
+    expected = Counter({"llm.embedding": family != "Gemma2", "llm.rms_norm": 5, "llm.rope": 2, gated: 2})
+    if family in ("Qwen3", "Gemma2"):
+        expected["llm.rms_norm"] = 9
+    if family == "Llama4":  # a dense layer with a rotation and two more norms, then one with experts and neither
+        expected.update({"llm.rms_norm": 2, "llm.rope": -2, "llm.llama4_rope": 1, gated: 1})
+    assert Counter(call.op for call in calls) == +expected
     assert {call.plugin for call in calls} == {backend.plugin}
 
 
@@ -109,16 +86,16 @@ def test_training_follows_the_stock_loss_curve(triton_backend, fresh_compiler, m
     torch.testing.assert_close(losses, train(stock, ids, steps), rtol=1e-3, atol=0)
     assert losses[-1] < 0.9 * losses[0]
     assert {(call.op, call.plugin) for call in calls} == {
-        (op, triton_backend.plugin) for op in ("llm.rms_norm", "llm.swiglu", "llm.rope")
+        (op, triton_backend.plugin) for op in (*LLAMA_OPS, "llm.fused_linear_cross_entropy")
     }
     assert sum(call.op == "llm.rope" for call in calls) == steps * (2 if mode in ("eager", "compiled") else 4)
 
 
-@pytest.mark.parametrize("family", ["Qwen3", "Gemma2", "Phi3"])
+@pytest.mark.parametrize("family", ["Qwen3", "Gemma2", "Phi3", "Llama4", "Qwen2VL"])
 def test_other_families_compile_whole(fresh_compiler, family):
     stock, patched = stock_and_patched(family)
     compiled = torch.compile(patched, fullgraph=True, backend="eager")
-    assert len(ops_run(compiled)) == 3
+    assert len(ops_run(compiled)) == (3 if family == "Gemma2" else 4)
     torch.testing.assert_close(compiled(some_ids()).logits, stock(some_ids()).logits, rtol=1e-4, atol=1e-5)
 
 
@@ -131,7 +108,7 @@ def test_half_precision_is_as_close_to_fp32_as_stock_is(backend, precision):
     with torch.autocast(backend.device, torch.bfloat16, enabled=precision == "autocast"), opdock.record() as calls:
         theirs, ours = (model.to(dtype)(ids).logits for model in (stock, patched))
     assert ours.dtype == theirs.dtype
-    assert len({call.op for call in calls}) == 3
+    assert {call.op for call in calls} == LLAMA_OPS
     assert (ours - exact).norm() < 1.2 * (theirs - exact).norm()
 
 
@@ -181,9 +158,9 @@ def test_only_that_model_changes_and_unpatch_restores_it():
     classes, before = [type(module) for module in model.modules()], facts()
     report = patch(model)
     assert facts() == before
-    assert (len(report.replaced), report.skipped) == (9, ())
+    assert (len(report.replaced), report.skipped) == (11, ())
     assert patch(model) == report
-    assert (len(ops_run(model)), ops_run(bystander)) == (3, set())
+    assert (ops_run(model), ops_run(bystander)) == (LLAMA_OPS, set())
     unpatch(model)
     assert [type(module) for module in model.modules()] == classes
     assert ops_run(model) == set()
@@ -202,7 +179,7 @@ def test_a_copy_stays_patched_and_uses_its_own_weights(clone):
     twin = clone(patched)
     for parameter in patched.parameters():
         parameter.data.zero_()
-    assert len(ops_run(twin)) == 3
+    assert ops_run(twin) == LLAMA_OPS
     assert_same_step(stock.double(), twin.double(), some_ids())
 
 
@@ -237,7 +214,7 @@ def test_attentions_and_hidden_states_can_still_be_asked_for():
     [
         ({"include": ["rope"]}, {"llm.rope"}),
         ({"include": "llm.rms_norm"}, {"llm.rms_norm"}),
-        ({"exclude": [opdock.ops.llm.rope, "*.mlp"]}, {"llm.rms_norm"}),
+        ({"exclude": [opdock.ops.llm.rope, "*.mlp", "lm_head"]}, {"llm.rms_norm", "llm.embedding"}),
         ({"include": ["model.layers.0"], "exclude": ["*norm"]}, {"llm.rope", "llm.swiglu"}),
     ],
 )
@@ -245,7 +222,7 @@ def test_include_and_exclude(options, expected):
     model = tiny()
     report = patch(model, strict=True, **options)
     assert ops_run(model) == {entry.op for entry in report.replaced} == expected
-    assert len(report.replaced) + len(report.skipped) == 9
+    assert len(report.replaced) + len(report.skipped) == 11
 
 
 @pytest.mark.parametrize(
@@ -317,6 +294,67 @@ def test_a_patch_sees_the_globals_of_its_time(monkeypatch):
     assert len(seen) == 2
 
 
+def test_qwen2_vl_keeps_time_height_and_width_apart():
+    stock, patched = (model.model.language_model for model in stock_and_patched("Qwen2VL"))
+    positions = torch.randint(40, (3, 2, 11))
+    expected = stock(some_ids(), position_ids=positions).last_hidden_state
+    assert not torch.allclose(expected, stock(some_ids(), position_ids=positions.flip(0)).last_hidden_state, atol=1e-2)
+    torch.testing.assert_close(
+        patched(some_ids(), position_ids=positions).last_hidden_state, expected, rtol=1e-4, atol=1e-5
+    )
+
+
+def test_qwen2_vl_takes_an_image_and_leaves_its_vision_tower_alone():
+    stock, patched = stock_and_patched("Qwen2VL")
+    ids = some_ids()[:1]
+    ids[0, 2:7] = torch.tensor([51, 50, 50, 50, 50])
+    image = {"pixel_values": torch.randn(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    results = []
+    for model in (stock, patched):
+        loss = model(ids, labels=ids, mm_token_type_ids=(ids == 50).int(), **image).loss
+        results.append((loss, torch.autograd.grad(loss, list(model.parameters()))))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+    assert [entry.class_name for entry in patch(patched).skipped] == ["VisionAttention"]
+
+
+def test_llama4_rotates_each_batch_entry_by_its_own_positions():
+    positions = torch.stack([torch.arange(11), torch.arange(11) * 3])
+    options = {"position_ids": positions, "attention_mask": torch.ones(2, 11)}
+    stock, patched = (model(some_ids(), **options).logits for model in stock_and_patched("Llama4"))
+    torch.testing.assert_close(patched, stock, rtol=1e-4, atol=1e-5)
+
+
+def test_the_padding_row_is_read_and_gets_no_gradient():
+    stock, patched = stock_and_patched()
+    for model in (stock, patched):
+        model.model.embed_tokens.weight.data[0] = 0.3
+    assert_same_step(stock, patched, some_ids().index_fill(1, torch.tensor([2, 5]), 0))
+    assert not patched.model.embed_tokens.weight.grad[0].any()
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(("option", "value"), [("max_norm", 0.1), ("sparse", True), ("scale_grad_by_freq", True)])
+def test_an_embedding_with_options_keeps_its_own_code(option, value, when):
+    stock, patched = stock_and_patched()
+    if when == "before":
+        unpatch(patched)
+    for model in (stock, patched):
+        setattr(model.model.embed_tokens, option, value)
+    (entry,) = patch(patched, strict=True).skipped
+    assert (entry.path, option in entry.reason) == ("model.embed_tokens", True)
+    assert_same_step(stock, patched, some_ids())
+    assert "llm.embedding" not in ops_run(patched)
+
+
+def test_embeddings_can_be_resized_after_the_patch():
+    stock, patched = stock_and_patched()
+    for model in (stock, patched):
+        torch.manual_seed(0)
+        model.resize_token_embeddings(64, mean_resizing=False)
+    ids = some_ids() + 14
+    torch.testing.assert_close(patched(ids, labels=ids).loss, stock(ids, labels=ids).loss)
+
+
 @pytest.mark.network
 def test_smollm2_gives_stock_logits_and_text():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -336,7 +374,7 @@ def test_smollm2_gives_stock_logits_and_text():
         for plugin in ("reference", TRITON.plugin):
             with opdock.use(plugin, strict=True), opdock.record() as calls:
                 logits = model(**prompt).logits
-            assert [call.plugin for call in calls] == [plugin] * (61 + 30 + 30)
+            assert [call.plugin for call in calls] == [plugin] * (1 + 61 + 30 + 30)
             assert (logits - stock).norm() / stock.norm() < 32 * torch.finfo(torch.float32).eps
     assert torch.equal(text, stock_text)
     assert "Paris" in tokenizer.decode(text[0])

@@ -21,10 +21,11 @@ FAMILIES = {
     "Qwen3Moe": {"num_experts": 4, "moe_intermediate_size": 24, "mlp_only_layers": [1], "head_dim": 16},
     "GptOss": {"num_local_experts": 4, "head_dim": 16, "sliding_window": 4},
 }
+ENDS = {"llm.embedding": 1, "llm.fused_linear_cross_entropy": 1}
 OPS = {
-    "Mixtral": {"llm.rms_norm": 5, "llm.rope": 2, "moe.experts": 2},
-    "Qwen3Moe": {"llm.rms_norm": 9, "llm.rope": 2, "moe.experts": 1, "llm.swiglu": 1},
-    "GptOss": {"llm.rms_norm": 5, "llm.rope": 2, "moe.experts": 2},
+    "Mixtral": ENDS | {"llm.rms_norm": 5, "llm.rope": 2, "moe.experts": 2},
+    "Qwen3Moe": ENDS | {"llm.rms_norm": 9, "llm.rope": 2, "moe.experts": 1, "llm.swiglu": 1},
+    "GptOss": ENDS | {"llm.rms_norm": 5, "llm.rope": 2, "moe.experts": 2},
 }
 PATH = "model.layers.0.mlp.experts"
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
@@ -64,7 +65,7 @@ def step(model, device="cpu"):
         output = model(ids, labels=ids, output_router_logits=True, use_cache=False)
     output.loss.backward()
     gradients = {name.removeprefix("_orig_mod."): value.grad for name, value in model.named_parameters()}
-    return {"logits": output.logits, "loss": output.loss, "aux_loss": output.aux_loss} | gradients, calls
+    return {"logits": model(ids).logits, "loss": output.loss, "aux_loss": output.aux_loss} | gradients, calls
 
 
 def assert_same_step(stock, patched, device="cpu"):

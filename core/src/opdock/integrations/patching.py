@@ -15,6 +15,10 @@ from torch import nn
 from opdock.runtime.errors import unknown_name
 from opdock.runtime.tables import render_table
 
+# Some patched forwards run the stock code unless their module has a true attribute of this name. Those can be switched
+# off under another library's wrapper, which keeps hold of the class or its forward.
+SETTING = "_opdock_setting"
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -44,16 +48,19 @@ class Patched:
 
 
 def subclass(
-    stock: type[nn.Module], forward: Callable[..., Any], restore: Callable[[Any], nn.Module]
+    stock: type[nn.Module], forward: Callable[..., Any], restore: Callable[[Any], nn.Module], source: str = __name__
 ) -> type[nn.Module]:
-    """`stock` with another forward. Pickles of it call `restore(stock)`, so that function's name must never change."""
+    """`stock` with another forward. Pickles of it call `restore(stock)`, so that function's name must never change.
+
+    `source` is the new class's `__module__`.
+    """
 
     def __reduce_ex__(self: nn.Module, protocol: Any) -> Any:
         reduced = stock.__reduce_ex__(self, max(protocol, 2))
         return (restore, (stock,), *reduced[2:]) if type(self) is patched else reduced
 
     # The name is kept: libraries pick layers to shard, initialise and quantise by it.
-    members = {"forward": forward, "opdock_stock": stock, "__reduce_ex__": __reduce_ex__, "__module__": __name__}
+    members = {"forward": forward, "opdock_stock": stock, "__reduce_ex__": __reduce_ex__, "__module__": source}
     patched = type(stock.__name__, (stock, Patched), members)
     return patched
 
@@ -77,10 +84,25 @@ def unpatch(model: nn.Module) -> None:
     check_model("unpatch", model)
     modules: dict[str, Any] = {path: module for path, module in model.named_modules() if isinstance(module, Patched)}
     for path, module in modules.items():
-        if stock_class(module) is type(module) or "forward" in vars(module):
+        if _is_wrapped(module) and SETTING not in vars(module):
             raise RuntimeError(f"unpatch: {path} was wrapped after it was patched; remove that wrapper first")
     for module in modules.values():
+        release(module)
+
+
+def release(module: nn.Module) -> None:
+    """Give one module its own code back. If it was wrapped after it was patched, it must have a setting."""
+    if not isinstance(module, Patched):
+        return
+    if _is_wrapped(module):
+        vars(module)[SETTING] = False
+    else:
+        vars(module).pop(SETTING, None)
         module.__class__ = stock_class(module)
+
+
+def _is_wrapped(module: nn.Module) -> bool:
+    return stock_class(module) is type(module) or "forward" in vars(module)
 
 
 def matcher(

@@ -1,4 +1,4 @@
-"""Runs a Hugging Face transformers model's norms, gated MLPs, experts and rotary embedding on opdock's ops."""
+"""Runs a Hugging Face transformers model's embedding, norms, gated MLPs, experts, rope and loss on opdock's ops."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -7,7 +7,7 @@ from torch import nn
 
 from opdock.integrations import patching
 from opdock.integrations.patching import Entry, Report, unpatch
-from opdock.integrations.transformers import families
+from opdock.integrations.transformers import embedding, families, loss
 
 __all__ = ["Report", "patch", "unpatch"]
 
@@ -17,36 +17,44 @@ def patch(
     *,
     include: Iterable[str] | None = None,
     exclude: Iterable[str] = (),
-    fused_loss: Literal["auto", False] = "auto",
+    fused_loss: Literal["auto"] | bool = "auto",
     strict: bool = False,
 ) -> Report:
     """Change this one model in place, and report what was and was not replaced.
 
     Args:
         include, exclude: op names ("rope", "llm.rope") or module paths ("model.layers.0"), with wildcards.
-        fused_loss: "auto" fuses the loss where opdock has an op for it. It has none, so the model's own runs.
+        fused_loss: when a call with labels gets its loss without computing the logits, which it then cannot return:
+            "auto" in training mode with gradients on, True always, and False never.
         strict: raise, and change nothing, if a module that was not excluded cannot be replaced, or if none can.
+            An embedding may always keep its own code, and so may the loss unless `fused_loss` is True.
     """
     patching.check_model("patch", model)
-    if fused_loss is not False and fused_loss != "auto":
-        raise ValueError(f"patch: `fused_loss` is {fused_loss!r}; expected 'auto' or False")
+    if not isinstance(fused_loss, bool) and fused_loss != "auto":
+        raise ValueError(f"patch: `fused_loss` is {fused_loss!r}; expected 'auto', True or False")
     modules = dict(model.named_modules())
     included = patching.matcher("include", "*" if include is None else include, families.OPS, modules)
     excluded = patching.matcher("exclude", exclude, families.OPS, modules)
 
-    has_experts = any(map(families.in_family_with_experts, modules.values()))
-    replaced, skipped, failures = [], [], []
-    for path, module in modules.items():
-        if (verdict := families.inspect_module(module, has_experts)) is None:
-            continue
-        op, reason = verdict
+    settings = {embedding.OP: True, loss.OP: fused_loss}
+    optional = (embedding.OP,) if fused_loss is True else (embedding.OP, loss.OP)
+    replaced, skipped, failures, switched = [], [], [], []
+    for path, op, reason in families.inspect_model(modules):
+        module = modules[path]
         name = type(module).__name__
-        if excluded(op, path) or not included(op, path):
+        target = f"{path}.lm_head".removeprefix(".") if op == loss.OP else path
+        chosen = included(op, target) and not excluded(op, target)
+        if op in settings and (chosen or settings[op] is False):
+            switched.append((module, settings[op]))
+        if settings.get(op) is False:
+            continue
+        if not chosen:
             if not isinstance(module, patching.Patched):
                 skipped.append(Entry(path, name, op, "left out by include or exclude"))
         elif reason:
             skipped.append(Entry(path, name, op, reason))
-            failures.append(f"{path} ({name}): {reason}")
+            if op not in optional:
+                failures.append(f"{path or 'the model'} ({name}): {reason}")
         else:
             replaced.append(Entry(path, name, op))
     if not replaced and not skipped:
@@ -57,6 +65,11 @@ def patch(
         module = modules[entry.path]
         if not isinstance(module, patching.Patched):
             module.__class__ = families.patched_class(type(module), _restore)
+    for module, setting in switched:
+        if setting is False:
+            patching.release(module)
+        elif isinstance(module, patching.Patched):
+            vars(module)[patching.SETTING] = setting
     return Report(tuple(replaced), tuple(skipped))
 
 

@@ -1,12 +1,13 @@
 """Gives one attention class opdock's rope.
 
-Its forward finds `apply_rotary_pos_emb` among its module's globals, and rebinding that would change every model in the
+Its forward finds the rotary function among its module's globals, and rebinding that would change every model in the
 process. So the patched class runs the same code object over a copy of those globals.
 """
 
 import inspect
 import types
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,35 +17,75 @@ from opdock.integrations.transformers.layers import keeps_dtype
 from opdock.ops import llm
 from opdock.runtime.spec import find_spec
 
-_ROTARY = "apply_rotary_pos_emb"
+_Function = Callable[..., Any]
 
 
-def obstacle(forward: Any, half_tables: bool) -> str:
+@dataclass(frozen=True)
+class Rotation:
+    """One meaning of a family's rotary function."""
+
+    op: str
+    name: str  # among the globals of the family's module
+    replace: Callable[[_Function], _Function]  # from the stock function to ours
+    example: Callable[[Tensor, Tensor, Tensor], tuple[Any, Any]]  # from q, k and angles to arguments and their result
+
+
+def _rope(*, half_tables: bool) -> Rotation:
+    """With `half_tables`, a table has one column for each pair of features, and the whole head is rotated."""
+
+    def replace(stock_rope: _Function) -> _Function:
+        def apply_rotary_pos_emb(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
+            learns_tables = cos.requires_grad or sin.requires_grad
+            if unsqueeze_dim != 1 or learns_tables or q.dtype != k.dtype or not keeps_dtype(q, cos):
+                return stock_rope(q, k, cos, sin, unsqueeze_dim)
+            if half_tables and q.shape[-1] != 2 * cos.shape[-1]:
+                return stock_rope(q, k, cos, sin, unsqueeze_dim)
+            return llm.rope(q, k, cos, sin, rotary_dim=q.shape[-1] if half_tables else cos.shape[-1])
+
+        return apply_rotary_pos_emb
+
+    def example(q: Tensor, k: Tensor, angles: Tensor) -> tuple[Any, Any]:
+        angles = angles.repeat(1, 1, 1 if half_tables else 2)
+        arguments = q, k, angles.cos(), angles.sin()
+        return arguments, find_spec(llm.rope).reference(*arguments, rotary_dim=q.shape[-1])
+
+    return Rotation("llm.rope", "apply_rotary_pos_emb", replace, example)
+
+
+def _replace_llama4(stock_rope: _Function) -> _Function:
+    def apply_rotary_emb(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> Any:
+        if freqs_cis.requires_grad or not freqs_cis.is_complex() or xq.dtype != xk.dtype:
+            return stock_rope(xq, xk, freqs_cis)
+        return llm.llama4_rope(xq, xk, freqs_cis)
+
+    return apply_rotary_emb
+
+
+def _llama4_example(q: Tensor, k: Tensor, angles: Tensor) -> tuple[Any, Any]:
+    arguments = q.transpose(1, 2), k.transpose(1, 2), torch.complex(angles.cos(), angles.sin())
+    return arguments, find_spec(llm.llama4_rope).reference(*arguments)
+
+
+USUAL, HALF_TABLES = _rope(half_tables=False), _rope(half_tables=True)
+LLAMA4 = Rotation("llm.llama4_rope", "apply_rotary_emb", _replace_llama4, _llama4_example)
+
+
+def obstacle(forward: Any, rotation: Rotation) -> str:
     """Why this forward cannot be given opdock's rope, or an empty string."""
     inner = inspect.unwrap(forward)
-    if _ROTARY not in inner.__code__.co_names or _rebuilt(forward, inner) is None:
+    if rotation.name not in inner.__code__.co_names or _rebuilt(forward, inner) is None:
         return "its forward differs in this release of transformers"
-    if not _means_rope(inner.__globals__.get(_ROTARY), half_tables):
-        return f"its module's {_ROTARY} does not compute the usual rotation"
+    if not _computes(inner.__globals__.get(rotation.name), rotation):
+        return f"its module's {rotation.name} does not compute the usual rotation"
     return ""
 
 
-def with_opdock_rope(forward: Any, half_tables: bool) -> Callable[..., Any]:
-    """With `half_tables`, a table has one column for each pair of features, and the whole head is rotated."""
+def with_opdock_rope(forward: Any, rotation: Rotation) -> Callable[..., Any]:
     inner = inspect.unwrap(forward)
-    stock_rope = inner.__globals__[_ROTARY]
-
-    def apply_rotary_pos_emb(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
-        learns_tables = cos.requires_grad or sin.requires_grad
-        if unsqueeze_dim != 1 or learns_tables or q.dtype != k.dtype or not keeps_dtype(q, cos):
-            return stock_rope(q, k, cos, sin, unsqueeze_dim)
-        if half_tables and q.shape[-1] != 2 * cos.shape[-1]:
-            return stock_rope(q, k, cos, sin, unsqueeze_dim)
-        return llm.rope(q, k, cos, sin, rotary_dim=q.shape[-1] if half_tables else cos.shape[-1])
-
+    ours = {rotation.name: rotation.replace(inner.__globals__[rotation.name])}
     # Without `__name__`: Dynamo would look these globals up in the module of that name.
     scope = {name: value for name, value in inner.__globals__.items() if name != "__name__"}
-    rebuilt = _rebuilt(forward, _copy(inner, scope | {_ROTARY: apply_rotary_pos_emb}, inner.__closure__))
+    rebuilt = _rebuilt(forward, _copy(inner, scope | ours, inner.__closure__))
     assert rebuilt is not None  # `obstacle` checked
     return rebuilt
 
@@ -72,13 +113,12 @@ def _copy(function: Any, scope: dict[str, Any], closure: Any) -> Any:
     return copy
 
 
-def _means_rope(function: Any, half_tables: bool) -> bool:
+def _computes(function: Any, rotation: Rotation) -> bool:
     """Try it on a small input: a user or another library may have rebound the name."""
     numbers = torch.arange(2 * 2 * 3 * 8, dtype=torch.float32, device="cpu").sin().view(2, 2, 3, 8)
-    q, k, angles = numbers, numbers[:, :1].flip(-1), numbers[:, 0, :, :4].repeat(1, 1, 1 if half_tables else 2)
-    expected = find_spec(llm.rope).reference(q, k, angles.cos(), angles.sin(), rotary_dim=8)
+    arguments, expected = rotation.example(numbers, numbers[:, :1].flip(-1), numbers[:, 0, :, :4])
     try:
-        found = function(q.clone(), k.clone(), angles.cos(), angles.sin())
+        found = function(*(tensor.clone() for tensor in arguments))
         return all(torch.allclose(a, b, atol=1e-5) for a, b in zip(found, expected, strict=True))
     except Exception:  # such as a replacement that runs only on a GPU
         return False

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from opdock.integrations.patching import with_signature_of
-from opdock.integrations.transformers.layers import gated_op, is_altered
+from opdock.integrations.transformers.layers import gated_op
+from opdock.integrations.transformers.plainness import defined_in, is_altered, is_ordinary, weight_obstacle
 from opdock.ops import llm, moe
-from opdock.ops.floats import FLOATS
 from opdock.runtime import torch_private
 from opdock.runtime.dispatch import autocast_dtype
 
@@ -28,12 +28,6 @@ class _Layer(NamedTuple):
     obstacle: str = ""
     matrices: tuple[Tensor, ...] = ()
     options: Any = None
-
-
-def _is_ordinary(tensor: Any) -> bool:
-    """Quantised and sharded tensors are subclasses with products of their own. Export's stand-ins are ordinary."""
-    kind = type(tensor)
-    return kind is Tensor or kind is nn.Parameter or kind.__module__.startswith("torch._subclasses.")
 
 
 def _read(module: Any, gate: Any, gpt_oss: bool) -> _Layer:
@@ -63,10 +57,8 @@ def _read(module: Any, gate: Any, gpt_oss: bool) -> _Layer:
 
     gate_up, down = module.gate_up_proj, module.down_proj
     for weight in (gate_up, down, *biases.values()):
-        if not _is_ordinary(weight):
-            return _Layer(f"its weights are of type {type(weight).__name__}; patch the model before sharding it")
-        if weight.dtype not in FLOATS:
-            return _Layer(f"its weights are quantised to {weight.dtype}")
+        if reason := weight_obstacle(weight):
+            return _Layer(reason)
     if gate_up.ndim != 3 or down.ndim != 3 or gate_up.shape[0] != module.num_experts:
         return _Layer("its weights are not one matrix for each expert")
     return _Layer("", (gate_up.mT, down.mT) if gpt_oss else (gate_up, down), options | biases)
@@ -79,22 +71,17 @@ def module_obstacle(module: Any, stock: Any, gpt_oss: bool) -> str:
 
 def class_obstacle(stock: Any, gpt_oss: bool) -> str:
     """What can be wrong with a class of experts, besides the body of its forward."""
-    if not _defined_in(stock.forward, _SHARED) or stock.forward.__wrapped__ is not inspect.unwrap(stock.forward):
+    if not defined_in(stock.forward, _SHARED) or stock.forward.__wrapped__ is not inspect.unwrap(stock.forward):
         return "another library has replaced its class's forward"
-    if not _defined_in(stock._apply_gate, stock.__module__ if gpt_oss else _SHARED):
+    if not defined_in(stock._apply_gate, stock.__module__ if gpt_oss else _SHARED):
         return "its gate has been overridden"
     if not _GATE_NAMES.issuperset(stock._apply_gate.__code__.co_names):
         return "its gate differs in this release of transformers"
     return ""
 
 
-def _defined_in(function: Any, module_name: str) -> bool:
-    """Unlike `__module__`, a function's globals are not copied by `functools.wraps`."""
-    return inspect.isfunction(function) and function.__globals__.get("__name__") == module_name
-
-
 def _serve(stock: _Forward, module: Any, layer: _Layer, x: Tensor, expert_ids: Any, weights: Any) -> Any:
-    if layer.obstacle or not (_is_ordinary(x) and _is_ordinary(expert_ids) and _is_ordinary(weights)):
+    if layer.obstacle or not (is_ordinary(x) and is_ordinary(expert_ids) and is_ordinary(weights)):
         return stock(module, x, expert_ids, weights)
     if torch_private.transforms_active():  # our reference reads the routing on the host, so vmap cannot batch it
         return stock(module, x, expert_ids, weights)

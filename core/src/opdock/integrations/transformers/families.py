@@ -2,16 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from opdock.integrations import patching
-from opdock.integrations.transformers import attention, experts, layers
+from opdock.integrations.transformers import attention, embedding, experts, layers, loss
 
-OPS = ("llm.rms_norm", "llm.swiglu", "llm.geglu", "llm.rope", "moe.experts")
+OPS = ("llm.rms_norm", "llm.swiglu", "llm.geglu", "llm.rope", "llm.llama4_rope", "moe.experts", embedding.OP, loss.OP)
 # transformers' module name, and the prefix of its classes. Other families reuse these names with other meanings.
 _WITH_EXPERTS = {"mixtral": "Mixtral", "qwen3_moe": "Qwen3Moe", "gpt_oss": "GptOss"}
 _FAMILIES = {
@@ -23,7 +23,8 @@ _FAMILIES = {
     "phi3": "Phi3",
     **_WITH_EXPERTS,
 }
-UNKNOWN = f"not a stock class of a known family ({', '.join(_FAMILIES.values())})"
+_TEXT_ONLY = {"llama4": "Llama4Text", "qwen2_vl": "Qwen2VL text"}  # their vision towers keep their own code
+UNKNOWN = f"not a stock class of a known family ({', '.join((_FAMILIES | _TEXT_ONLY).values())})"
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,11 @@ def _norm(build: Callable[[Any], Callable[..., Any]]) -> _Recipe:
     return _recipe("llm.rms_norm", build, "dtype to torch float32 pow mean rsqrt variance_epsilon weight")
 
 
-def _attention(*, half_tables: bool) -> _Recipe:
+def _attention(rotation: attention.Rotation) -> _Recipe:
     return _Recipe(
-        "llm.rope",
-        lambda stock: attention.with_opdock_rope(stock.forward, half_tables),
-        class_obstacle=lambda stock: attention.obstacle(stock.forward, half_tables),
+        rotation.op,
+        lambda stock: attention.with_opdock_rope(stock.forward, rotation),
+        class_obstacle=lambda stock: attention.obstacle(stock.forward, rotation),
     )
 
 
@@ -70,7 +71,7 @@ def _source(family: str) -> str:
 _USUAL = {
     "RMSNorm": _norm(layers.llama_norm),
     "MLP": _recipe("", layers.gated_mlp, "down_proj act_fn gate_proj up_proj"),
-    "Attention": _attention(half_tables=False),
+    "Attention": _attention(attention.USUAL),
 }
 _USUAL_WITH_EXPERTS = _USUAL | {
     "RMSNorm": _norm(layers.norm_before_experts),
@@ -80,7 +81,7 @@ _SPECIAL = {
     "Gemma2RMSNorm": _recipe("llm.rms_norm", layers.gemma_norm, "_norm float weight type_as"),
     "Phi3MLP": _recipe("", layers.fused_gated_mlp, "gate_up_proj chunk activation_fn down_proj"),
     "GptOssRMSNorm": _norm(layers.gpt_oss_norm),
-    "GptOssAttention": _attention(half_tables=True),
+    "GptOssAttention": _attention(attention.HALF_TABLES),
     "GptOssExperts": _experts("device gate_up_proj_bias down_proj_bias _apply_gate", gpt_oss=True),
 }
 _ROUTES_ONLY = (_source("gpt_oss"), "GptOssMLP")  # despite its name, it just holds the router and the experts
@@ -90,21 +91,64 @@ _RECIPES = {
     for suffix, recipe in (_USUAL_WITH_EXPERTS if family in _WITH_EXPERTS else _USUAL).items()
     if (_source(family), prefix + suffix) != _ROUTES_ONLY
 }
+_LLAMA4_NORM = _Recipe(
+    "llm.rms_norm", layers.llama4_norm, frozenset({"_norm", "float", "type_as", "weight"}), layers.llama4_obstacle
+)
+_RECIPES |= {
+    (_source("llama4"), "Llama4TextRMSNorm"): _LLAMA4_NORM,
+    (_source("llama4"), "Llama4TextWeightlessRMSNorm"): _LLAMA4_NORM,
+    (_source("llama4"), "Llama4TextL2Norm"): _LLAMA4_NORM,  # the same class in transformers 5.17
+    (_source("llama4"), "Llama4TextMLP"): _recipe("", layers.llama4_mlp, "down_proj activation_fn gate_proj up_proj"),
+    (_source("llama4"), "Llama4TextExperts"): _recipe(
+        "", layers.llama4_experts, "view gate_up_proj shape hidden_size torch bmm chunk act_fn down_proj"
+    ),
+    (_source("llama4"), "Llama4TextAttention"): _attention(attention.LLAMA4),
+    (_source("qwen2_vl"), "Qwen2VLRMSNorm"): _USUAL["RMSNorm"],
+    (_source("qwen2_vl"), "Qwen2MLP"): _USUAL["MLP"],
+    (_source("qwen2_vl"), "Qwen2VLAttention"): _USUAL["Attention"],  # its tables arrive with their sections mixed
+    (nn.Embedding.__module__, "Embedding"): _Recipe(
+        embedding.OP,
+        lambda stock: embedding.plain_embedding(stock.forward),
+        frozenset({"F", "embedding", "weight", "padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse"}),
+        module_obstacle=embedding.module_obstacle,
+    ),
+}
+# This needs no list of names: the stock forward runs, and it would raise if it did anything else with the logits.
+_LOSS = _Recipe(loss.OP, loss.with_fused_loss, None, loss.class_obstacle, loss.module_obstacle)
+_RECIPES |= {(_source(family), f"{prefix}ForCausalLM"): _LOSS for family, prefix in _FAMILIES.items()}
+_RECIPES |= {
+    (_source("llama4"), "Llama4ForCausalLM"): _LOSS,
+    (_source("qwen2_vl"), "Qwen2VLForConditionalGeneration"): _LOSS,
+}
 
 
 def _recipe_of(cls: type) -> _Recipe | None:
     return _RECIPES.get((cls.__module__, cls.__qualname__))
 
 
-def in_family_with_experts(module: nn.Module) -> bool:
-    sources = [_source(family) for family in _WITH_EXPERTS]
+def _in_family(module: nn.Module, families: Iterable[str]) -> bool:
+    sources = [_source(family) for family in families]
     return any(base.__module__ in sources for base in type(module).__mro__)
 
 
-def inspect_module(module: nn.Module, has_experts: bool) -> tuple[str, str] | None:
-    """The op for this module and why it cannot be used, which is empty if it can. None for modules of other kinds."""
+def inspect_model(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, str, str]]:
+    """For each module of a kind that has an op: its path, the op, and why that cannot be used, or an empty string."""
+    has_experts = any(_in_family(module, _WITH_EXPERTS) for module in modules.values())
+    for path, module in modules.items():
+        parent = modules[path.rpartition(".")[0]]
+        if isinstance(module, nn.Embedding) and not _in_family(parent, _FAMILIES | _TEXT_ONLY):
+            continue
+        if verdict := _inspect_module(module, has_experts):
+            yield path, *verdict
+
+
+def _inspect_module(module: nn.Module, has_experts: bool) -> tuple[str, str] | None:
     stock = module.opdock_stock if isinstance(module, patching.Patched) else type(module)
     recipe = _recipe_of(stock)
+    if recipe is None and isinstance(module, nn.Embedding):
+        return embedding.OP, "not a plain nn.Embedding"
+    if recipe is None and _holds_head(module):
+        return loss.OP, UNKNOWN
     if recipe is None:
         suffixes = tuple(_USUAL_WITH_EXPERTS if has_experts else _USUAL)
         looks_alike = any(base.__name__.endswith(suffixes) for base in stock.__mro__)
@@ -120,6 +164,11 @@ def inspect_module(module: nn.Module, has_experts: bool) -> tuple[str, str] | No
     if "forward" in vars(module):
         return op, "another library has set this module's forward; patch the model before that"
     return op, class_obstacle(stock) or recipe.module_obstacle(module, stock)
+
+
+def _holds_head(module: nn.Module) -> bool:
+    named = any(base.__name__.endswith(("ForCausalLM", "ForConditionalGeneration")) for base in type(module).__mro__)
+    return "lm_head" in dict(module.named_children()) or (named and _in_family(module, _TEXT_ONLY))
 
 
 def class_obstacle(stock: Any) -> str:
@@ -145,4 +194,6 @@ def patched_class(stock: Any, restore: Callable[[Any], nn.Module]) -> type[nn.Mo
 @functools.cache
 def _build(stock: Any, restore: Callable[[Any], nn.Module], forward: Any, named: tuple[int, ...]) -> type[nn.Module]:
     recipe = _RECIPES[stock.__module__, stock.__qualname__]
+    if recipe is _LOSS:  # transformers and peft find out what a model supports, and how to save it, from its module
+        return patching.subclass(stock, recipe.build(stock), restore, stock.__module__)
     return patching.subclass(stock, recipe.build(stock), restore)

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from opdock.integrations.patching import with_signature_of
+from opdock.integrations.transformers.plainness import defined_in, is_altered
 from opdock.ops import llm
 
 _Forward = Callable[..., Any]
+_LLAMA4_NAMES = frozenset({"torch", "rsqrt", "pow", "mean", "eps", "variance_epsilon"})
 _GATED_OPS = {
     ("torch.nn.modules.activation", "SiLU"): llm.swiglu,
     ("transformers.activations", "SiLUActivation"): llm.swiglu,
@@ -66,14 +68,29 @@ def gemma_norm(stock: _Forward) -> _Forward:
     return with_signature_of(stock, forward)
 
 
+def llama4_obstacle(stock: Any) -> str:
+    """Llama 4's norms do their work in `_norm`."""
+    function = getattr(stock, "_norm", None)
+    if not defined_in(function, stock.__module__) or not _LLAMA4_NAMES.issuperset(stock._norm.__code__.co_names):
+        return "its _norm has been replaced, or differs in this release of transformers"
+    return ""
+
+
+def llama4_norm(stock: Any) -> _Forward:
+    eps = "eps" if "eps" in stock._norm.__code__.co_names else "variance_epsilon"
+    weighted = "weight" in stock.forward.__code__.co_names
+
+    def forward(self: Any, x: Tensor) -> Any:
+        weight = self.weight if weighted else None
+        if weight is None or keeps_dtype(x, weight):
+            return llm.rms_norm(x, weight, getattr(self, eps))
+        return weight * llm.rms_norm(x, None, getattr(self, eps))
+
+    return with_signature_of(stock.forward, forward)
+
+
 def gated_op(activation: type) -> Callable[[Tensor, Tensor], Tensor] | None:
     return _GATED_OPS.get((activation.__module__, activation.__name__))
-
-
-def is_altered(module: nn.Module) -> bool:
-    """Whether calling it may do more than its class's forward."""
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return len(hooks) > 0 or "forward" in module.__dict__
 
 
 def _gate(activation: nn.Module, gate: Tensor, up: Tensor) -> Any:
@@ -87,6 +104,24 @@ def _gate(activation: nn.Module, gate: Tensor, up: Tensor) -> Any:
 def gated_mlp(stock: _Forward) -> _Forward:
     def forward(self: Any, x: Tensor) -> Any:
         return self.down_proj(_gate(self.act_fn, self.gate_proj(x), self.up_proj(x)))
+
+    return with_signature_of(stock, forward)
+
+
+def llama4_mlp(stock: _Forward) -> _Forward:
+    def forward(self: Any, x: Tensor) -> Any:
+        return self.down_proj(_gate(self.activation_fn, self.gate_proj(x), self.up_proj(x)))
+
+    return with_signature_of(stock, forward)
+
+
+def llama4_experts(stock: _Forward) -> _Forward:
+    """Every expert gets every token, already weighted, so there is no routing for `moe.experts` to do."""
+
+    def forward(self: Any, hidden_states: Tensor) -> Any:
+        gate_up = self.gate_up_proj
+        gate, up = (hidden_states.view(gate_up.shape[0], -1, self.hidden_size) @ gate_up).chunk(2, dim=-1)
+        return (_gate(self.act_fn, gate, up) @ self.down_proj).flatten(0, 1)
 
     return with_signature_of(stock, forward)
 

@@ -1,0 +1,40 @@
+"""Tests of whether a tensor, a module or a function does only what its name says."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from opdock.ops.floats import FLOATS
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """Quantised and sharded tensors are subclasses with products of their own. Export's stand-ins are ordinary."""
+    kind = type(tensor)
+    return kind is Tensor or kind is nn.Parameter or kind.__module__.startswith("torch._subclasses.")
+
+
+def weight_obstacle(weight: Any) -> str:
+    """Why an op cannot read this weight, or an empty string."""
+    if not is_ordinary(weight):
+        return f"its weights are of type {type(weight).__name__}; patch the model before sharding it"
+    if weight.dtype not in FLOATS:
+        return f"its weights are quantised to {weight.dtype}"
+    return ""
+
+
+def is_altered(module: nn.Module) -> bool:
+    """Whether calling it may do more than its class's forward."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return len(hooks) > 0 or "forward" in module.__dict__
+
+
+def has_global_hooks() -> bool:
+    forward = len(torch_module._global_forward_hooks) + len(torch_module._global_forward_pre_hooks)
+    return forward + len(torch_module._global_backward_hooks) + len(torch_module._global_backward_pre_hooks) > 0
+
+
+def defined_in(function: Any, module_name: str) -> bool:
+    """Unlike `__module__`, a function's globals are not copied by `functools.wraps`."""
+    return inspect.isfunction(function) and function.__globals__.get("__name__") == module_name
