@@ -4,6 +4,7 @@ import inspect
 import json
 import math
 import numbers
+import sys
 import types
 import typing
 from collections.abc import Callable
@@ -24,6 +25,11 @@ def _is_int(value: Any) -> bool:
 
 def _as_int(value: Any) -> Any:
     return value if isinstance(value, torch.SymInt) else int(value)
+
+
+def _is_dtensor(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and absent from some builds
+    return isinstance(value, getattr(module, "DTensor", ()))
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,9 @@ class Parameter:
         if self.is_tensor and (value.layout is not torch.strided or value.is_nested):
             found = "is a nested tensor" if value.is_nested else f"has layout {value.layout}"
             raise argument_error(op, self.name, found, "a dense tensor", TypeError)
+        if self.is_tensor and type(value) is not Tensor and _is_dtensor(value):
+            expected = "a local tensor, such as its full_tensor(): no op has a rule for sharded inputs"
+            raise argument_error(op, self.name, "is a DTensor", expected, TypeError)
         return self.kind.convert(value)
 
 
