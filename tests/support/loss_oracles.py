@@ -21,7 +21,7 @@ def cross_entropy(
         (z - z.detach().amax(1, True)).exp(),
     )
     chosen = F.one_hot(target * kept, classes) * kept[:, None] * weights
-    wanted = (1 - label_smoothing) * chosen + label_smoothing / classes * kept[:, None] * weights
+    wanted = (1 - label_smoothing) * chosen + label_smoothing / classes * weights * kept[:, None]
     entropy = -(wanted * (powers / powers.sum(1, True)).log()).sum(1)
     squares = z_loss * z.logsumexp(1).square() * kept
     if reduction == "mean" and kept.any():

@@ -12,7 +12,7 @@ Make = Callable[..., Tensor]
 Samples = Iterator[tuple[str, dict[str, Any]]]
 Features = tuple[int, ...] | None
 
-_HUB = 700  # edges at one node: more than one program of a kernel takes
+_HUB = 350  # edges at one node: more than one program of a kernel takes
 
 
 class _Graph(NamedTuple):
@@ -29,9 +29,9 @@ class _Graph(NamedTuple):
 
 
 def _graph(make: Make, num_src: int = 7, num_dst: int = 6, count: int = 23, hub: int = 0) -> _Graph:
-    """Unsorted, with parallel edges and a last node on each side that has none. A hub's edges are its own."""
-    ends = [make(count + hub, dtype=torch.int32, high=max(nodes - 1, 1)) for nodes in (num_src, num_dst)]
-    ends[SRC][:hub], ends[DST][count:] = 1, 2
+    """Unsorted, with parallel edges and a last node on each side that has none. A hub on each side has `hub` more."""
+    ends = [make(count + 2 * hub, dtype=torch.int32, high=max(nodes - 1, 1)) for nodes in (num_src, num_dst)]
+    ends[SRC][:hub], ends[DST][count + hub :] = 1, 2
     return _Graph(torch.stack(ends), num_src, num_dst)
 
 
@@ -101,7 +101,7 @@ def edge_softmax(make: Make) -> Samples:
     g = _graph(make)
     yield "heads", _softmax(g, make(g.rows("e"), 4))
     yield "by-source", _softmax(g, make(g.rows("e"), 3, 1) + 100, "src")
-    yield "hub", _softmax(_graph(make, 4, 4, 40, _HUB), make(40 + _HUB))
+    yield "hub", _softmax(_graph(make, 4, 4, 40, _HUB), make(40 + 2 * _HUB))
     yield "no-edges", _softmax(_graph(make, count=0), make(0, 4))
 
 

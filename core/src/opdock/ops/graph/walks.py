@@ -18,6 +18,7 @@ Term = Callable[[slice], Tensor]  # a value for each of some consecutive positio
 
 _CPU_PART = 2**19  # elements, which stay in the cache
 _DEVICE_PART = 2**23  # enough to outlast a launch
+_GATHERS = 32
 _PAIRWISE: dict[Fold, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
     "max": torch.maximum,
@@ -70,6 +71,10 @@ class Walk:
         data, rows = operand.data, self.rows[operand.at]
         if rows is None:
             found = data[part]
+        elif self.device.type == "cpu" and not self.in_parts:
+            # Autograd adds a row's gradients one by one. Separate gathers shorten those sums, at about the same cost.
+            gathers = max(1, min(self.count // max(data.shape[0], 1), _GATHERS))
+            found = torch.cat([data.index_select(0, some) for some in rows[part].chunk(gathers)])
         elif self.device.type == "cpu":
             found = data.index_select(0, rows[part])
         else:
