@@ -147,22 +147,57 @@ def test_the_loss_can_be_excluded(exclude):
 @pytest.mark.parametrize(
     "use",
     [
-        lambda logits: logits.shape,
+        lambda logits: torch.tensor(logits.shape),
         lambda logits: logits[..., :-1, :],
+        lambda logits: logits.float().softmax(-1),
         lambda logits: 2 * logits,
-        lambda logits: logits == 0,
         lambda logits: torch.ones(1) + logits,
-        lambda logits: torch.cat([logits]),
-        lambda logits: nn.functional.cross_entropy(logits, IDS),
-        numpy.asarray,
-        bool,
+        lambda logits: torch.cat([logits, logits]),
+        lambda logits: nn.functional.log_softmax(input=logits, dim=-1),
+        lambda logits: numpy.asarray(logits.detach()),
         list,
     ],
 )
-def test_any_use_of_dropped_logits_says_what_to_do(use):
-    logits = stock_and_patched(num_hidden_layers=1)[1](IDS, labels=LABELS).logits
+def test_dropped_logits_are_computed_if_used_and_a_copy_says_what_to_do(use):
+    stock, patched = (model(IDS, labels=LABELS).logits for model in stock_and_patched("Gemma2", num_hidden_layers=1))
+    torch.testing.assert_close(use(patched), use(stock), **CLOSE)
     with pytest.raises((RuntimeError, AttributeError), match="fused_loss=False"):
-        use(logits)
+        use(copy.deepcopy(patched))
+
+
+def test_a_term_made_from_the_logits_trains():
+    gradients = []
+    for model in stock_and_patched():
+        output = model(IDS, labels=LABELS)
+        with torch.no_grad():
+            assert output.logits.argmax(-1).shape == IDS.shape
+        gradients.append(torch.autograd.grad(output.loss + output.logits.square().mean(), list(model.parameters())))
+    torch.testing.assert_close(gradients[1], gradients[0], **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "written", [lambda weight: weight, lambda weight: weight.data], ids=["in place", "through data"]
+)
+def test_logits_are_never_computed_from_newer_weights(written):
+    model = stock_and_patched()[1]
+    output = model(IDS, labels=LABELS)
+    with torch.no_grad():
+        written(model.lm_head.weight).mul_(0.99)
+    with pytest.raises(RuntimeError, match=r"once the head or its input has changed.*fused_loss=False"):
+        output.logits.argmax(-1)
+
+
+def test_accelerate_widens_the_logits_without_computing_them():
+    from accelerate.utils import convert_to_fp32
+
+    model = stock_and_patched()[1]
+    with torch.autocast("cpu", torch.bfloat16):
+        output = model(IDS, labels=LABELS, use_cache=False)
+    logits = convert_to_fp32({"logits": output.logits})["logits"]
+    assert (output.logits.dtype, logits.dtype) == (torch.bfloat16, torch.float32)
+    model.lm_head.weight.data.zero_()
+    with pytest.raises(RuntimeError, match="has changed"):
+        logits.sum()
 
 
 def test_the_other_outputs_keep_their_places():

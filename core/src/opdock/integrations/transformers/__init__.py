@@ -24,7 +24,7 @@ def patch(
 
     Args:
         include, exclude: op names ("rope", "llm.rope") or module paths ("model.layers.0"), with wildcards.
-        fused_loss: when a call with labels gets its loss without computing the logits, which it then cannot return:
+        fused_loss: when a call with labels gets its loss without the logits, leaving those until they are used:
             "auto" in training mode with gradients on, True always, and False never.
         strict: raise, and change nothing, if a module that was not excluded cannot be replaced, or if none can.
             An embedding may always keep its own code, and so may the loss unless `fused_loss` is True.

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opdock.integrations import patching
-from opdock.integrations.transformers.dropped import DROPPED
+from opdock.integrations.transformers.dropped import dropped_logits
 from opdock.integrations.transformers.plainness import defined_in, has_global_hooks, is_altered, weight_obstacle
 from opdock.ops import llm
 
@@ -52,7 +52,7 @@ class _FusingModel(_View):
 
     def lm_head(self, hidden_states: Tensor) -> Any:
         self._hidden_states = hidden_states
-        return DROPPED
+        return dropped_logits(hidden_states, self._viewed.lm_head, self._softcap)
 
     def loss_function(
         self,
