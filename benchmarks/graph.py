@@ -125,9 +125,10 @@ def variations(size: Size, device: str = "cuda") -> Iterator[Row]:
 
 
 def growth(device: str, size: Size = SMALL) -> Iterator[Row]:
-    """Ten times the nodes and the edges should take ten times the time and the memory."""
-    for scale in (1, 10):
-        case = Case(Size(f"{scale}x {size.name}", scale * size.nodes, scale * size.edges), device, shuffled=True)
+    """Ten times the edges should take at most ten times the time and the memory. More nodes also outgrow the cache."""
+    for nodes, edges in ((1, 1), (1, 10), (10, 10)):
+        name = f"{size.name} with {nodes}x the nodes and {edges}x the edges"
+        case = Case(Size(name, nodes * size.nodes, edges * size.edges), device, shuffled=True)
         (x, grad), logits = case.random(2 * case.size.nodes, 32).chunk(2), case.random(case.size.edges, 4)
         yield case.build()
         yield case.row("spmm sum 32, forward and backward", {OURS: with_backward(case.sums, x, grad)})

@@ -57,6 +57,15 @@ def test_leaving_inference_mode():
         assert not torch.ones(1).is_inference()
 
 
+def test_a_gradient_can_be_registered_lazily():
+    library = torch.library.Library("opdock_test_private", "DEF")
+    library.define("triple(Tensor x) -> Tensor")
+    library.impl("triple", lambda x: 3 * x, "CompositeExplicitAutograd")
+    op, x = torch.ops.opdock_test_private.triple.default, torch.ones((), requires_grad=True)
+    torch_private.register_autograd(library, op, lambda ctx, grad: 5 * grad, lambda ctx, inputs, output: None)
+    assert torch.autograd.grad(op(x), x)[0] == 5
+
+
 def test_direct_apply():
     class Triple(torch.autograd.Function):
         forward = backward = staticmethod(lambda ctx, x: 3 * x)

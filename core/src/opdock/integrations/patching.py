@@ -98,7 +98,7 @@ def release(module: nn.Module) -> None:
         vars(module)[SETTING] = False
     else:
         vars(module).pop(SETTING, None)
-        module.__class__ = stock_class(module)
+        module.__class__ = stock_class(module)  # type: ignore[assignment]
 
 
 def _is_wrapped(module: nn.Module) -> bool:

@@ -1,11 +1,13 @@
 """The runtime's one door to torch's private APIs. tests/runtime/test_torch_private.py pins each."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library import autograd as _library_autograd
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 from torch.utils import _python_dispatch, _pytree
@@ -61,6 +63,18 @@ def outside_inference() -> contextlib.AbstractContextManager[Any]:
     """Tensors made in here can be saved for backward, whatever the caller's mode."""
     inside = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
     return torch.inference_mode(False) if inside else contextlib.nullcontext()
+
+
+def register_autograd(
+    library: torch.library.Library, op: Any, backward: Callable[..., Any], setup_context: Callable[..., None]
+) -> None:
+    """`torch.library.register_autograd`, with its kernel built at the first call: that takes a millisecond an op."""
+
+    @functools.cache
+    def kernel() -> Callable[..., Any]:
+        return _library_autograd.make_autograd_impl(op, _library_autograd.Info(backward, setup_context))
+
+    library.impl(op, lambda keyset, *args: kernel()(keyset, *args), "Autograd", with_keyset=True)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

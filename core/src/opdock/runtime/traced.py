@@ -39,7 +39,7 @@ class TracedOp:
         header = "str opdock_policy, int opdock_needs"
         self._forward_op = _define(f"{name}__forward", f"{header}, {arguments}", results)
         _implement(self._forward_op, self._forward, self._fake_forward)
-        torch.library.register_autograd(self._forward_op, self._gradients, setup_context=self._save, lib=_library)
+        torch_private.register_autograd(_library, self._forward_op, self._gradients, self._save)
 
         if spec.differentiable:
             tensors = [f"Tensor? opdock_tensor{i}" for i in range(outputs + len(spec.saves))]
