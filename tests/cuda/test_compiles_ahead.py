@@ -71,7 +71,8 @@ def test_graph_kernels_fit_the_chip(chip):
         assert launch["arguments_in_order"], launch
         assert launch["shared_bytes"] <= chip[-1], launch
         assert launch["spilled_bytes"] <= 64 or not TUNED_TRITON, launch
-        assert launch["wide_stores"] or "plain" not in launch["case"], launch
+        # A row of 128 floats gives each of AMD's 64 lanes only 8 bytes to store.
+        assert launch["wide_stores"] or "plain" not in launch["case"] or chip[0] == "hip", launch
 
 
 def test_new_graph_sizes_compile_no_new_kernels():

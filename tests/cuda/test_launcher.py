@@ -118,9 +118,11 @@ def test_the_probe_says_what_is_missing(monkeypatch, built, devices, has_triton,
 def test_a_rocm_device_is_planned_for_by_its_own_facts(monkeypatch):
     facts = SimpleNamespace(name="gfx942", warp_size=64, multi_processor_count=304, shared_memory_per_block=65536)
     facts.major, facts.minor = 9, 4
+    monkeypatch.setattr(torch.version, "hip", "6.4")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: facts)
     chip = opdock_cuda.opdock_chip(torch.device("cuda", 0))
-    assert chip == {"name": "gfx942", "capability": 94, "warp_size": 64, "cores": 304, "shared_memory": 65536}
+    facts = {"name": "gfx942", "capability": 94, "warp_size": 64, "cores": 304, "shared_memory": 65536}
+    assert chip == facts | {"mixed_products": False}
 
 
 @pytest.mark.gpu
@@ -142,3 +144,16 @@ def test_an_unknown_triton_runs_through_the_public_launch(scratch_registry, monk
         check_call(op, arguments)
         check_call(op, arguments)
     assert [type(call.plan.launch) for call in calls] == [simt.Launch] * 2
+
+
+@pytest.mark.parametrize(
+    ("version", "major", "mixed"), [("2.9.1", 9, False), ("2.11.0+cu128", 9, True), ("2.11.0", 7, False)]
+)
+def test_products_add_into_fp32_only_where_torch_can(monkeypatch, version, major, mixed):
+    facts = SimpleNamespace(
+        name="", warp_size=32, multi_processor_count=1, shared_memory_per_block=1, major=major, minor=0
+    )
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: facts)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    monkeypatch.setattr(torch.version, "hip", None)
+    assert opdock_cuda.opdock_chip(torch.device("cuda", 0))["mixed_products"] is mixed

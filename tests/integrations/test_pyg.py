@@ -328,3 +328,15 @@ def test_torch_func(kind):
 def test_bad_input(kind, call, error, message):
     with pytest.raises(error, match=message):
         call(twins(LAYERS[kind]())[1], floats(NODES, WIDTH))
+
+
+def test_a_residual_may_be_added_in_place():
+    gradients = []
+    for patched in (False, True):
+        layer, x = gnn.GINConv(torch.nn.Identity()), torch.ones(NODES, WIDTH, requires_grad=True)
+        if patched:
+            pyg.patch(layer)
+        h = 2 * x
+        h += layer(h, torch.tensor([[0, 0, 1], [1, 2, 2]]))
+        gradients.append(torch.autograd.grad(h.sum(), x))
+    torch.testing.assert_close(gradients[1], gradients[0])

@@ -187,6 +187,26 @@ def test_logits_are_never_computed_from_newer_weights(written):
         output.logits.argmax(-1)
 
 
+class Squares(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, logits: logits.square().sum())
+
+
+@pytest.mark.parametrize(
+    "use", [Squares.apply, lambda logits: logits.register_hook(print), lambda logits: logits.retain_grad()]
+)
+def test_a_use_of_the_logits_that_would_lose_a_gradient_is_an_error(use):
+    with pytest.raises((RuntimeError, AttributeError), match="fused_loss=False"):
+        use(stock_and_patched(num_hidden_layers=1)[1](IDS, labels=LABELS).logits)
+
+
+def test_dropped_logits_pass_through_a_pytree_and_take_writes_as_a_tensor_does():
+    stock, patched = (model.bfloat16()(IDS, labels=LABELS, use_cache=False) for model in stock_and_patched())
+    logits = torch.utils._pytree.tree_map(lambda tensor: tensor, patched).logits  # as DDP may do
+    wide = logits.float()
+    logits.data = torch.zeros_like(stock.logits)
+    assert not patched.logits.any() and wide.any()
+
+
 def test_accelerate_widens_the_logits_without_computing_them():
     from accelerate.utils import convert_to_fp32
 

@@ -242,3 +242,20 @@ def test_results_may_be_changed_in_place(backend):
     g, x = build(device=backend.device), leaf([1, -2, 3, 4], backend.device)
     assert with_gradients(graph.spmm(g, "copy_lhs", "sum", x).relu_(), x) == [[0, 4, 0, 0], [1, 0, 1, 0]]
     assert with_gradients(graph.sddmm(g, "copy_lhs", x).relu_(), x) == [[3, 1, 0, 1], [2, 0, 1, 0]]
+
+
+@pytest.mark.parametrize("op", ["add", "sub", "mul", "div"])
+@pytest.mark.parametrize("trained", ["x", "w"])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_only_operands_that_the_gradient_reads_are_kept(backend, op, trained, create_graph):
+    tensors = dict(zip("xw", operands(op, backend.device, (5, 3), (len(SRC), 1)), strict=True))
+    own = tensors[trained].requires_grad_()
+    wide = {name: tensor.detach().cpu().double().requires_grad_() for name, tensor in tensors.items()}
+    (exact,) = torch.autograd.grad(oracles.spmm(SRC, DST, 4, op, "mean", **wide).sum(), wide[trained])
+    tensors[trained] = own.clone()
+    out = graph.spmm(build(SRC, DST, SIZES, backend.device), op, "mean", **tensors)
+    unread = "xw" if op in ("add", "sub") else "" if (op, trained) == ("div", "w") else trained
+    for name in unread:
+        tensors[name].fill_(NAN)
+    (grad,) = torch.autograd.grad(out.sum(), own, create_graph=create_graph)
+    torch.testing.assert_close(grad.cpu(), exact.float())

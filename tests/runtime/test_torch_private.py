@@ -66,6 +66,16 @@ def test_a_gradient_can_be_registered_lazily():
     assert torch.autograd.grad(op(x), x)[0] == 5
 
 
+def test_a_functions_forward_differs_from_no_grad():
+    class Looks(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * torch_private.in_function_forward())
+
+    assert Looks.apply(torch.ones(())) == 1
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not torch_private.in_function_forward()
+
+
 def test_direct_apply():
     class Triple(torch.autograd.Function):
         forward = backward = staticmethod(lambda ctx, x: 3 * x)

@@ -28,6 +28,7 @@ def define_op(
     backward: Callable[..., Any] | None = None,
     differentiable: Sequence[str | tuple[str, ...]] | None = None,
     saves: Sequence[str] | None = None,
+    unread: Callable[[Call], Iterable[str]] | None = None,
     gradients_keep_order: bool = False,
     differentiable_backward: bool = False,
     autocast: Sequence[str] = (),
@@ -54,6 +55,7 @@ def define_op(
             By default autograd differentiates the reference.
         differentiable: the inputs that get gradients; by default every tensor. A tuple of names shares one gradient.
         saves: the inputs, outputs and residuals that backward takes; by default the tensor inputs and the residuals.
+        unread: the saved inputs on whose values this call's gradients do not depend. Backward gets their shapes alone.
         gradients_keep_order: gradients have their inputs' dimension order in memory, rather than being contiguous.
         differentiable_backward: `backward` can itself be differentiated, when given None for each residual.
             `create_graph` needs this unless every tensor input is saved.
@@ -99,6 +101,7 @@ def define_op(
             backward=backward,
             differentiable=tuple((group,) if isinstance(group, str) else tuple(group) for group in groups),
             saves=(*tensors, *(residuals or ())) if saves is None else tuple(saves),
+            unread=unread,
             gradients_keep_order=gradients_keep_order,
             differentiable_backward=differentiable_backward,
             autocast=tuple(autocast),

@@ -29,13 +29,12 @@ def _kernel_can_read(tensors: Sequence[Any]) -> bool:
 
 def autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
     """A Function whose `apply(route, *arguments)` returns the op's outputs as a tuple."""
-    count, positions = len(spec.output_names), spec.saved_positions
+    count = len(spec.output_names)
 
     # In the ctx style: with `setup_context`, every `apply` would inspect a signature.
     def forward(ctx: Any, route: Route, *args: Any) -> Results:
         results = route.forward(*args)
-        everything = args + results
-        ctx.save_for_backward(*[everything[position] for position in positions])
+        ctx.save_for_backward(*spec.saved(route.call, args + results))
         ctx.route = route  # backward may run on a thread that `use` does not reach
         return results[:count]
 

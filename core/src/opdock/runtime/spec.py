@@ -48,6 +48,7 @@ class OpSpec:
     backward: Callable[..., Any] | None
     differentiable: tuple[tuple[str, ...], ...]
     saves: tuple[str, ...]
+    unread: Callable[[Call], Iterable[str]] | None
     gradients_keep_order: bool
     differentiable_backward: bool
     autocast: tuple[str, ...]
@@ -82,6 +83,14 @@ class OpSpec:
     def saved_positions(self) -> tuple[int, ...]:
         """Where each saved tensor stands in (*arguments, *outputs, *residuals)."""
         return tuple(map((*self.names, *self.output_names, *self.residuals).index, self.saves))
+
+    def saved(self, call: Call, everything: Sequence[Any]) -> list[Any]:
+        """What to save of (*arguments, *outputs, *residuals). An input that backward will not read is not kept."""
+        tensors = [everything[position] for position in self.saved_positions]
+        for position in map(self.saves.index, self.unread(call)) if self.unread else ():
+            if (tensor := tensors[position]) is not None:
+                tensors[position] = tensor.detach().new_empty(()).expand(tensor.shape)
+        return tensors
 
     def clean(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """All arguments in order, checked against their annotations. Missing ones at the end take their defaults."""

@@ -28,6 +28,11 @@ def transforms_active() -> bool:
     return _functorch_active() or forward_ad._current_level >= 0
 
 
+def in_function_forward() -> bool:
+    """Whether an autograd.Function's forward is running. Unlike `no_grad`, it turns forward-mode AD off too."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def tracing() -> bool:
     """Whether torch.compile, export or make_fx is at work. Unlike a mode, this shows inside a torch.library op."""
     return torch.compiler.is_compiling() or _symbolic_trace._is_fx_tracing_flag

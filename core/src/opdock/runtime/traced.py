@@ -94,7 +94,7 @@ class TracedOp:
         everything = (*args, *results[:count], *residuals)
         ctx.mark_non_differentiable(*results[count:])
         ctx.set_materialize_grads(False)  # or each residual would get a gradient of zeros
-        ctx.save_for_backward(*[everything[position] for position in spec.saved_positions])
+        ctx.save_for_backward(*spec.saved(call, everything))
 
     def _gradients(self, ctx: Any, *grads: Tensor | None) -> Results:
         spec, call = self._spec, ctx.call

@@ -69,11 +69,16 @@ def plan(call: Call, profile: Profile) -> Plan | Refusal:
     )
 
 
+def _sums_in_fp16() -> bool:
+    """A setting of torch's, under which it refuses an fp32 result. It can change between calls."""
+    return bool(torch.backends.cuda.matmul.allow_fp16_accumulation)
+
+
 def _add_product(plan: Plan, total: Tensor, a: Tensor, b: Tensor, *, first: bool) -> None:
     """`total` is fp32, and holds nothing yet if this is the first product."""
     if a.dtype == torch.float32:
         torch.addmm(total, a, b, beta=int(not first), out=total)
-    elif plan.mixed_products:
+    elif plan.mixed_products and not (a.dtype == torch.float16 and _sums_in_fp16()):
         torch.addmm(total, a, b, out_dtype=torch.float32, beta=int(not first), out=total)
     else:
         product = a @ b if a.dtype == torch.bfloat16 else a.float() @ b.float()  # a boosted sum would overflow fp16

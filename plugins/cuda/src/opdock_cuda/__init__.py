@@ -47,11 +47,13 @@ def opdock_kernels() -> dict[str, dict[str, Kernel]]:
 @hookimpl
 def opdock_chip(device: torch.device) -> Chip:
     facts = torch.cuda.get_device_properties(device)
-    has_out_dtype = "dtype_out" in torch.ops.aten.addmm.overloads()  # from torch 2.8
+    # Before torch 2.10, addmm has no `out_dtype`, or wants its first argument in the matrices' dtype.
+    # torch's version compares as a version, not as text.
+    adds_into_fp32 = torch.__version__ >= "2.10" and torch.version.hip is None and facts.major >= 8
     return {
         "name": facts.name,
         "capability": 10 * facts.major + facts.minor,
-        "mixed_products": has_out_dtype and torch.version.hip is None and facts.major >= 8,
+        "mixed_products": adds_into_fp32,
         "warp_size": facts.warp_size,
         "cores": facts.multi_processor_count,
         # ROCm builds have no opt-in limit above the usual one.

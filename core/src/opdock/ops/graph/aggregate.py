@@ -8,7 +8,7 @@ from torch import Tensor
 from opdock.ops.floats import widen
 from opdock.ops.graph import reducing, samples
 from opdock.ops.graph.grouping import DST, SRC, check_grouping, require_grouping
-from opdock.ops.graph.messages import LHS, RHS, Binary, Message, check_operands, result_features, used
+from opdock.ops.graph.messages import LHS, RHS, Binary, Message, check_operands, result_features, unread_operands, used
 from opdock.ops.graph.reducing import Reduce, Ties
 from opdock.ops.graph.structure import Graph, grouped, grouped_for_gradient
 from opdock.ops.graph.walks import Walk
@@ -81,6 +81,7 @@ def _backward(
     forward=_forward,
     backward=_backward,
     differentiable=["x", "w"],
+    unread=lambda call: unread_operands(call, "x", "w"),
     samples=samples.spmm,
     workload=samples.spmm_workload,
 )

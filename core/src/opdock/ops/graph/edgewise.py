@@ -9,7 +9,16 @@ from torch import Tensor
 from opdock.ops.floats import widen
 from opdock.ops.graph import samples
 from opdock.ops.graph.grouping import DST, SRC, check_grouping, check_ids, require_below, require_grouping
-from opdock.ops.graph.messages import LHS, RHS, BinaryOrDot, Message, check_operands, result_features, used
+from opdock.ops.graph.messages import (
+    LHS,
+    RHS,
+    BinaryOrDot,
+    Message,
+    check_operands,
+    result_features,
+    unread_operands,
+    used,
+)
 from opdock.ops.graph.structure import Graph, edge_list, grouped_for_gradient
 from opdock.ops.graph.walks import Operand, Target, Walk
 from opdock.plugin import Call, RowAccess, TensorMeta
@@ -86,6 +95,7 @@ def _backward(
     forward=lambda call, lhs, rhs, edges, *rest: (_values(Walk.by_id(edges), _message(call, lhs, rhs)),),
     backward=_backward,
     differentiable=["lhs", "rhs"],
+    unread=lambda call: unread_operands(call, "lhs", "rhs"),
     samples=samples.sddmm,
     workload=samples.sddmm_workload,
 )

@@ -58,6 +58,18 @@ def check_operands(call: Call, lhs: tuple[str, Target, int], rhs: tuple[str, Tar
         raise call.error(rhs[0], f"has shape {list(right.shape)}", expected)
 
 
+def unread_operands(call: Call, lhs: str, rhs: str) -> list[str]:
+    """A gradient reads the other factor of a product, and a divisor. `create_graph` finds a maximum again."""
+    if call.args.get("reduce") in ("max", "min"):
+        return []
+    is_product = call["op"] in ("mul", "div", "dot")
+    reads = {
+        lhs: is_product and rhs in call.needs_grad,
+        rhs: call["op"] == "div" or (is_product and lhs in call.needs_grad),
+    }
+    return [name for name, is_read in reads.items() if not is_read]
+
+
 def padded(shape: Sequence[int], ndim: int) -> tuple[int, ...]:
     """Broadcasting leaves the first dimension alone, so the missing ones go after it."""
     return shape[0], *[1] * (ndim - len(shape)), *shape[1:]

@@ -68,6 +68,7 @@ def _reduce_backward(
     forward=_reduce_forward,
     backward=_reduce_backward,
     differentiable=["values"],
+    unread=lambda call: ["values"] if call["reduce"] in ("sum", "mean") else [],
     samples=samples.segment_reduce,
     workload=samples.segments_workload,
 )
