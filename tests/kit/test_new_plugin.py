@@ -26,7 +26,8 @@ def test_from_nothing_to_a_checked_plugin(tmp_path, device, status):
     assert [(p["device_type"], p["status"], p["notes"]) for p in plugins if p["name"] == "big-co"] == [
         (device, status, [])
     ]
-    check = site.python("-m", "opdock", "check", "--plugin", "big-co", "--json", *["--simulate"] * simulate)
+    options = ["--simulate", "--case", "*:bfloat16:*"] * simulate  # the CPU's run has the other dtypes, far sooner
+    check = site.python("-m", "opdock", "check", "--plugin", "big-co", "--json", *options)
     assert check.returncode == 0, check.stdout + check.stderr
     passed = {case["check"] for case in json.loads(check.stdout)["cases"] if case["outcome"] == "passed"}
     assert {"values", "gradients", "strides", *["device", "stream"] * simulate} <= passed

@@ -142,10 +142,11 @@ def test_the_kernels_chunks_are_even_and_bounded():
 @pytest.mark.parametrize(
     ("dtype", "fp16_sums"), [(torch.float16, False), (torch.float16, True), (torch.bfloat16, True)]
 )
-def test_many_chunks_through_products_that_add_into_fp32(triton_backend, monkeypatch, dtype, fp16_sums):
+def test_many_chunks_through_products_that_add_into_fp32(triton_backend, monkeypatch, request, dtype, fp16_sums):
     """The CPU has no `addmm` with an `out_dtype`, so there a stand-in holds the calls to that op's schema."""
     monkeypatch.setattr(linear_entropy, "_CHUNK_BYTES", 3 * 64 * 2)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", fp16_sums)
+    torch.backends.cuda.matmul.allow_fp16_accumulation = fp16_sums
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
     if triton_backend.device == "cpu":
         addmm, plan = torch.addmm, linear_entropy.Plan
 

@@ -10,6 +10,7 @@ VENDORS_LACK = ["segment_reduce", "index_reduce", "scatter_reduce", "cummax", "_
 LEFT_TO_A_GPU = re.compile(
     r"moe\.(\w*gather|\w*scatter|grouped_mm|experts):(float16|float32:sizes|\w+:sizes:.*\d{5})"
     r"|graph\.\w+:(float16|bfloat16:(strides|nonfinite|sizes|frozen|state)|float32:sizes:.*(8192|\d{5}))"
+    r"|llm\.(?!fused_linear)\w+:float16|llm\.rope:(float32:sizes:65537|\w+:frozen:.*widest)"
     r"|llm\.(\w+_m?rope|embedding|tvd|\w*cross_entropy):(\w*16:(strides|sizes)|float32:sizes:(65537|width-32768))"
 )
 
