@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from opdock.plugin import Call
-from opdock.simt.launch import ByStrides, Launch, Profile, ceil_div, power_of_two
+from opdock.simt.launch import ByStrides, Launch, Profile
+from opdock.simt.rows import dense_tiles, own_tile
 
 _TILE = 4096
 _SIZES = ["rows", "ignore_index"]
@@ -18,13 +19,10 @@ _SIZES = ["rows", "ignore_index"]
 @triton.jit
 def _tile(
     LABELS: tl.tensor, KEPT: tl.tensor, rows: tl.tensor, ignore_index: tl.tensor, factor: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, COLUMN_TILES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The rows and columns, which are inside, which of those count, and the factor over the rows that KEPT counted."""
-    column_tiles: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    row = (tl.program_id(0) // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = (tl.program_id(0) % column_tiles).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside = (row < rows) & (column < WIDTH)
+    row, column, inside = own_tile(rows, WIDTH, COLUMN_TILES, ROWS, BLOCK)
     counts = inside
     if LABELS is not None:
         counts = inside & (tl.load(LABELS + row, row < rows, other=0).to(tl.int64) != ignore_index)
@@ -38,10 +36,12 @@ def tvd_forward(
     P: tl.tensor, Q: tl.tensor, LABELS: tl.tensor, KEPT: tl.tensor, OUT: tl.tensor, SIGNS: tl.tensor,
     rows: tl.tensor, ignore_index: tl.tensor, factor: tl.tensor,
     p0: tl.tensor, p1: tl.tensor, q0: tl.tensor, q1: tl.tensor,
-    EACH: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    EACH: tl.constexpr, WIDTH: tl.constexpr, COLUMN_TILES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """OUT has each element's loss, or each program's."""
-    row, column, inside, counts, factor = _tile(LABELS, KEPT, rows, ignore_index, factor, WIDTH, ROWS, BLOCK)
+    row, column, inside, counts, factor = _tile(
+        LABELS, KEPT, rows, ignore_index, factor, WIDTH, COLUMN_TILES, ROWS, BLOCK
+    )
     p = tl.load(P + row * p0 + column * p1, counts, other=0).to(tl.float32)
     gap = p - tl.load(Q + row * q0 + column * q1, counts, other=0).to(tl.float32)
     if SIGNS is not None:
@@ -56,9 +56,11 @@ def tvd_forward(
 def tvd_gradient(
     GRAD: tl.tensor, SIGNS: tl.tensor, LABELS: tl.tensor, KEPT: tl.tensor, GRAD_P: tl.tensor,
     rows: tl.tensor, ignore_index: tl.tensor, factor: tl.tensor, g0: tl.tensor, g1: tl.tensor,
-    EACH: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    EACH: tl.constexpr, WIDTH: tl.constexpr, COLUMN_TILES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column, inside, counts, factor = _tile(LABELS, KEPT, rows, ignore_index, factor, WIDTH, ROWS, BLOCK)
+    row, column, inside, counts, factor = _tile(
+        LABELS, KEPT, rows, ignore_index, factor, WIDTH, COLUMN_TILES, ROWS, BLOCK
+    )
     grad = tl.load(GRAD + row * g0 + column * g1, counts, other=0) if EACH else tl.load(GRAD)
     signs = tl.load(SIGNS + row * WIDTH + column, counts, other=0).to(tl.float32)
     tl.store(GRAD_P + row * WIDTH + column, tl.where(counts, signs * (grad * factor), 0.0), inside)
@@ -74,9 +76,9 @@ class Plan:
 def _launch(kernel: object, call: Call, profile: Profile, *strides: int) -> Launch:
     (rows, width), reduction = call["p"].shape, call["reduction"]
     by_rows = rows if reduction in ("mean", "batchmean") and call["labels"] is None else 1
-    factor, block = 0.5 / by_rows / (width if reduction == "mean" else 1), min(power_of_two(width), _TILE)
-    grid = ceil_div(rows, _TILE // block) * ceil_div(width, block), 1, 1
-    constants = {"EACH": reduction == "none", "WIDTH": width, "ROWS": _TILE // block, "BLOCK": block}
+    factor = 0.5 / by_rows / (width if reduction == "mean" else 1)
+    grid, tiles = dense_tiles(rows, width, _TILE)
+    constants = {"EACH": reduction == "none", **tiles}
     scalars = rows, call["ignore_index"], factor, *strides
     return profile.launch(kernel, grid, scalars, constants, profile.warps(_TILE, 32))
 

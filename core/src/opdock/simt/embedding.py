@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from opdock.ops.llm.lookup import positions_by_row
 from opdock.plugin import Call, Refusal, TensorMeta
 from opdock.simt.graph.formulas import Sizes, message
 from opdock.simt.graph.steps import AtNodes
-from opdock.simt.launch import Launch, Profile, ceil_div, power_of_two
+from opdock.simt.launch import Launch, Profile
+from opdock.simt.rows import dense_tiles, own_tile
 
 _TILE = 4096
 
@@ -18,13 +19,11 @@ _TILE = 4096
 @triton.jit(do_not_specialize=["count", "rows"])
 def look_up(
     IDS: tl.tensor, WEIGHT: tl.tensor, OUT: tl.tensor, count: tl.tensor, rows: tl.tensor, w0: tl.tensor, w1: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, COLUMN_TILES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    column_tiles: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    position = (tl.program_id(0) // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = (tl.program_id(0) % column_tiles).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    position, column, mask = own_tile(count, WIDTH, COLUMN_TILES, ROWS, BLOCK)
     row = tl.load(IDS + position, position < count, other=0).to(tl.int64)
-    mask, good = (position < count) & (column < WIDTH), (row >= 0) & (row < rows)
+    good = (row >= 0) & (row < rows)
     found = tl.load(WEIGHT + row * w0 + column * w1, mask & good, other=0).to(tl.float32)
     tl.store(OUT + position * WIDTH + column, tl.where(good, found, float("nan")), mask)
 
@@ -45,9 +44,7 @@ def plan(call: Call, profile: Profile) -> Plan | Refusal:
         if isinstance(described, Refusal):
             return described
         sums = AtNodes.plan(described[0], "v", sizes, weight, profile)
-    block = min(power_of_two(width), _TILE)
-    grid = ceil_div(count, _TILE // block) * ceil_div(width, block), 1, 1
-    constants = {"WIDTH": width, "ROWS": _TILE // block, "BLOCK": block}
+    grid, constants = dense_tiles(count, width, _TILE)
     forward = profile.launch(look_up, grid, (count, rows, *weight.strides), constants, profile.warps(_TILE, 32))
     return Plan(forward, sums, call["padding_idx"])
 
@@ -60,10 +57,7 @@ def embedding(plan: Plan, indices: Tensor, weight: Tensor, padding_idx: int | No
 
 def embedding_backward(plan: Plan, grad_out: Tensor, indices: Tensor) -> tuple[Tensor]:
     assert plan.backward
-    rows, ids = plan.backward.out.shape[0], indices.flatten()
-    keys, order = (ids.clamp(-1, rows) if ids.dtype == torch.int64 else ids).int().sort(stable=True)
-    offsets = torch.searchsorted(keys, torch.arange(rows + 1, dtype=torch.int32, device=ids.device), out_int32=True)
-    grad = plan.backward(torch.stack([keys, keys, order.int()]), offsets, grad_out)[0]
+    grad = plan.backward(*positions_by_row(indices, plan.backward.out.shape[0]), grad_out)[0]
     if plan.padding_idx is not None:
         grad[plan.padding_idx].zero_()
     return (grad,)

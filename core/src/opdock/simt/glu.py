@@ -14,20 +14,10 @@ from torch import Tensor
 
 from opdock.plugin import Call
 from opdock.simt.launch import ByStrides, Launch, Profile, ceil_div, power_of_two
-from opdock.simt.rows import Strides, addresses, packed, row_layout
+from opdock.simt.rows import Strides, addresses, own_tile, packed, row_layout
 
 _CONTIGUOUS = torch.contiguous_format
 _SIZES = ["rows", "units", "column_tiles"]  # these follow the token count, and must not cause new compilations
-
-
-@triton.jit
-def _tile(
-    rows: tl.tensor, width: tl.tensor, column_tiles: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    program = tl.program_id(0)
-    row = (program // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = (program % column_tiles).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    return row, column, (row < rows) & (column < width)
 
 
 @triton.jit
@@ -53,7 +43,7 @@ def glu_forward(
     GELU: tl.constexpr, UNIT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     width = units.to(tl.int64) * UNIT
-    row, column, mask = _tile(rows, width, column_tiles, ROWS, BLOCK)
+    row, column, mask = own_tile(rows, width, column_tiles, ROWS, BLOCK)
     gate = tl.load(addresses(GATE, row, column, size1, size2, a0, a1, a2, a3, UNIT), mask)
     up = tl.load(addresses(UP, row, column, size1, size2, b0, b1, b2, b3, UNIT), mask).to(tl.float32)
     a = gate.to(tl.float32)
@@ -72,7 +62,7 @@ def glu_gradients(
     GELU: tl.constexpr, UNIT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     width = units.to(tl.int64) * UNIT
-    row, column, mask = _tile(rows, width, column_tiles, ROWS, BLOCK)
+    row, column, mask = own_tile(rows, width, column_tiles, ROWS, BLOCK)
     grad = tl.load(addresses(GRAD, row, column, size1, size2, g0, g1, g2, g3, UNIT), mask).to(tl.float32)
     gate = tl.load(addresses(GATE, row, column, size1, size2, a0, a1, a2, a3, UNIT), mask)
     up = tl.load(addresses(UP, row, column, size1, size2, b0, b1, b2, b3, UNIT), mask).to(tl.float32)

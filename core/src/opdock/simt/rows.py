@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from opdock.simt.launch import ceil_div, power_of_two
+
 Strides = tuple[int, ...]
 
 _ROW_DIMS = 3  # enough for [batch, heads, tokens] in any order
@@ -31,6 +33,25 @@ def addresses(
     outer = row // size2
     start = outer // size1 * stride0 + outer % size1 * stride1 + row % size2 * stride2
     return base + start * UNIT + column.to(tl.int64) * column_stride
+
+
+@triton.jit
+def own_tile(
+    rows: tl.tensor, width: tl.tensor, column_tiles: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's rows and columns, and which of those are inside."""
+    program = tl.program_id(0)
+    row = (program // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = (program % column_tiles).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    return row, column, (row < rows) & (column < width)
+
+
+def dense_tiles(rows: int, width: int, elements: int) -> tuple[tuple[int, int, int], dict[str, int]]:
+    """The grid and the constants of a kernel that gives `own_tile` a fixed WIDTH and tiles of so many elements."""
+    block = min(power_of_two(width), elements)
+    column_tiles, height = ceil_div(width, block), elements // block
+    constants = {"WIDTH": width, "COLUMN_TILES": column_tiles, "ROWS": height, "BLOCK": block}
+    return (ceil_div(rows, height) * column_tiles, 1, 1), constants
 
 
 @dataclass(frozen=True)

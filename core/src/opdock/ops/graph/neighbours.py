@@ -37,8 +37,9 @@ def expanded(ranges: Ranges, count: int) -> tuple[Tensor, Tensor]:
 def pick(values: Tensor, places: Tensor) -> Tensor:
     """`values[places]`, and -1 for a place outside it."""
     size = values.shape[0]
-    spare = torch.cat([values, values.new_full((1,), -1)])
-    return spare.index_select(0, torch.where((places >= 0) & (places < size), places, size))
+    if size == 0:
+        return values.new_full(places.shape, -1)
+    return torch.where((places >= 0) & (places < size), values.index_select(0, places.clamp(0, size - 1)), -1)
 
 
 def _ranges(dst_offsets: Tensor, nodes: Tensor) -> Ranges:

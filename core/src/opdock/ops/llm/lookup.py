@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opdock.ops.floats import check_floating, widen
-from opdock.ops.graph.grouping import DST, group, require_below
+from opdock.ops.graph.grouping import DST, Grouping, group, require_below
 from opdock.ops.graph.messages import Message
 from opdock.ops.graph.walks import Walk
 from opdock.ops.indices import INT32_MAX, check_countable, check_integer, check_shape
@@ -41,12 +41,17 @@ def _rows(indices: Tensor, weight: Tensor) -> Tensor:
     return found.view(*indices.shape, weight.shape[1])
 
 
+def positions_by_row(indices: Tensor, rows: int) -> Grouping:
+    """Each position is an edge into its row, so that the graph ops can sum a row's gradients in a fixed order."""
+    ids = indices.flatten()
+    return group((ids.clamp(-1, rows) if ids.dtype == torch.int64 else ids).int().expand(2, -1), DST, rows)
+
+
 def _backward(call: Call, grad_out: Tensor, indices: Tensor) -> tuple[Tensor]:
-    """Each position is an edge into its row, and the graph ops sum those in a fixed order."""
-    (rows, width), ids = call["weight"].shape, indices.flatten().long().clamp(-1, INT32_MAX).int()
-    walk, grad = Walk.grouped(*group(ids.expand(2, -1), DST, rows), "v"), widen(grad_out).reshape(ids.shape[0], width)
+    rows, width = call["weight"].shape
+    walk, grad = Walk.grouped(*positions_by_row(indices, rows), "v"), widen(grad_out).reshape(indices.numel(), width)
     if call["padding_idx"] is not None:
-        grad = grad.masked_fill((ids == call["padding_idx"] % rows)[:, None], 0)
+        grad = grad.masked_fill((indices.flatten().long() == call["padding_idx"] % rows)[:, None], 0)
     total = Message.of("copy_rhs", None, "u", grad, "e").sums(walk.at_once() if torch.is_grad_enabled() else walk)
     return (walk.checked(total).to(grad_out.dtype),)
 

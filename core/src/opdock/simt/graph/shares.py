@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opdock.simt.launch import Launch, Profile, ceil_div, power_of_two
+from opdock.simt.launch import Launch, Profile
+from opdock.simt.rows import dense_tiles, own_tile
 
 _TILE = 2048
 
@@ -15,12 +16,10 @@ _TILE = 2048
 @triton.jit(do_not_specialize=["rows"])
 def divide_rows(
     GRAD: tl.tensor, OFFSETS: tl.tensor, TIES: tl.tensor, OUT: tl.tensor, rows: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, COLUMN_TILES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    column_tiles: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    row = (tl.program_id(0) // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(0) % column_tiles * BLOCK + tl.arange(0, BLOCK)[None, :]
-    index, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
+    row, column, mask = own_tile(rows, WIDTH, COLUMN_TILES, ROWS, BLOCK)
+    index = row * WIDTH + column
     if TIES is None:
         parts = tl.load(OFFSETS + row + 1, row < rows, other=0) - tl.load(OFFSETS + row, row < rows, other=0)
     else:
@@ -34,9 +33,7 @@ class Shares:
 
     @staticmethod
     def plan(rows: int, width: int, profile: Profile) -> "Shares":
-        block = min(power_of_two(width), _TILE)
-        grid = ceil_div(rows, _TILE // block) * ceil_div(width, block), 1, 1
-        constants = {"WIDTH": width, "ROWS": _TILE // block, "BLOCK": block}
+        grid, constants = dense_tiles(rows, width, _TILE)
         return Shares(profile.launch(divide_rows, grid, (rows,), constants, profile.warps(_TILE, 16)))
 
     def __call__(self, grad: Tensor, offsets: Tensor, ties: Tensor | None) -> Tensor:
