@@ -74,12 +74,10 @@ def rope_turn(
     position = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
     batch, token, live = position // tokens, position % tokens, position < batch_tokens
     pair = tl.program_id(1).to(tl.int64) * PAIRS + tl.arange(0, PAIRS)[None, None, :]
-    cos_at = COS + batch * c0 + token * c1 + pair * c2
-    sin_at = cos_at + s3 if SIN is None else SIN + batch * s0 + token * s1 + pair * s2
-    if SECOND < HALF:
-        table = 2 - (pair < SECOND).to(tl.int64) - (pair < THIRD).to(tl.int64)
-        cos_at, sin_at = cos_at + table * c3, sin_at + table * s3
+    table = 2 - (pair < SECOND).to(tl.int64) - (pair < THIRD).to(tl.int64) if SECOND < HALF else 0
+    cos_at = COS + batch * c0 + token * c1 + pair * c2 + table * c3
     cos = tl.load(cos_at, live & (pair < HALF)).to(tl.float32)
+    sin_at = cos_at + s3 if SIN is None else SIN + batch * s0 + token * s1 + pair * s2 + table * s3
     sin = tl.load(sin_at, live & (pair < HALF)).to(tl.float32) * sign
     _turn_heads(
         Q + batch * q0 + token * q2, Q_OUT + batch * qo0 + token * qo2, live, cos, sin, q1, q3, qo1, qo3,
