@@ -90,6 +90,30 @@ def test_only_aligned_unhooked_launches_go_direct_and_each_reads_the_stream(monk
     ]
 
 
+@known_triton
+@pytest.mark.parametrize(
+    ("change", "shares"),
+    [
+        ({"grid": (7, 1, 1), "scalars": (11, 0.25)}, True),
+        *[({"scalars": (size, 0.5)}, False) for size in (1, 32, 2**31 + 1, -(2**31) - 1, 9.0)],
+        ({"constants": {"BLOCK": True}}, False),
+        ({"warps": 8}, False),
+        ({"options": {"num_stages": 2}}, False),
+        ({"tensors": (torch.zeros(4, dtype=torch.int32), None)}, False),
+        ({"tensors": (torch.zeros(4), torch.zeros(4))}, False),
+    ],
+)
+def test_a_new_launch_takes_an_earlier_ones_code_only_if_triton_would(monkeypatch, change, shares):
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 101, raising=False)
+    kernel = FakeKernel()
+    usual = {"grid": (5, 1, 1), "scalars": (9, 0.5), "constants": {"BLOCK": 1}, "warps": 4}
+    for fields in (dict(usual), usual | change):
+        tensors = fields.pop("tensors", (torch.zeros(4), None))
+        launcher.CachedLaunch(kernel, **fields)(*tensors)
+    assert len(kernel.public) == 2 - shares
+    assert [(args[:3], args[-3:]) for args in kernel.direct] == [((7, 1, 1), (11, 0.25, 1))] * shares
+
+
 @pytest.mark.parametrize(
     ("launch_error", "compile_error", "expected"),
     [

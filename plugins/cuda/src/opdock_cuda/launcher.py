@@ -3,7 +3,7 @@
 Apart from the Gluon in `hopper`, this is the plugin's only use of private Triton and torch APIs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from math import gcd
 from typing import Any
 
@@ -16,7 +16,8 @@ from opdock.simt import Launch
 
 # The C launcher's arguments change between releases. Add one here after tests/cuda passes with it on a GPU.
 KNOWN_TRITON = ("3.6.0",)
-_ALIGNMENT = 16  # Triton specialises a kernel on which of its pointers are multiples of this
+_ALIGNMENT = 16  # Triton specialises a kernel on which of its pointers and integers are multiples of this
+_compiled: dict[Hashable, Any] = {}
 
 
 def launch_type() -> type[Launch]:
@@ -31,7 +32,8 @@ def launch_type() -> type[Launch]:
 class CachedLaunch(Launch):
     """A Launch has fixed scalars, dtypes and device, so pointer alignment is all that Triton could still specialise on.
 
-    The first call with every pointer aligned keeps its compiled kernel. Any other call goes through Triton.
+    The first call with every pointer aligned keeps its compiled kernel, for like launches of other sizes too. A call
+    with a pointer that is not aligned goes through Triton.
     """
 
     _start: Callable[[Sequence[Any]], None] | None = None
@@ -44,7 +46,19 @@ class CachedLaunch(Launch):
             self._start(pointers)
         else:
             device = next(tensor.get_device() for tensor in tensors if tensor is not None)
-            self._start = _starter(self, self.through_triton(tensors), device)
+            variant = self._variant(tensors, device)
+            if (compiled := _compiled.get(variant)) and (start := _starter(self, compiled, device)):
+                self._start = start
+                start(pointers)
+            else:
+                compiled = _compiled[variant] = self.through_triton(tensors)
+                self._start = _starter(self, compiled, device)
+
+    def _variant(self, tensors: Sequence[Tensor | None], device: int) -> Hashable:
+        """Launches that agree in this run the same code: it holds all that Triton looks at, and no size."""
+        dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
+        scalars = [(type(n), n == 1, n % _ALIGNMENT == 0, -(2**31) <= n < 2**31, n < 2**63) for n in self.scalars]
+        return self.kernel, device, self.warps, repr((self.constants, self.options)), *dtypes, *scalars
 
     def with_descriptors(self, arguments: tuple[Any, ...]) -> None:
         """For a kernel that takes some tensors as TMA descriptors. The caller has aligned all of them."""
