@@ -89,6 +89,15 @@ def test_each_input_gets_its_gradient_whichever_others_are_frozen(backend, train
     check_call(FUSED, with_grad(FUSED, head(backend.device) | {"reduction": reduction}, trained))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "classes", "options"),
+    [(torch.bfloat16, 128259, {}), (torch.float32, 50257, {"label_smoothing": 0.1, "softcap": 30.0})],
+)
+def test_a_whole_vocabulary(backend, dtype, classes, options):
+    arguments = head(backend.device, dtype, 3, classes) | {"target": ids([0, 33000, classes - 1], backend.device)}
+    check_call(FUSED, with_grad(FUSED, arguments | options))
+
+
 def test_backward_can_run_twice(backend):
     arguments = with_grad(FUSED, head(backend.device))
     loss, leaves = llm.fused_linear_cross_entropy(**arguments), [arguments[name] for name in ("x", "weight", "bias")]
@@ -129,14 +138,8 @@ def test_the_reference_never_holds_all_the_logits(monkeypatch, reduction):
 
 def test_the_kernels_chunks_are_even_and_bounded():
     row_bytes = 2 * 128256
-    assert [linear_entropy._chunk(rows, row_bytes) for rows in (1, 7, 300, 8192, 9000, 16384)] == [
-        1,
-        4,
-        256,
-        4096,
-        3072,
-        4096,
-    ]
+    chunks = [linear_entropy._chunk(rows, row_bytes) for rows in (1, 7, 300, 8192, 12000, 16384)]
+    assert chunks == [1, 4, 256, 4096, 4096, 5504]
 
 
 @pytest.mark.parametrize(

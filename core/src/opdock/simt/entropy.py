@@ -9,10 +9,10 @@ from torch import Tensor
 
 from opdock.plugin import Call, Refusal
 from opdock.simt.entropy_kernels import batch_factors, entropy_rows
-from opdock.simt.launch import ByStrides, Launch, Profile, ceil_div, power_of_two
+from opdock.simt.launch import MAX_THREADS, ByStrides, Launch, Profile, ceil_div, power_of_two
 
-_MOST = 2**31 - 2**14  # rows or classes: positions are int32, and run a block past the end
-_LEAST_TILE, _MOST_TILE = 1024, 8192
+_MOST = 2**31 - 2**16  # rows or classes: positions are int32, and run two blocks past the end
+_LEAST_TILE, _USUAL_TILE = 1024, 8192
 
 
 def too_large(rows: int, classes: int) -> Refusal | None:
@@ -38,14 +38,21 @@ class Factors:
         return target, weights, factors
 
 
-def plan_rows(call: Call, profile: Profile, rows: int, classes: int, width: int, strides: tuple[int, ...]) -> Launch:
-    block = min(power_of_two(width), _MOST_TILE)
-    height, smoothing, softcap = max(_LEAST_TILE // block, 1), call["label_smoothing"], call["softcap"]
+def plan_rows(
+    call: Call, profile: Profile, rows: int, classes: int, width: int, strides: tuple[int, ...], *, twice: bool = False
+) -> Launch:
+    """`twice` is for a launch that makes both passes, over rows that are dense and aligned."""
+    smoothing, softcap = call["label_smoothing"], call["softcap"]
+    block, per_thread = min(power_of_two(width), _USUAL_TILE), 16
+    if twice:  # blocks of a quarter row keep so few rows in progress that the second pass finds them in the cache
+        per_thread = 32 if call.dtype.itemsize == 2 and not smoothing and softcap is None else 16
+        block = min(max(power_of_two(width) // 4, block), MAX_THREADS * per_thread)
+    height = max(_LEAST_TILE // block, 1)
     scalars = rows, classes, width, *strides, call["ignore_index"], smoothing, softcap or 1.0, call["z_loss"]
     flags = {"EACH": call["reduction"] == "none", "SMOOTHED": smoothing > 0, "CAPPED": softcap is not None}
     constants = {**flags, "SQUARED": call["z_loss"] > 0, "ROWS": height, "BLOCK": block}
     grid = ceil_div(rows, height), 1, 1
-    return profile.launch(entropy_rows, grid, scalars, constants, profile.warps(height * block, 16))
+    return profile.launch(entropy_rows, grid, scalars, constants, profile.warps(height * block, per_thread))
 
 
 @dataclass(frozen=True)

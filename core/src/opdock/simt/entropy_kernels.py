@@ -74,6 +74,15 @@ def _class_weights(WEIGHTS: tl.tensor, column: tl.tensor, classes: tl.tensor) ->
     return found
 
 
+@triton.jit
+def _logits(
+    start: tl.tensor, column: tl.tensor, l1: tl.tensor, live: tl.tensor, width: tl.tensor, AGAIN: tl.constexpr
+) -> tl.tensor:
+    """AGAIN asks the cache to keep them for a second pass."""
+    policy: tl.constexpr = "evict_last" if AGAIN else "evict_first"
+    return tl.load(start + column.to(tl.int64) * l1, live & (column < width), other=0, eviction_policy=policy)
+
+
 @triton.jit(do_not_specialize=["rows", "ignore_index"])
 def entropy_rows(
     LOGITS: tl.tensor, TARGET: tl.tensor, WEIGHTS: tl.tensor, FACTORS: tl.tensor, UPSTREAM: tl.tensor,
@@ -86,6 +95,7 @@ def entropy_rows(
     """With LOSSES, a first pass finds them, and else STATS has its results. With GRAD, a second pass writes that.
 
     GRAD may be LOGITS. Its rows are `width` long, and so much of each row of LOGITS may be read.
+    Each pass loads a block ahead, as a wide block leaves no room on its core for another program.
     """
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     target, kept, good, weight = _targets(TARGET, WEIGHTS, row, rows, classes, ignore_index)
@@ -99,21 +109,23 @@ def entropy_rows(
         own = _capped(tl.load(start + target * l1, good, other=0), softcap, CAPPED)
         centre = tl.where(own == float("-inf"), 0.0, own)  # sums are taken from it, so that no offset cancels
         top = tl.full([ROWS, 1], float("-inf"), tl.float32)
-        powers, above = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
+        total, above = tl.zeros([ROWS, 1], tl.float32), tl.zeros([ROWS, 1], tl.float32)
+        ahead = _logits(start, columns, l1, kept, width, GRAD is not None)
         for first in range(0, classes, BLOCK):
-            column = first + columns
-            z = _capped(tl.load(start + column.to(tl.int64) * l1, kept & (column < width), other=0), softcap, CAPPED)
+            column, z = first + columns, _capped(ahead, softcap, CAPPED)
+            ahead = _logits(start, column + BLOCK, l1, kept, width, GRAD is not None)
             if SMOOTHED:
-                above += tl.where(column < classes, (z - centre) * _class_weights(WEIGHTS, column, classes), 0.0)
-            z = tl.where(column < classes, z, float("-inf"))
+                weighted = (z - centre) * _class_weights(WEIGHTS, column, classes)
+                above += tl.sum(tl.where(column < classes, weighted, 0.0), 1, keep_dims=True)
+            z = tl.where(columns < classes - first, z, float("-inf"))
             higher = tl.maximum(top, tl.max(z, 1, keep_dims=True))
             shift = tl.where(higher == float("-inf"), 0.0, higher)
-            powers, top = powers * tl.exp(top - shift) + tl.exp(z - shift), higher
-        log_total = tl.log(tl.sum(powers, 1, keep_dims=True))
+            total, top = total * tl.exp(top - shift) + tl.sum(tl.exp(z - shift), 1, keep_dims=True), higher
+        log_total = tl.log(total)
         top = tl.where(log_total == log_total, top, float("nan"))
         loss = hard * (top - own + log_total)
         if SMOOTHED:
-            loss += soft * (total_weight * (top - centre + log_total) - tl.sum(above, 1, keep_dims=True))
+            loss += soft * (total_weight * (top - centre + log_total) - above)
         if SQUARED:
             loss += square * (top + log_total) * (top + log_total)
         tl.store(LOSSES + row, tl.where(kept, loss, 0.0), row < rows)
@@ -130,16 +142,19 @@ def entropy_rows(
             mass += soft * total_weight
         if SQUARED:
             mass += 2 * square * (top + log_total)
-        blocks = tl.cdiv(classes, BLOCK)
-        for done in range(blocks):  # from the end, which the first pass has left in the cache
-            column = (blocks - 1 - done) * BLOCK + columns
-            z = _capped(tl.load(start + column.to(tl.int64) * l1, kept & (column < width), other=0), softcap, CAPPED)
-            grad = tl.exp(z - top - log_total) * mass - tl.where(column == target.to(tl.int32), hard, 0.0)
+        last = (classes - 1) // BLOCK * BLOCK
+        behind = _logits(start, last + columns, l1, kept, width, False)
+        for done in range(0, classes, BLOCK):  # from the end, which the first pass has left in the cache
+            column, z = last - done + columns, _capped(behind, softcap, CAPPED)
+            behind = _logits(start, column - BLOCK, l1, kept & (done < last), width, False)
+            own_column = target.to(tl.int32) - (last - done)
+            grad = tl.exp(z - top - log_total) * mass - tl.where(columns == own_column, hard, 0.0)
             if SMOOTHED:
                 grad -= soft * _class_weights(WEIGHTS, column, classes)
             if CAPPED:
                 grad *= 1 - (z / softcap) * (z / softcap)
-            tl.store(GRAD + row * width + column, tl.where(kept, grad * scale, 0.0), (row < rows) & (column < width))
+            grad, inside = tl.where(kept, grad * scale, 0.0), (row < rows) & (column < width)
+            tl.store(GRAD + row * width + column, grad, inside, eviction_policy="evict_first")
 
 
 @triton.jit(do_not_specialize=["groups"])

@@ -12,7 +12,7 @@ from triton.runtime.errors import InterpreterError
 from opdock.plugin import CompileError
 
 _Step = TypeVar("_Step")
-_MAX_THREADS = 1024
+MAX_THREADS = 1024
 
 
 @dataclass(repr=False)
@@ -69,7 +69,7 @@ class Profile:
 
     def warps(self, elements: int, per_thread: int) -> int:
         """The warps that give each thread about `per_thread` of a tile's elements, both powers of two."""
-        return max(1, min(elements // per_thread, _MAX_THREADS) // self.warp_size)
+        return max(1, min(elements // per_thread, MAX_THREADS) // self.warp_size)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from opdock.simt.entropy_kernels import scale_all
 from opdock.simt.launch import Launch, Profile, ceil_div
 
 _INPUTS = ("x", "weight", "bias")
-_CHUNK_BYTES = 2**30  # each chunk reads and writes the whole fp32 gradient of the weight, so chunks must be few
+_CHUNK_BYTES = 11 * 2**27  # each chunk reads and writes the whole fp32 gradient of the weight, so chunks must be few
 _ALIGNED_CLASSES, _ALIGNED_ROWS = 64, 128
 _SCALED_AT_ONCE = 4096
 
@@ -53,7 +53,8 @@ def plan(call: Call, profile: Profile) -> Plan | Refusal:
     boosted = call.dtype == torch.float16 and not each and bool(call.needs_grad)
 
     def launches() -> tuple[Launch, Launch]:
-        whole, last = (plan_rows(call, profile, n, classes, width, (width, 1)) for n in (chunk, (rows - 1) % chunk + 1))
+        heights, twice = (chunk, (rows - 1) % chunk + 1), bool(call.needs_grad)
+        whole, last = (plan_rows(call, profile, n, classes, width, (width, 1), twice=twice) for n in heights)
         return whole, last
 
     return too_large(rows, classes) or Plan(
