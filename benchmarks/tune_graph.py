@@ -1,6 +1,6 @@
 """python -m benchmarks.tune_graph [GRAPH ...]: times the reduction at nodes over candidate tiles, to set their rules.
 
-Each line gives the milliseconds of today's rule and of the best (chunk, rows, step, block, warps).
+Each line gives the milliseconds of today's rule and of the best (chunk, rows, step, depth, block).
 """
 
 import argparse
@@ -19,13 +19,14 @@ from opdock.ops import graph
 from opdock.runtime import caches
 from opdock.simt.graph import tiling
 
-_CHUNKS = (128, 512)
+_CHUNKS = (64, 256)
 
 
 def _tiles(blocks: tuple[int, ...]) -> Iterator[tiling.Tile]:
-    for rows, step, block, warps in itertools.product((1, 4, 16), (4, 8, 16, 32, 64), blocks, (1, 4)):
-        if rows * step * block // (32 * warps) in (8, 16, 32):
-            yield tiling.Tile(rows, 1, step, block, warps)
+    """Those that give each thread of one warp a vector of four."""
+    for rows, step, depth, block in itertools.product((1, 2, 4, 8, 16), (1, 2, 4, 8), (4, 8), blocks):
+        if rows * step * block == 32 * 4:
+            yield tiling.Tile(rows, 1, step, depth, block, 1)
 
 
 def _time(function: Callable[[], Tensor], device: str, chunk: int = 0, tile: tiling.Tile | None = None) -> float:
@@ -48,7 +49,7 @@ def sweep(case: Case, most: int | None = None) -> Iterator[str]:
             itertools.islice(itertools.product(_CHUNKS, _tiles(blocks)), most),
         )
         times = sorted(
-            (_time(function, case.device, c, t), (c, t.rows, t.step, t.block, t.warps)) for c, t in candidates
+            (_time(function, case.device, c, t), (c, t.rows, t.step, t.depth, t.block)) for c, t in candidates
         )
         yield f"{name}, {case.name}: rule {rule:.3f}; " + ", ".join(f"{tile} {time:.3f}" for time, tile in times[:5])
 

@@ -44,12 +44,16 @@ def test_replays_in_a_cuda_graph(prepared):
         torch.testing.assert_close(results, step(attention, [x]), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("nodes", "edges"), [(100_000, 300_000), (20_000, 400_000), (70_000, 17_000_000)])
-@pytest.mark.parametrize("op", ["graph.spmm", "graph.sddmm", "graph.edge_softmax"])
+SIZES = [(100_000, 300_000), (20_000, 400_000), (70_000, 17_000_000)]
+CASES = [(op, *size) for op in ("graph.spmm", "graph.sddmm", "graph.edge_softmax") for size in SIZES]
+
+
+@pytest.mark.parametrize(("op", "nodes", "edges"), [*CASES, ("graph.spmm unweighted", 300_000, 17_000_000)])
 def test_large_graphs_match_fp64_and_repeat_their_bits(op, nodes, edges):
     g = graph.Graph.from_edge_index(skewed(nodes, edges), nodes)
     function, shapes = {
         "graph.spmm": (lambda x, w: graph.spmm(g, "mul", "mean", x, w), [(nodes, 128), (edges,)]),
+        "graph.spmm unweighted": (lambda x: graph.spmm(g, "copy_lhs", "sum", x), [(nodes, 64)]),
         "graph.sddmm": (lambda x, y: graph.sddmm(g, "dot", x, y), [(nodes, 2, 20)] * 2),
         "graph.edge_softmax": (lambda logits: graph.edge_softmax(g, logits), [(edges, 4)]),
     }[op]
@@ -60,4 +64,4 @@ def test_large_graphs_match_fp64_and_repeat_their_bits(op, nodes, edges):
     with opdock.use("reference"):
         exact = step(function, [tensor.double() for tensor in tensors], grad)
     for ours, wanted in zip(found, exact, strict=True):
-        assert mismatch(ours, wanted.cpu(), torch.float32, CATALOGUE[op].tolerance) is None
+        assert mismatch(ours, wanted.cpu(), torch.float32, CATALOGUE[op.split()[0]].tolerance) is None

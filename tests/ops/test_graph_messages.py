@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 import opdock
 from opdock.ops import graph
+from opdock.runtime import caches
+from opdock.simt.graph import tiling
 from support import graph_oracles as oracles
 from support.graphs import build, check, leaf, with_gradients
 from support.memory import largest_inside_references
@@ -120,7 +122,7 @@ def test_broadcasting_that_the_kernels_refuse_runs_on_the_reference(triton_backe
 
 
 # A hub that starts and ends off every boundary, one that is on them, and rows of about one chunk.
-@pytest.mark.parametrize("lengths", [[131, 2 * 8192 + 300, 0, 127, 129, 255], [8192, 128, 256, 0]], ids=str)
+@pytest.mark.parametrize("lengths", [[67, 2 * 2048 + 150, 0, 63, 65, 127], [2048, 64, 128, 0]], ids=str)
 def test_hubs_are_cut_up_and_put_together(backend, lengths):
     device, size = backend.device, len(lengths)
     owners = torch.arange(size).repeat_interleave(torch.tensor(lengths)).tolist()
@@ -132,6 +134,22 @@ def test_hubs_are_cut_up_and_put_together(backend, lengths):
         check("graph.segment_reduce", ours, partial(oracles.reduce_at, owners, size, reduce=reduce, ties=ties), whole)
     ours = partial(graph.edge_softmax, build(shuffled, shuffled, size, device))
     check("graph.edge_softmax", ours, partial(oracles.softmax_at, shuffled, size), whole / 3)
+
+
+@pytest.mark.parametrize(("cache", "cached"), [(5 * 128, "a line of each row"), (128, "the hubs")])
+def test_tables_that_outgrow_the_cache(triton_backend, monkeypatch, request, cache, cached):
+    device, (src, dst) = triton_backend.device, torch.randint(4, (2, 330)).tolist()
+    found, choose = set(), tiling.cached_part
+    monkeypatch.setattr(tiling, "_CACHE", cache)
+    monkeypatch.setattr(tiling, "cached_part", lambda *args: found.add(choose(*args)) or choose(*args))
+    request.addfinalizer(caches.invalidate)
+    caches.invalidate()
+    op = "copy_lhs" if cached == "the hubs" else "mul"
+    check_spmm(device, src, dst, (5, 4), op, "sum", "first", *operands(op, device, (5, 2, 32), (330, 2, 1)))
+    assert found == {cached}
+    if op == "mul":  # here it is the gradient that lies on the edges
+        ours, oracle = partial(graph.sddmm, build(src, dst, 4, device), "dot"), partial(oracles.sddmm, src, dst, "dot")
+        check("graph.sddmm", ours, oracle, *operands(op, device, (4, 64), (4, 64)))
 
 
 def test_many_segments(backend):

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from opdock.ops.llm.lookup import positions_by_row
@@ -11,21 +9,7 @@ from opdock.plugin import Call, Refusal, TensorMeta
 from opdock.simt.graph.formulas import Sizes, message
 from opdock.simt.graph.steps import AtNodes
 from opdock.simt.launch import Launch, Profile
-from opdock.simt.rows import dense_tiles, own_tile
-
-_TILE = 4096
-
-
-@triton.jit(do_not_specialize=["count", "rows"])
-def look_up(
-    IDS: tl.tensor, WEIGHT: tl.tensor, OUT: tl.tensor, count: tl.tensor, rows: tl.tensor, w0: tl.tensor, w1: tl.tensor,
-    WIDTH: tl.constexpr, COLUMN_TILES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    position, column, mask = own_tile(count, WIDTH, COLUMN_TILES, ROWS, BLOCK)
-    row = tl.load(IDS + position, position < count, other=0).to(tl.int64)
-    good = (row >= 0) & (row < rows)
-    found = tl.load(WEIGHT + row * w0 + column * w1, mask & good, other=0).to(tl.float32)
-    tl.store(OUT + position * WIDTH + column, tl.where(good, found, float("nan")), mask)
+from opdock.simt.lookup import plan_lookup
 
 
 @dataclass(frozen=True)
@@ -44,9 +28,7 @@ def plan(call: Call, profile: Profile) -> Plan | Refusal:
         if isinstance(described, Refusal):
             return described
         sums = AtNodes.plan(described[0], "v", sizes, weight, profile)
-    grid, constants = dense_tiles(count, width, _TILE)
-    forward = profile.launch(look_up, grid, (count, rows, *weight.strides), constants, profile.warps(_TILE, 32))
-    return Plan(forward, sums, call["padding_idx"])
+    return Plan(plan_lookup(count, rows, width, weight.strides, profile), sums, call["padding_idx"])
 
 
 def embedding(plan: Plan, indices: Tensor, weight: Tensor, padding_idx: int | None) -> tuple[Tensor]:

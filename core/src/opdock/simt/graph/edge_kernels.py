@@ -44,7 +44,9 @@ def each_edge(
                 head, column = outer * HEADS + heads, inner * BLOCK + columns
             else:
                 head, column = outer // column_tiles * HEADS + heads, outer % column_tiles * BLOCK + columns
-            value, _ = term(A, B, G, MARKS, owner, other, edge, head, column, good, FORM, OP, A_IS, B_IS, G_IS, H, D)
+            value, _ = term(
+                A, B, G, MARKS, owner, other, edge, position, head, column, good, FORM, OP, A_IS, B_IS, G_IS, H, D
+            )
             total += tl.where((head < H) & (column < D), value, 0.0)
         if SUM == "heads":
             kept = outer * BLOCK + columns

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from opdock.plugin import Refusal, TensorMeta
-from opdock.simt.graph.terms import BY_COLUMN, BY_HEAD, EDGE, OTHER, OWNER
+from opdock.simt.graph.terms import BY_COLUMN, BY_HEAD, EDGE, OTHER, OWNER, POSITION
 
 LHS, RHS = 0, 1
+IN_ORDER = "position"  # the target of edge data that lies in the order of a grouping's table
 _MOST = 2**31 - 2**17  # positions are int32, and run a little past the end
 
 # By op, for each side: the term of its gradient, and which of the operands that reads.
@@ -33,7 +32,7 @@ class Sizes(NamedTuple):
 
 
 class Operand(NamedTuple):
-    at: str  # "u", "v" or "e"
+    at: str  # "u", "v", "e" or IN_ORDER
     heads: int  # the term's number, or 1
     columns: int
     itemsize: int
@@ -66,7 +65,7 @@ class Term:
         def bits(operand: Operand | None) -> int:
             if operand is None:
                 return 0
-            row = EDGE if operand.at == "e" else OWNER if operand.at == owner else OTHER
+            row = {"e": EDGE, IN_ORDER: POSITION, owner: OWNER}.get(operand.at, OTHER)
             return int(row.value | BY_HEAD.value * (operand.heads > 1) | BY_COLUMN.value * (operand.columns > 1))
 
         a, b, g = bits(self.a), bits(self.b), bits(self.g)
@@ -74,14 +73,14 @@ class Term:
         layout = {"A_IS": a, "B_IS": b, "G_IS": g, "IDS": ids, "H": self.heads, "D": self.columns}
         return {"FORM": self.form, "OP": self.op, **layout}
 
-    def dense(self, a: Any, b: Any, g: Any, marks: Any) -> tuple[Tensor | None, ...]:
+    def dense(self, a: Any, b: Any, g: Any, marks: Any) -> list[Any]:
         """The tensors that the kernel reads, and None for the others."""
-        return (
+        return [
             a.contiguous() if self.a else None,
             b.contiguous() if self.b else None,
             g.contiguous() if self.g else None,
             marks.contiguous() if self.marked else None,
-        )
+        ]
 
 
 def message(

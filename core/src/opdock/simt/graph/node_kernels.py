@@ -6,16 +6,17 @@ its other whole chunks and its other edges: fewer than 2 * CHUNK edges however m
 alone, and the order of the additions on the graph alone.
 
 A tile is [ROWS * HEADS, STEP, BLOCK]: nodes or chunks with some of their heads, STEP of their terms, and columns.
+It has about one vector for each thread, and a loop loads DEPTH such tiles before it needs the first.
 """
 
 import triton
 import triton.language as tl
 
-from opdock.simt.graph.states import collapsed, identity, merged
+from opdock.simt.graph.states import collapsed, identity, merged, weighted_mean
 from opdock.simt.graph.terms import EDGE, OTHER, checked_id, spans, term
 from opdock.simt.search import bins_before
 
-BUNDLE = tl.constexpr(64)
+BUNDLE = tl.constexpr(32)
 _SIZES = ["tiles", "count", "owners", "others", "steps"]
 
 
@@ -42,47 +43,68 @@ def _empty(
 @triton.jit
 def _take_terms(
     a: tl.tensor, b: tl.tensor, TABLE: tl.tensor, A: tl.tensor, B: tl.tensor, G: tl.tensor, MARKS: tl.tensor,
-    owner: tl.tensor, head: tl.tensor, column: tl.tensor, start: tl.tensor, length: tl.tensor, gap_at: tl.tensor,
-    gap: tl.tensor, count: tl.tensor, others: tl.tensor,
+    owner: tl.tensor, head: tl.tensor, column: tl.tensor, start: tl.tensor, length: tl.tensor,
+    count: tl.tensor, others: tl.tensor,
     KIND: tl.constexpr, NEGATED: tl.constexpr, FORM: tl.constexpr, OP: tl.constexpr, A_IS: tl.constexpr,
-    B_IS: tl.constexpr, G_IS: tl.constexpr, IDS: tl.constexpr, H: tl.constexpr, D: tl.constexpr, STEP: tl.constexpr,
+    B_IS: tl.constexpr, G_IS: tl.constexpr, IDS: tl.constexpr, H: tl.constexpr, D: tl.constexpr,
+    STEP: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """`length` terms from `start` on, leaving out `gap` positions at `gap_at`. IDS has a bit for each id in use."""
+    """`length` terms from `start` on. IDS has a bit for each id in use, and a bad id makes the state NaN."""
     no_first, no_second = identity(KIND)
-    for done in range(0, tl.max(length), STEP):
-        step = done + tl.arange(0, STEP)[None, :, None]
-        live = step < length
-        position = start + step + tl.where(start + step >= gap_at, gap, 0)
-        other, edge, good = position, position, live
-        if TABLE is not None:
-            if OTHER & IDS:
-                other, good = checked_id(TABLE + count + position, live, good, others)
-            if EDGE & IDS:
-                edge, good = checked_id(TABLE + count + count + position, live, good, count)
-        own = owner + tl.zeros_like(position)
-        c, weight = term(A, B, G, MARKS, own, other, edge, head, column, good, FORM, OP, A_IS, B_IS, G_IS, H, D)
-        c = tl.where(good, -c if NEGATED else c, tl.where(live, float("nan"), no_first))
-        if KIND == "first":
-            d = tl.where(live, edge, no_second)
-        elif KIND == "weighted":
-            d = weight
-        else:
-            d = live.to(b.dtype)
-        a, b = merged(a, b, c, d, KIND)
+    first = start + tl.arange(0, STEP)[None, :, None]
+    own = owner + tl.zeros_like(first)
+    for done in range(0, tl.max(length), STEP * DEPTH):
+        left = start + length - first - done
+        spoilt = tl.zeros_like(left) != 0
+        for depth in tl.static_range(DEPTH):
+            position, live = first + done + depth * STEP, left > depth * STEP
+            other, edge, good = position, position, live
+            if TABLE is not None:
+                ids = TABLE + (first + done) + depth * STEP
+                if OTHER & IDS:
+                    other, good = checked_id(ids + count, live, good, others)
+                if EDGE & IDS:
+                    edge, good = checked_id(ids + count + count, live, good, count)
+                spoilt = spoilt | (live != good)
+            c, weight = term(
+                A, B, G, MARKS, own, other, edge, position, head, column, good, FORM, OP, A_IS, B_IS, G_IS, H, D
+            )
+            if (KIND != "sum" and KIND != "weighted") or OP == "div":  # else operands masked to 0 give 0
+                c = tl.where(good, -c if NEGATED else c, no_first)
+            if KIND == "first":
+                d = tl.where(live, edge, no_second)
+            elif KIND == "weighted":
+                d = weight
+            else:
+                d = live.to(b.dtype)
+            if depth == 0:
+                e, f = c, d
+            else:
+                e, f = merged(e, f, c, d, KIND)
+        a, b = merged(a, b, tl.where(spoilt, float("nan"), e), f, KIND)
     return a, b
 
 
 @triton.jit
 def _take_states(
-    a: tl.tensor, b: tl.tensor, FIRSTS: tl.tensor, SECONDS: tl.tensor, slot: tl.tensor, head: tl.tensor,
-    column: tl.tensor, live: tl.tensor, KIND: tl.constexpr, H: tl.constexpr, D: tl.constexpr,
+    a: tl.tensor, b: tl.tensor, FIRSTS: tl.tensor, SECONDS: tl.tensor, head: tl.tensor, column: tl.tensor,
+    start: tl.tensor, length: tl.tensor,
+    KIND: tl.constexpr, H: tl.constexpr, D: tl.constexpr, STEP: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    no_first, d = identity(KIND)
-    index, mask = (slot.to(tl.int64) * H + head) * D + column, live & (head < H) & (column < D)
-    c = tl.where(mask, tl.load(FIRSTS + index, mask), no_first)
-    if SECONDS is not None:
-        d = tl.where(mask, tl.load(SECONDS + index, mask), d)
-    a, b = merged(a, b, c, d, KIND)
+    no_first, no_second = identity(KIND)
+    for done in range(0, tl.max(length), STEP * DEPTH):
+        step = done + tl.arange(0, STEP)[None, :, None]
+        index = ((start + step).to(tl.int64) * H + head) * D + column
+        for depth in tl.static_range(DEPTH):
+            mask, ahead = (step + depth * STEP < length) & (head < H) & (column < D), depth * STEP * H * D
+            c, d = tl.load(FIRSTS + index + ahead, mask, other=no_first), no_second
+            if SECONDS is not None:
+                d = tl.load(SECONDS + index + ahead, mask, other=no_second)
+            if depth == 0:
+                e, f = c, d
+            else:
+                e, f = merged(e, f, c, d, KIND)
+        a, b = merged(a, b, e, f, KIND)
     return a, b
 
 
@@ -111,6 +133,22 @@ def _sole_owner(
     return owner, live & (tl.load(OFFSETS + 1 + owner, live, other=0) >= start + SIZE)
 
 
+@triton.jit
+def _whole_pieces(start: tl.tensor, end: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first piece of SIZE positions that lies wholly between `start` and `end`, and how many do."""
+    piece = (start + SIZE - 1) // SIZE
+    return piece, tl.maximum(end // SIZE - piece, 0)
+
+
+@triton.jit
+def _beside(
+    start: tl.tensor, end: tl.tensor, piece: tl.tensor, pieces: tl.tensor, side: tl.tensor, SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The start and length of what lies before the whole pieces (side 0) or after. Without any, all lies before."""
+    low, high = tl.where(pieces > 0, piece * SIZE, end), tl.where(pieces > 0, (piece + pieces) * SIZE, end)
+    return tl.where(side == 0, start, high), tl.where(side == 0, low - start, end - high)
+
+
 @triton.jit(do_not_specialize=_SIZES)
 def reduce_chunks(
     TABLE: tl.tensor, OFFSETS: tl.tensor, A: tl.tensor, B: tl.tensor, G: tl.tensor, MARKS: tl.tensor,
@@ -118,7 +156,7 @@ def reduce_chunks(
     tiles: tl.tensor, count: tl.tensor, owners: tl.tensor, others: tl.tensor, steps: tl.tensor,
     KIND: tl.constexpr, NEGATED: tl.constexpr, FORM: tl.constexpr, OP: tl.constexpr, A_IS: tl.constexpr,
     B_IS: tl.constexpr, G_IS: tl.constexpr, IDS: tl.constexpr, H: tl.constexpr, D: tl.constexpr, CHUNK: tl.constexpr,
-    ROWS: tl.constexpr, HEADS: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, HEADS: tl.constexpr, STEP: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     chunk, head, column = _place(tiles, H, ROWS, HEADS, BLOCK)
     owner, live = _sole_owner(TABLE, OFFSETS, chunk, count, owners, steps, CHUNK)
@@ -126,8 +164,8 @@ def reduce_chunks(
     if tl.max(length) > 0:
         a, b = _empty(KIND, ROWS * HEADS, STEP, BLOCK)
         a, b = _take_terms(
-            a, b, TABLE, A, B, G, MARKS, owner, head, column, start, length, 0, 0, count, others,
-            KIND, NEGATED, FORM, OP, A_IS, B_IS, G_IS, IDS, H, D, STEP,
+            a, b, TABLE, A, B, G, MARKS, owner, head, column, start, length, count, others,
+            KIND, NEGATED, FORM, OP, A_IS, B_IS, G_IS, IDS, H, D, STEP, DEPTH,
         )  # fmt: skip
         first, second = collapsed(a, b, KIND)
         _store(FIRSTS, first, chunk, head, column, live, H, D)
@@ -139,16 +177,16 @@ def reduce_bundles(
     TABLE: tl.tensor, OFFSETS: tl.tensor, FIRSTS: tl.tensor, SECONDS: tl.tensor,
     tiles: tl.tensor, count: tl.tensor, owners: tl.tensor, others: tl.tensor, steps: tl.tensor,
     KIND: tl.constexpr, H: tl.constexpr, D: tl.constexpr, CHUNK: tl.constexpr,
-    ROWS: tl.constexpr, HEADS: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, HEADS: tl.constexpr, STEP: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The bundles' states follow those of all the chunks."""
     bundle, head, column = _place(tiles, H, ROWS, HEADS, BLOCK)
     _, live = _sole_owner(TABLE, OFFSETS, bundle, count, owners, steps, CHUNK * BUNDLE)
     if tl.max(live.to(tl.int32)) > 0:
         a, b = _empty(KIND, ROWS * HEADS, STEP, BLOCK)
-        for done in range(0, BUNDLE, STEP):
-            slot = bundle * BUNDLE + done + tl.arange(0, STEP)[None, :, None]
-            a, b = _take_states(a, b, FIRSTS, SECONDS, slot, head, column, live & (slot >= 0), KIND, H, D)
+        a, b = _take_states(
+            a, b, FIRSTS, SECONDS, head, column, bundle * BUNDLE, tl.where(live, BUNDLE, 0), KIND, H, D, STEP, DEPTH
+        )
         first, second = collapsed(a, b, KIND)
         _store(FIRSTS, first, count // CHUNK + bundle, head, column, live, H, D)
         _store(SECONDS, second, count // CHUNK + bundle, head, column, live, H, D)
@@ -161,37 +199,37 @@ def reduce_nodes(
     tiles: tl.tensor, count: tl.tensor, owners: tl.tensor, others: tl.tensor, steps: tl.tensor,
     KIND: tl.constexpr, NEGATED: tl.constexpr, FORM: tl.constexpr, OP: tl.constexpr, A_IS: tl.constexpr,
     B_IS: tl.constexpr, G_IS: tl.constexpr, IDS: tl.constexpr, H: tl.constexpr, D: tl.constexpr, CHUNK: tl.constexpr,
-    MEAN: tl.constexpr, ROWS: tl.constexpr, HEADS: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr,
+    MEAN: tl.constexpr,
+    ROWS: tl.constexpr, HEADS: tl.constexpr, STEP: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     owner, head, column = _place(tiles, H, ROWS, HEADS, BLOCK)
-    live = owner < owners
+    live, is_sound = owner < owners, spans(OFFSETS, owners, count)
     start = tl.minimum(tl.maximum(tl.load(OFFSETS + owner, live, other=0), 0), count)
     end = tl.minimum(tl.maximum(tl.load(OFFSETS + 1 + owner, live, other=0), start), count)
-    chunk = (start + CHUNK - 1) // CHUNK
-    chunks = tl.maximum(end // CHUNK - chunk, 0)
+    chunk, chunks = _whole_pieces(start, end, CHUNK)
     a, b = _empty(KIND, ROWS * HEADS, STEP, BLOCK)
-    a, b = _take_terms(
-        a, b, TABLE, A, B, G, MARKS, owner, head, column, start, end - start - chunks * CHUNK, chunk * CHUNK,
-        chunks * CHUNK, count, others, KIND, NEGATED, FORM, OP, A_IS, B_IS, G_IS, IDS, H, D, STEP,
-    )  # fmt: skip
-
-    bundle = (chunk + BUNDLE - 1) // BUNDLE
-    bundles = tl.maximum(end // (CHUNK * BUNDLE) - bundle, 0)
-    loose = chunks - bundles * BUNDLE
-    for done in range(0, tl.max(loose + bundles), STEP):
-        step = done + tl.arange(0, STEP)[None, :, None]
-        slot = chunk + step + tl.where(chunk + step >= bundle * BUNDLE, bundles * BUNDLE, 0)
-        slot = tl.where(step < loose, slot, count // CHUNK + bundle + step - loose)
-        a, b = _take_states(a, b, FIRSTS, SECONDS, slot, head, column, step < loose + bundles, KIND, H, D)
+    has_chunks = tl.max(chunks) > 0
+    for side in range(1 + has_chunks.to(tl.int32)):
+        low, length = _beside(start, end, chunk, chunks, side, CHUNK)
+        a, b = _take_terms(
+            a, b, TABLE, A, B, G, MARKS, owner, head, column, low, length, count, others,
+            KIND, NEGATED, FORM, OP, A_IS, B_IS, G_IS, IDS, H, D, STEP, DEPTH,
+        )  # fmt: skip
+    if has_chunks:
+        bundle, bundles = _whole_pieces(chunk, chunk + chunks, BUNDLE)
+        for side in range(3):
+            slot, slots = _beside(chunk, chunk + chunks, bundle, bundles, side, BUNDLE)
+            slot, slots = tl.where(side < 2, slot, count // CHUNK + bundle), tl.where(side < 2, slots, bundles)
+            a, b = _take_states(a, b, FIRSTS, SECONDS, head, column, slot, slots, KIND, H, D, STEP, DEPTH)
 
     first, second = collapsed(a, b, KIND)
     if MEAN:
         first = first / tl.maximum(end - start, 1).to(tl.float32)
     elif KIND == "weighted":
-        first = first / tl.where(second == 0, 1.0, second)
+        first = weighted_mean(a, b, first, second)
     elif KIND == "first":
         second = tl.where(end > start, second, -1)
     first = tl.where(end > start, -first if NEGATED else first, 0.0)
     _store(UNROUNDED, first, owner, head, column, live, H, D)
-    _store(OUT, tl.where(spans(OFFSETS, owners, count), first, float("nan")), owner, head, column, live, H, D)
+    _store(OUT, tl.where(is_sound, first, float("nan")), owner, head, column, live, H, D)
     _store(SECOND_OUT, second, owner, head, column, live, H, D)

@@ -26,6 +26,11 @@ def _rescaled(total: tl.tensor, own_top: tl.tensor, top: tl.tensor) -> tl.tensor
 
 
 @triton.jit
+def _reaches(value: tl.tensor, top: tl.tensor) -> tl.tensor:
+    return (value == top) | (value != value)
+
+
+@triton.jit
 def merged(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The state (a, b) with (c, d) taken in."""
     if KIND == "sum":
@@ -33,13 +38,11 @@ def merged(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, KIND: tl.cons
     elif KIND == "weighted":
         a, b = a + c, b + d
     else:
-        better = (c > a) | ((c != c) & (a == a))
-        same = (c == a) | ((c != c) & (a != a))
-        top = tl.where(better, c, a)
+        top = tl.maximum(a, c, propagate_nan=tl.PropagateNan.ALL)
         if KIND == "first":
-            b = tl.where(better, d, tl.where(same, tl.minimum(b, d), b))
+            b = tl.minimum(tl.where(_reaches(a, top), b, _NO_EDGE), tl.where(_reaches(c, top), d, _NO_EDGE))
         elif KIND == "split":
-            b = tl.where(better, d, tl.where(same, b + d, b))
+            b = tl.where(_reaches(a, top), b, 0) + tl.where(_reaches(c, top), d, 0)
         elif KIND == "softmax":
             b = _rescaled(b, a, top) + _rescaled(d, c, top)
         a = top
@@ -49,12 +52,14 @@ def merged(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, KIND: tl.cons
 @triton.jit
 def collapsed(a: tl.tensor, b: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The states along axis 1 merged into one. The axis stays, with size 1."""
-    if KIND == "sum" or KIND == "weighted":
+    if a.shape[1] == 1:
+        first, second = a, b
+    elif KIND == "sum" or KIND == "weighted":
         first, second = tl.sum(a, 1, keep_dims=True), tl.sum(b, 1, keep_dims=True)
     else:
         first = tl.max(tl.where(a == a, a, float("-inf")), 1, keep_dims=True)
         first = tl.where(tl.max((a != a).to(tl.int32), 1, keep_dims=True) > 0, float("nan"), first)
-        same = (a == first) | (a != a)
+        same = _reaches(a, first)
         if KIND == "first":
             second = tl.min(tl.where(same, b, _NO_EDGE), 1, keep_dims=True)
         elif KIND == "split":
@@ -62,3 +67,12 @@ def collapsed(a: tl.tensor, b: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor
         else:
             second = tl.sum(_rescaled(b, a, first), 1, keep_dims=True)
     return first, second
+
+
+@triton.jit
+def weighted_mean(sums: tl.tensor, weights: tl.tensor, total: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    """`total / weight`, corrected from their parts along axis 1. A softmax's gradient cancels against this mean."""
+    weight = tl.where(weight == 0, 1.0, weight)
+    mean = total / weight
+    error = tl.sum(sums - mean * weights, 1, keep_dims=True) / weight
+    return tl.where(error == error, mean + error, mean)

@@ -1,6 +1,6 @@
 """The two steps that every graph op is made of, each planned for one term and one size of graph."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 from opdock.plugin import TensorMeta
 from opdock.simt.graph import tiling
 from opdock.simt.graph.edge_kernels import each_edge
-from opdock.simt.graph.formulas import Operand, Sizes, Term
+from opdock.simt.graph.formulas import IN_ORDER, Operand, Sizes, Term
 from opdock.simt.graph.node_kernels import BUNDLE, reduce_bundles, reduce_chunks, reduce_nodes
 from opdock.simt.launch import Launch, Profile, ceil_div
+from opdock.simt.lookup import plan_lookup
 
 _SECONDS = {"first": torch.int32, "split": torch.int32, "softmax": torch.float32, "weighted": torch.float32}
 
@@ -28,6 +29,7 @@ class AtNodes:
     nodes: Launch
     chunks: Launch | None
     bundles: Launch | None
+    reorders: dict[int, Launch]  # by operand: they put edge data in the order of the table
     term: Term = field(repr=False)
     out: TensorMeta = field(repr=False)
     kind: str = field(repr=False)
@@ -38,23 +40,29 @@ class AtNodes:
         term: Term, owner: str, sizes: Sizes, out: TensorMeta, profile: Profile, kind: str = "sum", reduce: str = "sum"
     ) -> "AtNodes":
         bounds = _bounds(sizes, owner)
-        degree = sizes.e // bounds[1]
-        chunk = tiling.chunk_for(term, sizes, degree)
-        chunks, bundles = sizes.e // chunk, sizes.e // (chunk * BUNDLE.value)
+        cached = tiling.cached_part(term, owner, sizes)
+        chunk = tiling.chunk_for(sizes, cached)
+        tile = tiling.node_tile(term, kind, sizes.e // bounds[1], cached, profile)
+        chunks, bundles, features = sizes.e // chunk, sizes.e // (chunk * BUNDLE.value), tile.feature_tiles(term)
+        shape = {"ROWS": tile.rows, "HEADS": tile.heads, "STEP": tile.step, "DEPTH": tile.depth, "BLOCK": tile.block}
 
-        def launch(kernel: Any, rows: int, length: int, constants: dict[str, Any]) -> Launch:
-            tile = tiling.node_tile(term, sizes, length, kind in _SECONDS, profile)
+        def launch(kernel: Any, rows: int, constants: dict[str, Any]) -> Launch:
             tiles = ceil_div(rows, tile.rows)
-            constants = {**constants, "ROWS": tile.rows, "HEADS": tile.heads, "STEP": tile.step, "BLOCK": tile.block}
-            grid = tiles * tile.feature_tiles(term), 1, 1
-            return profile.launch(kernel, grid, (tiles, *bounds), constants, tile.warps)
+            return profile.launch(kernel, (tiles * features, 1, 1), (tiles, *bounds), constants | shape, tile.warps)
 
+        reorders: dict[int, Launch] = {}
+        for place, (name, operand) in enumerate((("a", term.a), ("b", term.b), ("g", term.g))):
+            if cached and operand and operand.at == "e":  # or each narrow block would gather it anew
+                reorders[place] = plan_lookup(sizes.e, sizes.e, operand.heads, (operand.heads, 1), profile)
+                moved: dict[str, Any] = {name: operand._replace(at=IN_ORDER)}
+                term = replace(term, **moved)
         terms = {"KIND": kind, "NEGATED": reduce == "min", **term.constants(owner, kind == "first"), "CHUNK": chunk}
         states = {name: terms[name] for name in ("KIND", "H", "D", "CHUNK")}
         return AtNodes(
-            launch(reduce_nodes, bounds[1], degree, {**terms, "MEAN": reduce == "mean"}),
-            launch(reduce_chunks, chunks, chunk, terms) if chunks else None,
-            launch(reduce_bundles, bundles, BUNDLE.value, states) if bundles else None,
+            launch(reduce_nodes, bounds[1], {**terms, "MEAN": reduce == "mean"}),
+            launch(reduce_chunks, chunks, terms) if chunks else None,
+            launch(reduce_bundles, bundles, states) if bundles else None,
+            reorders,
             term,
             out,
             kind,
@@ -67,6 +75,10 @@ class AtNodes:
         """The result, the second half of its state if that is of use, and for "split" the result in fp32."""
         table, offsets = None if table is None else table.contiguous(), offsets.contiguous()
         operands, shape, second = self.term.dense(a, b, g, marks), self.out.shape, _SECONDS.get(self.kind)
+        for place, reorder in self.reorders.items():
+            assert table is not None
+            given, operands[place] = operands[place], torch.empty_like(operands[place])
+            reorder(table[2], given, operands[place])
         out = offsets.new_empty(shape, dtype=self.out.dtype)
         second_out = offsets.new_empty(shape, dtype=second) if second and self.kind != "weighted" else None
         unrounded = offsets.new_empty(shape, dtype=torch.float32) if self.kind == "split" else None
