@@ -31,6 +31,17 @@ def test_ids_are_checked_unless_that_is_declined():
         graph.reduce_by_degree(build([0], [4], device="npu", validate=False), torch.ones(1, device="npu"), max)
 
 
+@pytest.mark.parametrize("name", ["SAGEConv", "GraphConv", "GCNConv"])
+@pytest.mark.parametrize("bad", [[[0, 4], [1, 0]], [[0, 1], [1, -1]], [[0, 1], [2**32, 0]]], ids=str)
+def test_a_patched_layer_raises_for_a_bad_id_on_every_call(name, bad):
+    layer = getattr(pytest.importorskip("torch_geometric.nn"), name)(2, 2).to("npu")
+    opdock.integrations.pyg.patch(layer)
+    x, edge_index = torch.ones(4, 2, device="npu"), torch.tensor(bad).to("npu")
+    for _ in range(2):
+        with pytest.raises(IndexError, match="`edge_index` names a node that does not exist"):
+            layer(x, edge_index)
+
+
 @pytest.mark.parametrize("case", bad_graphs.CASES)
 def test_references_make_unchecked_ids_nan(case):
     with opdock.use("reference"):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_geometric.nn import GCNConv, GINConv, GraphConv, SAGEConv
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
-from opdock.integrations.pyg import coverage
+from opdock.integrations.pyg import coverage, graphs
 from opdock.integrations.pyg.graphs import Layout
 from opdock.integrations.pyg.lookup import find
 from opdock.ops.graph import Graph, sddmm, spmm
@@ -29,6 +29,12 @@ def aggregated(layer: Any, graph: Graph, x: Tensor, weight: Tensor | None = None
         if bias is None or bias.dtype != dtype:
             out = out.to(dtype)
     return out if bias is None else out + bias
+
+
+def _over_edges(layer: Any, edge_index: Tensor, layout: Layout, x: Tensor, weight: Tensor | None = None) -> Tensor:
+    if torch.compiler.is_compiling():
+        return aggregated(layer, find(edge_index, layout).graph, x, weight)
+    return graphs.apply(lambda graph: aggregated(layer, graph, x, weight), edge_index, layout)
 
 
 def ends(x: Any) -> tuple[Tensor, Tensor | None]:
@@ -73,10 +79,10 @@ def _normalised(edge_index: Tensor, weight: Tensor, layout: Layout, loop_weight:
 def sage(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Any:
     if (layout := coverage.layout_of(layer, x, edge_index, size)) is None:
         return SAGEConv.forward(layer, x, edge_index, size)
-    graph, (sources, roots) = find(edge_index, layout).graph, ends(x)
+    sources, roots = ends(x)
     if layer.project and hasattr(layer, "lin"):
         sources = F.relu(layer.lin(sources))
-    out = layer.lin_l(aggregated(layer, graph, sources))
+    out = layer.lin_l(_over_edges(layer, edge_index, layout, sources))
     if roots is not None and layer.root_weight:
         out = out + layer.lin_r(roots)
     return F.normalize(out, dim=-1) if layer.normalize else out
@@ -86,7 +92,7 @@ def gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Any:
     if (layout := coverage.layout_of(layer, x, edge_index, size)) is None:
         return GINConv.forward(layer, x, edge_index, size)
     sources, roots = ends(x)
-    out = aggregated(layer, find(edge_index, layout).graph, sources)
+    out = _over_edges(layer, edge_index, layout, sources)
     if roots is None:
         return layer.nn(out)
     scale = layer.eps + 1
@@ -100,5 +106,5 @@ def graph_conv(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None, siz
     if layout is None or not coverage.is_edge_weight(edge_weight, edge_index):
         return GraphConv.forward(layer, x, edge_index, edge_weight, size)
     sources, roots = ends(x)
-    out = layer.lin_rel(aggregated(layer, find(edge_index, layout).graph, sources, edge_weight))
+    out = layer.lin_rel(_over_edges(layer, edge_index, layout, sources, edge_weight))
     return out if roots is None else out + layer.lin_root(roots)

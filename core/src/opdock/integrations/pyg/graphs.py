@@ -4,7 +4,9 @@ A tensor's version misses writes through `.data`, NumPy or a raw kernel, and an 
 compares the ids with a private copy, and the tensor's identity only says which copy to try.
 """
 
+import contextlib
 import weakref
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from opdock.ops.floats import working_dtype
 from opdock.ops.graph import Graph
+from opdock.ops.graph.ids import check_ranges
 from opdock.ops.graph.keeping import Kept, is_keepable
 from opdock.runtime import torch_private
 
@@ -44,15 +47,32 @@ class _Snapshot:
     def __init__(self, ids: Tensor) -> None:
         self._kind, self._ids = _kind(ids), Kept(ids)
         self._graphs: dict[Layout, Graph] = {}
+        self._checked: set[Layout] = set()
         self._norms: dict[tuple[Layout, torch.dtype], Kept] = {}
         self._positions: Kept | None = None
 
     def matches(self, edge_index: Tensor) -> bool:
         return self._kind == _kind(edge_index) and torch.equal(self._ids.get()[0], edge_index)
 
-    def derive(self, layout: Layout, norm: torch.dtype | None, positions: bool) -> Derived:
+    def unchecked(self, layout: Layout) -> Graph:
+        """On an accelerator it may hold bad ids, for which the ops give NaN."""
         if (graph := self._graphs.get(layout)) is None:
-            graph = self._graphs[layout] = _graph(self._ids.get()[0], layout)
+            ends = _ends(self._ids.get()[0], layout)
+            with _naming_nodes(layout):
+                graph = self._graphs[layout] = Graph(*ends, (layout.num_src, layout.num_dst), validate=layout.loops)
+        return graph
+
+    def check(self, layout: Layout) -> None:
+        """A graph with loops has waited for the device already, and was checked then."""
+        if not layout.loops and layout not in self._checked:
+            src, dst = _ends(self._ids.get()[0], layout)
+            with _naming_nodes(layout):
+                check_ranges("Graph", ("src", src, layout.num_src), ("dst", dst, layout.num_dst))
+            self._checked.add(layout)
+
+    def derive(self, layout: Layout, norm: torch.dtype | None, positions: bool) -> Derived:
+        graph = self.unchecked(layout)
+        self.check(layout)
         if norm is not None and (layout, norm) not in self._norms:
             self._norms[layout, norm] = Kept(_norm(graph, norm))
         weights = None if norm is None else self._norms[layout, norm].get()[0]
@@ -82,11 +102,24 @@ def derive(edge_index: Tensor, layout: Layout, norm: torch.dtype | None, positio
 
 def _derive(edge_index: Tensor, layout: Layout, norm: torch.dtype | None, positions: bool) -> Derived:
     with torch_private.outside_inference():
-        snapshot = _snapshot_of(edge_index) if is_keepable(edge_index) else _Snapshot(edge_index)
-        return snapshot.derive(layout, norm, positions)
+        return _snapshot_of(edge_index).derive(layout, norm, positions)
+
+
+def apply(ops: Callable[[Graph], Tensor], edge_index: Tensor, layout: Layout) -> Tensor:
+    """`ops(graph)`. A new graph's ids are checked afterwards, so the host sorts and plans before it waits."""
+    if torch_private.dispatch_modes():
+        return ops(derive(edge_index, layout, None, False).graph)
+    with torch_private.outside_inference():
+        snapshot = _snapshot_of(edge_index)
+        graph = snapshot.unchecked(layout)
+    result = ops(graph)
+    snapshot.check(layout)
+    return result
 
 
 def _snapshot_of(edge_index: Tensor) -> _Snapshot:
+    if not is_keepable(edge_index):
+        return _Snapshot(edge_index)
     key, kind, held = id(edge_index), _kind(edge_index), _by_tensor
     own = held[key][1] if key in held else None
     if own is not None and own.matches(edge_index):
@@ -102,12 +135,17 @@ def _kind(edge_index: Tensor) -> _Kind:
     return edge_index.shape, edge_index.dtype, edge_index.device
 
 
-def _graph(ids: Tensor, layout: Layout) -> Graph:
+def _ends(ids: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     if layout.loops:
         loops = torch.arange(layout.num_loops, dtype=ids.dtype, device=ids.device)
         ids = torch.cat([ids[:, ids[0] != ids[1]], loops.expand(2, -1)], 1)
+    return ids[int(layout.flipped)], ids[int(not layout.flipped)]
+
+
+@contextlib.contextmanager
+def _naming_nodes(layout: Layout) -> Iterator[None]:
     try:
-        return Graph(ids[int(layout.flipped)], ids[int(not layout.flipped)], (layout.num_src, layout.num_dst))
+        yield
     except IndexError as error:
         nodes = f"{layout.num_src} source and {layout.num_dst} destination nodes"
         raise IndexError(f"`edge_index` names a node that does not exist, as there are {nodes}. {error}") from None

@@ -1,5 +1,8 @@
 """When a graph may read or keep its tensors, and how kept ones pass from one stream to another."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -32,21 +35,22 @@ class Kept:
     def __init__(self, *tensors: Tensor, just_made: bool = True) -> None:
         self._tensors = tensors
         self._made: streams.Event | None = None
-        self._streams: set[streams.Stream] = set()
+        self._streams: list[Any] = []  # the vendor's own, which have waited for `_made`
         if just_made and is_readable(tensors[0]):
             device = tensors[0].device
-            if device.type != "cpu" and registry.streams_for(device.type):
-                stream = streams.current(device)
-                self._made, self._streams = stream.record_event(), {stream}
+            if device.type != "cpu" and (wrapper := registry.streams_for(device.type)):
+                stream = streams.Stream(wrapper, device, wrapper.current_stream(device))
+                self._made, self._streams = stream.record_event(), [stream.native]
+                self._current = partial(wrapper.current_stream, device)
 
     def get(self) -> tuple[Tensor, ...]:
-        if torch.compiler.is_compiling() or self._made is None:
+        if torch.compiler.is_compiling() or self._made is None or self._current() in self._streams:
             return self._tensors
         stream = streams.current(self._made.device)
         # A capture may not wait for an event from outside it. It starts with the device idle.
-        if stream not in self._streams and not is_capturing(stream.device):
+        if not is_capturing(stream.device):
             stream.wait_event(self._made)
             for tensor in self._tensors:
                 streams.record_stream(tensor, stream)
-            self._streams.add(stream)
+            self._streams.append(stream.native)
         return self._tensors
