@@ -1,6 +1,7 @@
 """What the host pays: importing, dispatching, a small call, and the first call on a cold Triton cache."""
 
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -29,21 +30,36 @@ print(middle - start, time.perf_counter() - middle)
 """
 _FIRST_CALL = """
 import sys, time, torch, opdock
+from opdock.ops import graph, llm
 x = torch.randn(2, 8, 64, 128, dtype=torch.bfloat16, device="cuda", requires_grad=True)
 table = torch.randn(64, 128, dtype=torch.bfloat16, device="cuda")
-weight = table[0].clone().requires_grad_()
-arguments = {"rms_norm": (x, weight), "fused_add_rms_norm": (x, x, weight), "rope": (x, x, table, table)}
-(x * 2).sum().backward()  # CUDA and autograd start up whether or not opdock is used
+weight, rows = table[0].clone().requires_grad_(), x.detach().view(1024, 128).requires_grad_()
+ids = torch.randint(128, (2, 4096), device="cuda")
+g, on_edges = graph.Graph(*ids, 1024).prepare(), torch.randn(4096, 4, device="cuda", requires_grad=True)
+calls = {
+    "rms_norm": lambda: llm.rms_norm(x, weight),
+    "fused_add_rms_norm": lambda: llm.fused_add_rms_norm(x, x, weight)[0],
+    "swiglu": lambda: llm.swiglu(x, x),
+    "rope": lambda: llm.rope(x, x, table, table)[0],
+    "embedding": lambda: llm.embedding(ids, rows),
+    "tvd": lambda: llm.tvd(rows, rows.detach()),
+    "fused_linear_cross_entropy": lambda: llm.fused_linear_cross_entropy(rows, rows, ids[0, :1024]),
+    "spmm": lambda: graph.spmm(g, "copy_lhs", "sum", rows),
+    "sddmm": lambda: graph.sddmm(g, "dot", rows, rows),
+    "edge_softmax": lambda: graph.edge_softmax(g, on_edges),
+}
+(rows @ rows.T).sum().backward()  # CUDA, cuBLAS and autograd start up whether or not opdock is used
 torch.cuda.synchronize()
 start = time.perf_counter()
 with opdock.use("cuda", strict=True):
-    result = getattr(opdock.ops.llm, sys.argv[1])(*arguments.get(sys.argv[1], (x, x)))
+    result = calls[sys.argv[1]]()
 torch.cuda.synchronize()
 middle = time.perf_counter()
-(result[0] if isinstance(result, tuple) else result).sum().backward()
+result.sum().backward()
 torch.cuda.synchronize()
 print(middle - start, time.perf_counter() - middle)
 """
+_FIRST_CALLED = re.findall(r'"(\w+)": lambda', _FIRST_CALL)
 
 
 def _run(script: str, *args: str, **variables: str) -> list[float]:
@@ -126,12 +142,15 @@ def small_step() -> Iterator[Row]:
     yield Row("rms_norm 8x4096, forward and backward", times["opdock"], "µs", beside)
 
 
-def first_call() -> Iterator[Row]:
-    for name in ("fused_add_rms_norm", "geglu", "rms_norm", "rope", "swiglu"):
-        with tempfile.TemporaryDirectory() as cache:
-            forward, backward = _run(_FIRST_CALL, name, TRITON_CACHE_DIR=cache)
-        yield Row(f"first call of {name}", forward, "s", f"then {backward:.2f} s for the first backward", "at most 3 s")
+def first_call(name: str) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as cache:
+        forward, backward = _run(_FIRST_CALL, name, TRITON_CACHE_DIR=cache)
+    yield Row(f"first call of {name}", forward, "s", f"then {backward:.2f} s for the first backward", "at most 3 s")
 
 
 ON_ANY_MACHINE = {"import": import_time, "dispatch": dispatch_time}
-ON_A_GPU = {"small call": small_call, "small step": small_step, "first call": first_call}
+ON_A_GPU: dict[str, Callable[[], Iterator[Row]]] = {
+    "small call": small_call,
+    "small step": small_step,
+    **{f"first call of {name}": partial(first_call, name) for name in _FIRST_CALLED},
+}

@@ -62,7 +62,7 @@ def _tvd(rows: int) -> Workload:
         return [random(rows, _CLASSES).softmax(1).requires_grad_(), random(rows, _CLASSES).softmax(1)]
 
     others, least = peers(_plain_tvd, "tvd", None, "batchmean"), 3 * rows * _CLASSES * _BYTES
-    return Workload(f"tvd {rows}x{_CLASSES}", inputs, llm.tvd, _plain_tvd, others, least, 1.3)
+    return Workload(f"tvd {rows}x{_CLASSES}", inputs, llm.tvd, _plain_tvd, others, least, 1.3, eager_only=("liger",))
 
 
 def _cross_entropy(rows: int) -> Workload:
