@@ -3,7 +3,7 @@
 Apart from the Gluon in `hopper`, this is the plugin's only use of private Triton and torch APIs.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from math import gcd
 from typing import Any
 
@@ -17,7 +17,7 @@ from opdock.simt import Launch
 # The C launcher's arguments change between releases. Add one here after tests/cuda passes with it on a GPU.
 KNOWN_TRITON = ("3.6.0",)
 _ALIGNMENT = 16  # Triton specialises a kernel on which of its pointers and integers are multiples of this
-_compiled: dict[Hashable, Any] = {}
+_compiled: dict[tuple[Any, ...], Any] = {}
 
 
 def launch_type() -> type[Launch]:
@@ -54,7 +54,7 @@ class CachedLaunch(Launch):
                 compiled = _compiled[variant] = self.through_triton(tensors)
                 self._start = _starter(self, compiled, device)
 
-    def _variant(self, tensors: Sequence[Tensor | None], device: int) -> Hashable:
+    def _variant(self, tensors: Sequence[Tensor | None], device: int) -> tuple[Any, ...]:
         """Launches that agree in this run the same code: it holds all that Triton looks at, and no size."""
         dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
         scalars = [(type(n), n == 1, n % _ALIGNMENT == 0, -(2**31) <= n < 2**31, n < 2**63) for n in self.scalars]
