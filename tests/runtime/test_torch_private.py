@@ -1,5 +1,6 @@
 """Fails when one of the private torch APIs that core relies on moves or changes its meaning."""
 
+import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
@@ -19,6 +20,13 @@ def test_autocast():
 
 def test_deterministic():
     assert torch_private.deterministic() is torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="torch cannot tell, so the answer is always yes")
+def test_saved_tensor_hooks():
+    with torch.autograd.graph.save_on_cpu():
+        assert torch_private.may_hook_saved_tensors()
+    assert not torch_private.may_hook_saved_tensors()
 
 
 def test_modes_and_transforms():

@@ -1,16 +1,18 @@
 """Graphs on an accelerator: across streams, with ids unchecked, and through the references' own route there."""
 
+import copy
 from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import opdock
 from opdock import streams
 from opdock.ops import graph
 from opdock.ops.graph import walks
 from support import bad_graphs, graph_oracles
-from support.graphs import build, check
+from support.graphs import build, check, leaf, with_gradients
 
 
 def test_a_graph_made_on_one_stream_serves_another():
@@ -40,6 +42,23 @@ def test_a_patched_layer_raises_for_a_bad_id_on_every_call(name, bad):
     for _ in range(2):
         with pytest.raises(IndexError, match="`edge_index` names a node that does not exist"):
             layer(x, edge_index)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_patched_layer_drops_what_it_summed_over_edges_that_have_changed(checkpointed):
+    stock = pytest.importorskip("torch_geometric.nn").GraphConv(2, 2)
+    layer = copy.deepcopy(stock).to("npu")
+    opdock.integrations.pyg.patch(layer)
+    run = partial(checkpoint, layer, use_reentrant=False) if checkpointed else layer
+    edge_index = torch.zeros(2, 0, dtype=torch.int64, device="npu")
+    for count in (5, 5, 7):
+        edges, inputs = torch.randint(4, (2, count)), [torch.randn(4, 2), torch.randn(count)]
+        edge_index.data.copy_(edges) if edges.shape == edge_index.shape else edge_index.set_(edges.to("npu"))
+        (x, weight), (own_x, own_weight) = ([leaf(t.clone(), device) for t in inputs] for device in ("cpu", "npu"))
+        expected = with_gradients(stock(x, edges, weight), x, weight)
+        torch.testing.assert_close(
+            with_gradients(run(own_x, edge_index, own_weight), own_x, own_weight), expected, rtol=1e-5, atol=1e-5
+        )
 
 
 @pytest.mark.parametrize("case", bad_graphs.CASES)

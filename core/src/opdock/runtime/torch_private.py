@@ -33,6 +33,12 @@ def in_function_forward() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def may_hook_saved_tensors() -> bool:
+    """Whether checkpointing, or a user's hook, may see what autograd saves now. Older releases cannot tell."""
+    innermost = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return innermost is None or innermost(True) is not None
+
+
 def tracing() -> bool:
     """Whether torch.compile, export or make_fx is at work. Unlike a mode, this shows inside a torch.library op."""
     return torch.compiler.is_compiling() or _symbolic_trace._is_fx_tracing_flag

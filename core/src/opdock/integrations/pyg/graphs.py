@@ -45,14 +45,14 @@ class _Snapshot:
     """The ids that an `edge_index` held at one time, and what has been made from them."""
 
     def __init__(self, ids: Tensor) -> None:
-        self._kind, self._ids = _kind(ids), Kept(ids)
+        self.kind, self._ids = _kind(ids), Kept(ids)
         self._graphs: dict[Layout, Graph] = {}
         self._checked: set[Layout] = set()
         self._norms: dict[tuple[Layout, torch.dtype], Kept] = {}
         self._positions: Kept | None = None
 
     def matches(self, edge_index: Tensor) -> bool:
-        return self._kind == _kind(edge_index) and torch.equal(self._ids.get()[0], edge_index)
+        return self.kind == _kind(edge_index) and torch.equal(self._ids.get()[0], edge_index)
 
     def unchecked(self, layout: Layout) -> Graph:
         """On an accelerator it may hold bad ids, for which the ops give NaN."""
@@ -106,15 +106,27 @@ def _derive(edge_index: Tensor, layout: Layout, norm: torch.dtype | None, positi
 
 
 def apply(ops: Callable[[Graph], Tensor], edge_index: Tensor, layout: Layout) -> Tensor:
-    """`ops(graph)`. A new graph's ids are checked afterwards, so the host sorts and plans before it waits."""
+    """`ops(graph)`, with the wait for the device put last, so that the host sorts and plans while the device works.
+
+    So `ops` must have no side effect: its result is dropped if the ids turn out to be bad, or to have changed.
+    """
     if torch_private.dispatch_modes():
         return ops(derive(edge_index, layout, None, False).graph)
-    with torch_private.outside_inference():
+    if snapshot := _likely_snapshot(edge_index):
+        result = ops(snapshot.unchecked(layout))
+    if not (snapshot and snapshot.matches(edge_index)):
         snapshot = _snapshot_of(edge_index)
-        graph = snapshot.unchecked(layout)
-    result = ops(graph)
+        result = ops(snapshot.unchecked(layout))
     snapshot.check(layout)
     return result
+
+
+def _likely_snapshot(edge_index: Tensor) -> _Snapshot | None:
+    """None where nothing waits, and where a dropped result would upset checkpointing's count of saved tensors."""
+    _, snapshot = _by_tensor.get(id(edge_index), (None, None))
+    if snapshot is None or snapshot.kind != _kind(edge_index) or edge_index.device.type == "cpu":
+        return None
+    return snapshot if is_keepable(edge_index) and not torch_private.may_hook_saved_tensors() else None
 
 
 def _snapshot_of(edge_index: Tensor) -> _Snapshot:
@@ -126,9 +138,14 @@ def _snapshot_of(edge_index: Tensor) -> _Snapshot:
         return own
     snapshot = _newest.get(kind)
     if snapshot is None or snapshot is own or not snapshot.matches(edge_index):
-        snapshot = _newest[kind] = _Snapshot(edge_index.clone())
+        snapshot = _newest[kind] = _Snapshot(_copy(edge_index))
     held[key] = weakref.ref(edge_index, lambda _: held.pop(key, None)), snapshot
     return snapshot
+
+
+def _copy(edge_index: Tensor) -> Tensor:
+    with torch_private.outside_inference():
+        return edge_index.clone()
 
 
 def _kind(edge_index: Tensor) -> _Kind:
