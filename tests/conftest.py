@@ -3,6 +3,7 @@
 The simulator changes a process for good, so `pytest --opdock-simulate` runs tests/simulated and nothing else.
 """
 
+import gc
 import logging
 import os
 from pathlib import Path
@@ -27,6 +28,7 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 pytest_plugins = ["opdock.testing.pytest_plugin"]
+gc.set_threshold(100_000)  # the usual 700 walks torch, transformers and every collected test again and again
 SIMULATED = Path(__file__).parent / "simulated"
 
 

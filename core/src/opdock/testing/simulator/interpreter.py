@@ -1,6 +1,5 @@
 """Triton on the simulated devices: its interpreter, with each launch queued on the current stream."""
 
-import dataclasses
 import importlib.util
 import os
 from functools import partial
@@ -10,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from opdock.testing.simulator.driver import Driver
+from opdock.testing.simulator.shortcuts import take_shortcuts
 
 
 def interpret_triton(driver: Driver | None = None) -> None:
@@ -23,9 +23,7 @@ def interpret_triton(driver: Driver | None = None) -> None:
     _multiply_bfloat16_as_floats(interpreter)
     _write_integers_at_their_width(interpreter)
     _allow_run_time_bounds(interpreter)
-    _patch_once_per_launch(interpreter)
-    _skip_unreported_checks(interpreter)
-    _sort_integers_with_numpy(interpreter)
+    take_shortcuts(interpreter)
     if driver:
         _launch_on_streams(interpreter.GridExecutor, driver)
 
@@ -84,43 +82,6 @@ def _allow_run_time_bounds(interpreter: Any) -> None:
         tensor.__index__ = lambda self: int(self.handle.data.item())
 
     interpreter._patch_lang_tensor = patch
-
-
-def _patch_once_per_launch(interpreter: Any) -> None:
-    """The interpreter patches all of `triton.language` anew for each call of a jit function, even `tl.sum`."""
-    original_patch, original_launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
-    patched: dict[int, Any] = {}  # by the function's globals, which decide what is patched
-
-    def patch(function: Any) -> Any:
-        key = id(function.__globals__)
-        if key not in patched:
-            patched[key] = original_patch(function)
-        return patched[key]
-
-    def launch(self: Any, *args: Any, **kwargs: Any) -> None:
-        patched.clear()  # the last launch undid its patches
-        original_launch(self, *args, **kwargs)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch, launch
-
-
-def _skip_unreported_checks(interpreter: Any) -> None:
-    """The interpreter checks each int32 operation for overflow, in nine more, but reports it only in debug mode."""
-    builder = interpreter.interpreter_builder
-    if not builder.options.debug:
-        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-
-
-def _sort_integers_with_numpy(interpreter: Any) -> None:
-    """`tl.sort` is a network of reductions that the interpreter runs an element at a time, for seconds a tile."""
-    tl, original = interpreter.tl, interpreter.tl.sort
-
-    def sort(x: Any, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs or not x.dtype.is_int():
-            return original(x, *args, **kwargs)
-        return tl.tensor(interpreter.TensorHandle(interpreter.np.sort(x.handle.data), x.dtype), x.type)
-
-    tl.sort = sort
 
 
 def _launch_on_streams(executor: Any, driver: Driver) -> None:

@@ -1,0 +1,95 @@
+"""Spares Triton's interpreter work that changes no result."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+
+def take_shortcuts(interpreter: Any) -> None:
+    _patch_once_per_launch(interpreter)
+    _skip_unreported_checks(interpreter)
+    _sort_integers_with_numpy(interpreter)
+    if interpreter.triton.__version__.startswith("3.6."):  # whose types are known never to change once built
+        _build_each_type_once(interpreter)
+
+
+def _patch_once_per_launch(interpreter: Any) -> None:
+    """The interpreter patches all of `triton.language` anew for each call of a jit function, even `tl.sum`."""
+    original_patch, original_launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched: dict[int, Any] = {}  # by the function's globals, which decide what is patched
+
+    def patch(function: Any) -> Any:
+        key = id(function.__globals__)
+        if key not in patched:
+            patched[key] = original_patch(function)
+        return patched[key]
+
+    def launch(self: Any, *args: Any, **kwargs: Any) -> None:
+        patched.clear()  # the last launch undid its patches
+        original_launch(self, *args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch, launch
+
+
+def _skip_unreported_checks(interpreter: Any) -> None:
+    """The interpreter checks each int32 operation for overflow, in nine more, but reports it only in debug mode."""
+    builder = interpreter.interpreter_builder
+    if not builder.options.debug:
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def _sort_integers_with_numpy(interpreter: Any) -> None:
+    """`tl.sort` is a network of reductions that the interpreter runs an element at a time, for seconds a tile."""
+    tl, original = interpreter.tl, interpreter.tl.sort
+
+    def sort(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or not x.dtype.is_int():
+            return original(x, *args, **kwargs)
+        return tl.tensor(interpreter.TensorHandle(interpreter.np.sort(x.handle.data), x.dtype), x.type)
+
+    tl.sort = sort
+
+
+def _build_each_type_once(interpreter: Any) -> None:
+    """Each operation builds and names several types and shapes, which takes longer than its arithmetic."""
+    core = interpreter.tl.core
+
+    def remembered(function: Callable[..., Any], key: Callable[..., Hashable]) -> Callable[..., Any]:
+        results: dict[Hashable, Any] = {}
+
+        def recall(*args: Any) -> Any:
+            if (known := key(*args)) is None:
+                return function(*args)
+            if known not in results:
+                results[known] = function(*args)
+            return results[known]
+
+        return recall
+
+    def fields_of(kind: Any) -> Callable[..., dict[str, Any]]:
+        initialise = kind.__init__
+
+        def fields(*args: Any) -> dict[str, Any]:
+            initialise(blank := kind.__new__(kind), *args)
+            return dict(vars(blank))
+
+        return fields
+
+    def sizes(values: Any) -> tuple[int, ...] | None:
+        return tuple(values) if all(type(value) is int for value in values) else None
+
+    def name_of(kind: Any) -> str | None:
+        return kind.name if type(kind) in (core.dtype, core.pointer_type, core.block_type) else None
+
+    def block_key(element: Any, shape: Any) -> Hashable:
+        found = sizes([getattr(size, "value", size) for size in shape]) if type(shape) in (list, core.tuple) else None
+        return found and (element.name, found)
+
+    block = remembered(fields_of(core.block_type), block_key)
+    tensor = remembered(fields_of(core.tensor), lambda handle, kind: name_of(kind))
+    core.block_type.__init__ = lambda self, element_ty, shape: vars(self).update(block(element_ty, shape))
+    core.tensor.__init__ = lambda self, handle, type: vars(self).update(tensor(None, type), handle=handle)
+    core._type_for_tuple_values = remembered(
+        core._type_for_tuple_values, lambda values, fields=None: None if fields else sizes(values)
+    )
+    interpreter._get_np_dtype = remembered(interpreter._get_np_dtype, name_of)
