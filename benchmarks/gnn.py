@@ -79,10 +79,12 @@ def _sampled(edges: Tensor, nodes: int, roots: int) -> Batch:
 def minibatches(size: Size = SMALL, device: str = "cuda", roots: int = 1024) -> Iterator[Row]:
     """No step sees a graph, or a size of one, that an earlier step saw. Sampling is not timed."""
     edges, stock = random_edges(size, device), _model("GraphSAGE", device)
-    batches = [_sampled(edges, size.nodes, roots) for _ in range(32)]
+    batches = [_sampled(edges, size.nodes, roots) for _ in range(8 if device == "cpu" else 128)]
     models = {OURS: _patched(stock), "stock": stock}
     steps = {name: _step(model, partial(next, iter(batches))) for name, model in models.items()}
-    yield compare(f"GraphSAGE step, sampled from {size.name}", steps, device, "1x stock")
+    yield compare(
+        f"GraphSAGE step, sampled from {size.name}", steps, device, "1x stock", repeats=35
+    )  # the host is noisy
 
 
 ON_ANY_MACHINE: dict[str, Callable[[], Iterator[Row]]] = {}

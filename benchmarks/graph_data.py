@@ -47,14 +47,14 @@ def with_backward(function: Callable[..., Tensor], x: Tensor, grad: Tensor) -> S
     return step
 
 
-def time_ms(steps: Mapping[str, Step], device: str) -> dict[str, float]:
+def time_ms(steps: Mapping[str, Step], device: str, repeats: int = 5) -> dict[str, float]:
     if device == "cpu":
         return {name: time / 1e3 for name, time in timing.wall_us(steps, rounds=5, repeats=1).items()}
-    rounds = [{name: timing.device_times_ms(step, 5) for name, step in steps.items()} for _ in range(3)]
+    rounds = [{name: timing.device_times_ms(step, repeats) for name, step in steps.items()} for _ in range(3)]
     return {name: statistics.median(time for times in rounds for time in times[name]) for name in steps}
 
 
-def compare(name: str, steps: Mapping[str, Step], device: str, target: str = "-") -> Row:
+def compare(name: str, steps: Mapping[str, Step], device: str, target: str = "-", repeats: int = 5) -> Row:
     """Checks each peer's results against ours, then gives times and peak memory. A peer that cannot run is named."""
     ours, notes, working = steps[OURS](), [], {OURS: steps[OURS]}
     for peer in (peer for peer in steps if peer != OURS):
@@ -64,7 +64,7 @@ def compare(name: str, steps: Mapping[str, Step], device: str, target: str = "-"
         except (torch.OutOfMemoryError, NotImplementedError) as error:
             notes.append(f"{peer}: {type(error).__name__}")
     del ours
-    times, peak = time_ms(working, device), timing.host_peak_bytes if device == "cpu" else timing.peak_bytes
+    times, peak = time_ms(working, device, repeats), timing.host_peak_bytes if device == "cpu" else timing.peak_bytes
     megabytes = {who: peak(step) / 1e6 for who, step in working.items()}
     peers = [
         f"{p} {times[p]:.2f} ({times[p] / times[OURS]:.2f}x ours) in {megabytes[p]:.0f} MB"
