@@ -4,6 +4,9 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
+# Huawei's compiler for the Ascend kernels has wheels for Linux and Python 3.9 to 3.11.
+ASCEND_PYTHON ?= $(PYTHON)
+ASCEND_VENV := $(VENV)/ascend-compiler
 PROJECTS := pyproject.toml core/pyproject.toml $(wildcard plugins/*/pyproject.toml)
 
 .PHONY: demo test lint bench wheels
@@ -11,7 +14,7 @@ PROJECTS := pyproject.toml core/pyproject.toml $(wildcard plugins/*/pyproject.to
 demo: $(VENV)/.installed
 	$(BIN)/python examples/train_tiny_llama.py
 
-test: lint
+test: lint $(ASCEND_VENV)/.installed $(VENV)/torch-npu/.downloaded
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --opdock-simulate
 
@@ -32,11 +35,22 @@ $(VENV)/.installed: $(PROJECTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) 'pip>=25.1'
 	$(PIP) '$(TORCH)' numpy
-	$(PIP) -e core -e plugins/cuda
+	$(PIP) -e core -e plugins/ascend -e plugins/cuda
 	touch $@
 
 # A GPU build of torch brings its own Triton. A CPU build brings none, and the tests run the kernels in its interpreter.
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP) --group dev
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(PIP) triton==3.6.0
+	touch $@
+
+# triton-ascend installs as `triton`, so it gets an environment of its own. tests/ascend looks for it inside $(VENV).
+$(ASCEND_VENV)/.installed: tests/ascend/compiler-requirements.txt | $(VENV)/.installed
+	$(ASCEND_PYTHON) -m venv --clear --without-pip $(ASCEND_VENV)
+	$(BIN)/python -m pip --python $(ASCEND_VENV) install --quiet --requirement $<
+	touch $@
+
+# Installing torch_npu would break `import torch` without CANN. The tests read its schemas from the wheel.
+$(VENV)/torch-npu/.downloaded: $(VENV)/.installed
+	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --dest $(@D) torch-npu==2.13.0
 	touch $@
