@@ -6,6 +6,9 @@ The ops are in `opdock.ops`. This module asks which kernels serve them, steers t
 import importlib
 from typing import Any
 
+from opdock.runtime import startup as _startup  # noqa: F401  # it must come before torch
+
+# isort: split
 from opdock import integrations, ops, plugin, streams
 from opdock.runtime.decision import Decision, record
 from opdock.runtime.define import define_op

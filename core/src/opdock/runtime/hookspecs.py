@@ -6,7 +6,7 @@ from typing import Any
 import pluggy
 import torch
 
-from opdock.runtime.kernel import Chip, Kernel
+from opdock.runtime.kernel import Chip, Kernel, Refusal
 from opdock.runtime.streams import Streams
 
 hookspec = pluggy.HookspecMarker("opdock")
@@ -24,8 +24,11 @@ def opdock_simulate(simulator: Any) -> str | None:
 
 
 @hookspec(firstresult=True)
-def opdock_kernels() -> Mapping[str, Mapping[str, Kernel]] | None:
-    """Return {kernel name: {op name: Kernel}} for all that the manifest claims. Called once, if the probe passed."""
+def opdock_kernels() -> Mapping[str, Mapping[str, Kernel] | Refusal] | None:
+    """Return {kernel name: {op name: Kernel}} for all that the manifest claims. Called once, if the probe passed.
+
+    A Refusal in place of a name's kernels says what this machine lacks for them, such as an optional compiler.
+    """
 
 
 @hookspec(firstresult=True)

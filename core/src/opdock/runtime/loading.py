@@ -14,7 +14,7 @@ from opdock.runtime import caches, hookspecs
 from opdock.runtime.contract import Implementation, check_kernel
 from opdock.runtime.environment import log
 from opdock.runtime.errors import PluginError, unknown_name
-from opdock.runtime.kernel import Chip
+from opdock.runtime.kernel import Chip, Refusal
 from opdock.runtime.manifest import Claim, Manifest
 from opdock.runtime.spec import CATALOGUE
 from opdock.runtime.streams import Streams
@@ -41,6 +41,7 @@ class Plugin:
         self.reason = ""
         self.implementations: dict[tuple[str, str, str], Implementation] = {}
         self.set_aside: dict[tuple[str, str], str] = {}  # (op, kernel name) -> why
+        self.absent: dict[str, str] = {}  # kernel name -> what this machine lacks for it
         self.proven: set[Hashable] = set()
         self._simulator: Any = None
         self._stands_in = False  # the simulated device has another type than the plugin's own
@@ -87,9 +88,9 @@ class Plugin:
             return self._status or "broken"
 
     def implementation(self, claim: Claim) -> Implementation | None:
-        """None unless the plugin is ready."""
+        """None unless the plugin is ready, and this machine has what the kernel needs."""
         with self._lock:
-            if self.status == "ready":
+            if self.status == "ready" and claim.name not in self.absent:
                 with self.isolated("loading"):
                     return self._checked(claim)
             return None
@@ -143,8 +144,9 @@ class Plugin:
             self.retire("unavailable", reason)
             return
         self._kernels = self._call("opdock_kernels") or {}
+        self.absent = {name: given.reason for name, given in self._kernels.items() if isinstance(given, Refusal)}
         for claim in self.manifest.claims:
-            if claim.op in CATALOGUE:  # a library may define the others later
+            if claim.op in CATALOGUE and claim.name not in self.absent:  # a library may define the others later
                 self._checked(claim)
         self._status = "ready"
 

@@ -17,7 +17,7 @@ from opdock.runtime.errors import unknown_name
 from opdock.runtime.loading import Plugin, Status
 from opdock.runtime.manifest import DROPPED
 from opdock.runtime.registry import REFERENCE
-from opdock.runtime.selection import select
+from opdock.runtime.selection import ABSENT, select
 from opdock.runtime.spec import CATALOGUE, Op, find_spec
 
 ANY_DEVICE = "any"
@@ -70,6 +70,7 @@ def info(plugin: Plugin) -> PluginInfo:
             for c in manifest.claims
             if c.op not in CATALOGUE
         ),
+        *(f"{kernel} {ABSENT}: {why}" for kernel, why in plugin.absent.items()),
         *(f"{kernel} for {op} is set aside: {why}" for (op, kernel), why in plugin.set_aside.items()),
     ]
     return PluginInfo(plugin.name, plugin.version, manifest.device_type, status, plugin.reason, tuple(notes))

@@ -23,6 +23,7 @@ from opdock.runtime.spec import OpSpec
 # For these two reasons the reference runs, but no speed is lost.
 _EMPTY = "core serves empty inputs for it"
 TRACING = "it proves itself when the traced graph runs"
+ABSENT = "cannot run on this machine"
 FAULTS = ("set aside", "its plan raised")  # how the reasons begin that are a kernel's fault
 
 
@@ -125,6 +126,8 @@ def _not_ready(plugin: Plugin) -> str:
 
 def _plan(spec: OpSpec, call: Call, plugin: Plugin, claim: Claim) -> tuple[Candidate, object] | Refusal:
     implementation = plugin.implementation(claim)
+    if why := plugin.absent.get(claim.name):
+        return Refusal(f"{ABSENT}: {why}")
     chip = plugin.chip(call.device) if implementation else None
     if implementation is None or chip is None:
         return Refusal(_not_ready(plugin))

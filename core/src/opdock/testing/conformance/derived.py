@@ -11,6 +11,7 @@ from torch import Tensor
 
 from opdock.runtime.call import TensorMeta
 from opdock.runtime.samples import Arguments, maker
+from opdock.runtime.selection import ABSENT
 from opdock.runtime.trial import Trial
 from opdock.testing.conformance.sampled import require_own_backward
 from opdock.testing.conformance.target import Target, Variants, fail, require_close
@@ -183,6 +184,8 @@ def claim(target: Target) -> Variants:
             try:
                 target.trial(target.sample(target.labels[0]))
             except SkipTest as reason:
+                if ABSENT in str(reason):
+                    raise
                 fail(f"it takes none of the op's samples; the first was {reason}")
             fail("it takes none of the op's samples but empty ones")
         target.trial(target.ordinary())
