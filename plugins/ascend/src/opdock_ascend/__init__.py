@@ -1,30 +1,45 @@
-"""opdock's plugin for Huawei Ascend: Triton-Ascend kernels, torch_npu's fused ops, and its streams."""
+"""opdock's plugin for Huawei Ascend: torch_npu's fused ops, Triton-Ascend kernels, index ops in PyTorch, streams."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from opdock.plugin import Kernel, hookimpl
+import torch
 
+from opdock.plugin import Chip, Kernel, Refusal, Streams, hookimpl
 
-@hookimpl
-def opdock_simulate(simulator: Any) -> None:
-    simulator.configure(
-        missing_ops=["segment_reduce", "index_reduce", "scatter_reduce", "cummax", "_grouped_mm", "histc"],
-        host_queue=True,
-        default_stream_is_null=False,
-    )
+# Each hook imports what it needs: the `opdock` command imports this package on every machine.
 
 
 @hookimpl
 def opdock_probe() -> str | None:
-    return "torch_npu is not installed"
+    from opdock_ascend import probe
+
+    return probe.why_unavailable()
 
 
 @hookimpl
-def opdock_kernels() -> dict[str, dict[str, Kernel]]:
-    import importlib.util
+def opdock_simulate(simulator: Any) -> None:
+    from opdock_ascend import simulation
 
-    if importlib.util.find_spec("opdock_ascend.kernels") is None:
-        return {}
-    from opdock_ascend.kernels import kernels
+    simulation.prepare(simulator)
 
-    return {"triton": kernels()}
+
+@hookimpl
+def opdock_kernels() -> dict[str, Mapping[str, Kernel] | Refusal]:
+    from opdock_ascend import composites, fused, probe
+
+    return {"torch_npu": fused.kernels(), "torch": composites.kernels(), "triton": probe.triton_kernels()}
+
+
+@hookimpl
+def opdock_chip(device: torch.device) -> Chip:
+    from opdock_ascend import chips
+
+    return chips.facts(torch.get_device_module("npu").get_device_properties(device))
+
+
+@hookimpl
+def opdock_streams() -> Streams:
+    from opdock_ascend.streams import NpuStreams
+
+    return NpuStreams()
