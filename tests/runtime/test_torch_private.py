@@ -17,6 +17,11 @@ def test_autocast():
             assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
 
 
+def test_out_of_tree_devices():
+    found = [torch_private.is_out_of_tree(torch.device(kind)) for kind in ("cpu", "cuda", "privateuseone")]
+    assert found == [False, False, True]
+
+
 def test_deterministic():
     assert torch_private.deterministic() is torch.are_deterministic_algorithms_enabled()
 

@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 
 from opdock.plugin import Call
+from opdock.runtime import torch_private
 
 INTEGERS = (torch.int16, torch.int32, torch.int64)
 INT32_MAX = 2**31 - 1
+_EXACT_IN_FP32 = 2**24
 
 
 def check_integer(call: Call, *names: str) -> None:
@@ -41,6 +43,18 @@ def check_bins(call: Call, name: str) -> None:
     check_shape(call, name, "experts")
     if call[name].shape[0] == 0:
         raise call.error(name, "is empty", "an end offset for each of 1 or more experts")
+
+
+def sort_ids(ids: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """A stable sort of 1-D ids from 0 to `most`. Others come before or after those, in some order.
+
+    A vendor's back end may sort only floats on its vector units, so it gets fp32 keys where they are exact.
+    """
+    if torch_private.is_out_of_tree(ids.device) and most < _EXACT_IN_FP32:
+        order = ids.float().sort(stable=True).indices
+        return ids.index_select(0, order), order
+    values, order = ids.sort(stable=True)
+    return values, order
 
 
 def starts_of(bins: Tensor) -> Tensor:

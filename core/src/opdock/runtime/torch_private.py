@@ -43,6 +43,11 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN_TYPES and _has_storage(tensor) and not (tensor.is_neg() or tensor.is_meta)
 
 
+def is_out_of_tree(device: torch.device) -> bool:
+    """Whether a vendor's extension, and not torch itself, provides this type of device."""
+    return device.type == torch._C._get_privateuse1_backend_name()
+
+
 def is_view(tensor: Tensor) -> bool:
     return bool(tensor._is_view())
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from opdock.ops.graph.grouping import DST
 from opdock.ops.graph.neighbours import expanded
 from opdock.ops.graph.structure import Graph, grouped
+from opdock.ops.indices import sort_ids
 from opdock.runtime.call import argument_error
 
 _NAME = "graph.reduce_by_degree"
@@ -26,7 +27,7 @@ def reduce_by_degree(g: Graph, messages: Tensor | Mapping[str, Tensor], fn: Call
     if not callable(fn):
         raise argument_error(_NAME, "fn", f"has type {type(fn).__name__}", "a function", TypeError)
     degrees = g.in_degrees()
-    ordered, nodes = degrees.long().sort(stable=True)
+    ordered, nodes = sort_ids(degrees.long(), g.num_edges)
     buckets = [pair for pair in zip(*(t.tolist() for t in ordered.unique(return_counts=True)), strict=True) if pair[0]]
     sizes = [degree * count for degree, count in buckets]
     if sum(sizes) != g.num_edges:

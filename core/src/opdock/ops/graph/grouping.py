@@ -8,7 +8,7 @@ Its table is [3, edges]: the owner, the other end and the edge id, sorted by own
 import torch
 from torch import Tensor
 
-from opdock.ops.indices import check_shape, require, require_end_offsets
+from opdock.ops.indices import check_shape, require, require_end_offsets, sort_ids
 from opdock.plugin import Call
 
 Grouping = tuple[Tensor, Tensor]  # the table and the offsets
@@ -17,7 +17,7 @@ SRC, DST = 0, 1  # the rows of `edges`
 
 def group(edges: Tensor, end: int, owners: int) -> Grouping:
     """An owner out of range sorts outside the offsets, which then fail to span the table. Ops look for that."""
-    keys, order = edges[end].sort(stable=True)
+    keys, order = sort_ids(edges[end], owners)
     table = torch.stack([keys, edges[1 - end].index_select(0, order), order.int()])
     nodes = torch.arange(owners + 1, dtype=torch.int32, device=edges.device)
     return table, torch.searchsorted(keys, nodes, out_int32=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opdock.ops.indices import INTEGERS, check_at_least, check_countable, check_integer
+from opdock.ops.indices import INTEGERS, check_at_least, check_countable, check_integer, sort_ids
 from opdock.ops.moe import index_samples
 from opdock.plugin import Call, RowAccess, TensorMeta
 from opdock.runtime import torch_private
@@ -27,7 +27,7 @@ torch_private.name_for_export(Routing, "opdock.ops.moe.Routing")
 def sort_by_expert(expert_ids: Tensor, num_experts: int) -> Routing:
     ids = expert_ids.reshape(-1).long()
     keys = torch.where((ids >= 0) & (ids < num_experts), ids, num_experts).int()
-    bin_ids, indices = keys.sort(stable=True)
+    bin_ids, indices = sort_ids(keys, num_experts)
     experts = torch.arange(num_experts, dtype=torch.int32, device=ids.device)
     starts, bins = (torch.searchsorted(bin_ids, experts, right=right).int() for right in (False, True))
     return Routing(indices.int(), bin_ids, bins - starts, bins)

@@ -34,6 +34,9 @@ def device_module(driver: Driver, generators: Sequence[torch.Generator]) -> type
             base: Any = super()
             return base.__new__(cls, name, enable_timing=enable_timing)  # type: ignore[no-any-return]
 
+        def elapsed_time(self, other: torch.Event) -> float:  # torch's own takes no subclass
+            return driver.nanoseconds_between(self.event_id, other.event_id) / 1e6
+
     setattr(Stream, f"{name}_stream", property(lambda stream: driver.handle(stream.stream_id)))
 
     def with_id(stream_id: int, index: int) -> Stream:
