@@ -52,3 +52,20 @@ def test_a_plugin_adds_commands_without_its_hardware_and_bad_ones_are_skipped(si
     site.discover()
     assert run("greet", "you") == "hello you\n"
     assert [warning.split("'")[1] for warning in logged_warnings()] == ["info", "odd"]
+
+
+def test_only_the_command_starts_where_an_extension_breaks_import_torch(site):
+    site.add("present")
+    for name, body in (("bad", "raise OSError('no driver')"), ("good", "print('good is loaded')")):
+        (site.folder / f"{name}_extension.py").write_text(f"def start():\n    {body}")
+        info = site.folder / f"{name}_extension-1.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}_extension\nVersion: 1\n")
+        (info / "entry_points.txt").write_text(f"[torch.backends]\n{name} = {name}_extension:start\n")
+    (site.folder / "program.py").write_text("import opdock")
+    autoload = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
+    assert "Failed to load the backend extension: bad" in site.python("-m", "program", "opdock", **autoload).stderr
+
+    result = site.python("-m", "opdock", "info", "--json", **autoload)
+    assert "its extension bad raises OSError: no driver" in result.stderr and "good is loaded" in result.stderr
+    assert {plugin["name"]: plugin["status"] for plugin in json.loads(result.stdout)["plugins"]}["present"] == "ready"

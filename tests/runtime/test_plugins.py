@@ -8,6 +8,7 @@ import torch
 
 import opdock
 from opdock.ops import llm
+from opdock.testing.conformance.cases import find_cases
 from support.plugins import CODE, MANIFEST, served_by
 
 
@@ -126,6 +127,20 @@ def test_an_unavailable_plugin_still_lists_its_kernels(site):
     assert [capability.op for capability in opdock.capabilities(plugin="absent")] == ["llm.swiglu"]
     assert not opdock.supports(llm.swiglu, "cpu")
     assert served_by() == "reference"
+
+
+def test_a_plugin_may_decline_one_of_its_kernels_on_this_machine(site):
+    second = MANIFEST[MANIFEST.index("[[kernels]]") :].replace('"fast"', '"jit"').replace(".swiglu", ".geglu")
+    site.add("partly", MANIFEST + second, CODE.replace('{"fast":', '{"jit": Refusal("no compiler"), "fast":'))
+    site.discover()
+    assert (served_by(llm.swiglu), served_by(llm.geglu)) == ("partly", "reference")
+    assert (opdock.supports(llm.swiglu, "cpu"), opdock.supports(llm.geglu, "cpu")) == (True, False)
+    info = opdock.plugins()[0]
+    assert (info.status, info.notes) == ("ready", ("jit cannot run on this machine: no compiler",))
+    assert "no compiler" in str(opdock.explain(llm.geglu, torch.ones(1), torch.ones(1)))
+    results = [case.result() for case in find_cases("partly", "llm.geglu")]
+    assert {result.outcome for result in results} == {"skipped"}
+    assert "no compiler" in next(result.message for result in results if result.check == "claim")
 
 
 def test_a_package_is_imported_only_when_a_tensor_of_its_device_arrives(site):

@@ -35,7 +35,7 @@ def opdock_kernels() -> dict[str, Mapping[str, Kernel] | Refusal]:
 def opdock_chip(device: torch.device) -> Chip:
     from opdock_ascend import chips
 
-    return chips.facts(torch.get_device_module("npu").get_device_properties(device))
+    return chips.facts(torch.npu.get_device_properties(device))  # type: ignore[attr-defined]
 
 
 @hookimpl

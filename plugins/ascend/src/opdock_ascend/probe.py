@@ -24,7 +24,7 @@ def why_unavailable() -> str | None:
             return "the npu devices of this process are not torch_npu's"
         if reason := _import_torch_npu():
             return reason
-    npu = torch.get_device_module("npu")
+    npu = torch.npu  # type: ignore[attr-defined]
     if npu.device_count() == 0:  # neither this nor the name initialises a device
         visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
         return "no NPU is visible" + f"; ASCEND_RT_VISIBLE_DEVICES is {visible!r}" * (visible is not None)
@@ -69,8 +69,6 @@ def triton_kernels() -> Mapping[str, Kernel] | Refusal:
 
 
 def _load_triton_kernels() -> Mapping[str, Kernel]:
-    if not os.path.exists(os.path.dirname(__file__) + "/kernels/__init__.py"):  # TEMPORARY
-        return {}
     from opdock_ascend.kernels import kernels
 
     return kernels()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# torch_npu has no kernel for these and copies through the CPU, or documents them as unsupported, inexact or limited.
+# torch_npu has no kernel for these and copies through the CPU, or documents them as unsupported or inexact.
 MISSING_OPS = (
     "_convert_indices_from_coo_to_csr",
     "_grouped_mm",
@@ -10,7 +10,6 @@ MISSING_OPS = (
     "histc",
     "index_reduce",
     "index_reduce_",
-    "repeat_interleave",
     "scatter_reduce",
     "scatter_reduce_",
     "segment_reduce",

@@ -13,7 +13,7 @@ from opdock.plugin import Streams
 
 class NpuStreams(Streams):
     def __init__(self) -> None:
-        self._npu = torch.get_device_module("npu")
+        self._npu = torch.npu  # type: ignore[attr-defined]
 
     def device_count(self) -> int:
         return int(self._npu.device_count())

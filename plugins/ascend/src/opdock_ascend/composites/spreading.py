@@ -17,7 +17,8 @@ def plan_replicate(call: Call, chip: Chip) -> Refusal | None:
 
 def replicate(plan: None, x: Tensor, bins: Tensor, num_outputs: int) -> tuple[Tensor]:
     ends, bad = checked(bins, num_outputs)
-    table = torch.cat([x, x.new_zeros(x.shape[0], 1)], 1).masked_fill_(bad, torch.nan if x.is_floating_point() else -1)
+    table = torch.cat([x, x.new_zeros(x.shape[0], 1)], 1)
+    table = torch.where(bad, torch.nan if x.is_floating_point() else -1, table)  # masked_fill takes no int16
     return (table.index_select(1, owners(ends, num_outputs)),)
 
 
