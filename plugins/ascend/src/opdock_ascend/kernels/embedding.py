@@ -1,0 +1,53 @@
+"""embedding. Backward sorts the ids, and sums each row's gradients as a node sums its edges."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from opdock.plugin import Call, Chip, Refusal
+from opdock_ascend.composites.sorting import stable_order
+from opdock_ascend.kernels.graph.steps import Steps
+from opdock_ascend.kernels.graph.terms import LEFT, Operand, Term
+from opdock_ascend.kernels.graph.walks import Walk
+from opdock_ascend.kernels.launch import Launch
+from opdock_ascend.kernels.layouts import as_ids, as_table, unused
+from opdock_ascend.kernels.permute import TAKE
+
+_SMALL_TABLE = 2**22  # elements, whose copy costs about as much as a launch
+
+
+@dataclass(frozen=True)
+class Plan:
+    forward: Launch
+    backward: Steps
+    rows: int
+    width: int
+    padding_idx: int | None
+
+
+def plan(call: Call, chip: Chip) -> Plan | Refusal:
+    (access,) = call.accesses
+    rows, width, count = access.rows, access.width, access.count
+    if width < (least := min(TAKE.tiles(chip))) and rows > count and rows * width > _SMALL_TABLE:
+        return Refusal(f"its narrowest gather is {least} wide, so each call would copy this large table")
+    forward = TAKE.by_tiles(chip, count, width, call.accesses)
+    return Plan(forward, Steps.plan(chip, count, 1, width), rows, width, call["padding_idx"])
+
+
+def forward(plan: Plan, indices: Tensor, weight: Tensor, padding_idx: int | None) -> tuple[Tensor]:
+    out = weight.new_empty(*indices.shape, plan.width)
+    inputs = *as_table(weight, plan.width, plan.forward.block), as_ids(indices, plan.rows), unused(weight)
+    plan.forward(*inputs, out, indices.numel(), plan.width, plan.rows, 1, 0, 0)
+    return (out,)
+
+
+def backward(plan: Plan, grad_out: Tensor, indices: Tensor) -> tuple[Tensor]:
+    ids = as_ids(indices, plan.rows).view(-1).clamp(-1, plan.rows)
+    order = stable_order(ids + 1, (plan.rows + 1).bit_length())
+    owners, rows = ids.index_select(0, order), torch.arange(plan.rows + 1, dtype=torch.int32, device=ids.device)
+    walk = Walk(ids.shape[0], {"v": owners, "e": order.int()}, "v", torch.searchsorted(owners, rows, out_int32=True))
+    grad = plan.backward.sums(walk, Term(LEFT, Operand(grad_out.reshape(-1, 1, plan.width), "e")), grad_out.dtype)
+    if plan.padding_idx is not None:
+        grad[plan.padding_idx].zero_()
+    return (grad.view(plan.rows, plan.width),)
