@@ -143,6 +143,16 @@ def test_a_plugin_may_decline_one_of_its_kernels_on_this_machine(site):
     assert "no compiler" in next(result.message for result in results if result.check == "claim")
 
 
+def test_a_fallback_names_another_devices_kernels_only_if_they_were_asked_for(site):
+    site.add("near")
+    site.add("far", MANIFEST.replace('"cpu"', '"npu"'))
+    site.discover()
+    x = torch.ones(1, dtype=torch.float64)
+    for backend, why in (("auto", "near/fast: takes float32, not float64$"), ("far", "far/fast: serves npu tensors")):
+        with opdock.use(backend, strict=True), pytest.raises(opdock.FallbackError, match=f"strict is set: {why}"):
+            llm.swiglu(x, x)
+
+
 def test_a_package_is_imported_only_when_a_tensor_of_its_device_arrives(site):
     near, far = site.add("near"), site.add("far", MANIFEST.replace('"cpu"', '"npu"'))
     site.discover()

@@ -4,11 +4,12 @@ The ops are in `opdock.ops`. This module asks which kernels serve them, steers t
 """
 
 import importlib
+import sys
 from typing import Any
 
-from opdock.runtime import startup as _startup  # noqa: F401  # it must come before torch
+if "torch" not in sys.modules:
+    importlib.import_module("opdock.runtime.startup")
 
-# isort: split
 from opdock import integrations, ops, plugin, streams
 from opdock.runtime.decision import Decision, record
 from opdock.runtime.define import define_op

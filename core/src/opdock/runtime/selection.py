@@ -82,7 +82,10 @@ def announce(spec: OpSpec, decision: Decision, call: Call, policy: Policy) -> No
         and all(rejection.reason not in (_EMPTY, TRACING) for rejection in decision.rejected)
     )
     troubled = any(r.reason.startswith(FAULTS) for r in decision.rejected)
-    why = "; ".join(map(str, decision.rejected)) or "no installed plugin has a kernel for it"
+    # Kernels for other devices explain nothing, unless there are no others or one was asked for.
+    elsewhere = f" tensors, not {call.device.type}"
+    here = [r for r in decision.rejected if backend != AUTO or not r.reason.endswith(elsewhere)]
+    why = "; ".join(map(str, here or decision.rejected)) or "no installed plugin has a kernel for it"
     if backend != AUTO and not any(backend in (r.plugin, f"{r.plugin}/{r.kernel}") for r in decision.rejected):
         why = f"{backend} has no kernel for it"
     if falls_back and policy.strict:

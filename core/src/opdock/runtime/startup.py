@@ -37,5 +37,5 @@ def _import_torch() -> None:
             )
 
 
-if _is_the_command() and "torch" not in sys.modules and os.environ.get(_AUTOLOAD, "1") == "1":
+if _is_the_command() and os.environ.get(_AUTOLOAD, "1") == "1":
     _import_torch()
