@@ -1,4 +1,4 @@
-"""Whole models train on the simulated Ascend NPU as they do on the CPU, with no op left to the reference."""
+"""Whole models train on the simulated Ascend NPU as they do on the CPU."""
 
 import copy
 import importlib
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import opdock
 from opdock import integrations
+from opdock.runtime import caches, registry
 from support import ascend
 from support import megablocks as sdist
 
@@ -35,9 +36,9 @@ def trains_alike(simulator):
     """Returns the kernel of each op that ran."""
     ascend.become_ascend(simulator)
 
-    def check(stock, ours, loss_of):
+    def check(stock, ours, loss_of, strict=True):
         expected_losses, expected_moves = trained(stock, loss_of, "cpu")
-        opdock.set_default("ascend", strict=True)
+        opdock.set_default("ascend", strict=strict)
         with ascend.only_what_ascend_runs_well(simulator), ascend.fused_calls(), opdock.record() as calls:
             losses, moves = trained(ours, loss_of, "npu")
         assert losses == pytest.approx(expected_losses, rel=1e-5) and losses[-1] < losses[0]
@@ -58,6 +59,18 @@ def test_a_patched_transformer(trains_alike, family, mlp):
     ran = trains_alike(*models, lambda model, device: model(some_ids(device), labels=some_ids(device)).loss)
     shared = {"llm.rms_norm": "torch_npu", "llm.rope": "torch_npu", "llm.fused_linear_cross_entropy": "triton"}
     assert ran.items() >= (shared | mlp).items()
+
+
+def test_without_triton_ascend_the_other_kernels_and_the_references_serve(trains_alike, monkeypatch, request):
+    from support.language_models import some_ids, stock_and_patched
+
+    plugin = next(plugin for plugin in registry.installed if plugin.name == "ascend")
+    monkeypatch.setitem(plugin.absent, "triton", "triton-ascend is not installed")
+    caches.invalidate()
+    request.addfinalizer(caches.invalidate)
+    models = stock_and_patched(fused_loss=True, num_hidden_layers=1)
+    ran = trains_alike(*models, lambda model, on: model(some_ids(on), labels=some_ids(on)).loss, strict=False)
+    assert (ran["llm.swiglu"], ran["llm.fused_linear_cross_entropy"]) == ("torch_npu", "reference")
 
 
 @pytest.fixture(scope="module")
