@@ -4,7 +4,11 @@ The ops are in `opdock.ops`. This module asks which kernels serve them, steers t
 """
 
 import importlib
+import sys
 from typing import Any
+
+if "torch" not in sys.modules:
+    importlib.import_module("opdock.runtime.startup")
 
 from opdock import integrations, ops, plugin, streams
 from opdock.runtime.decision import Decision, record

@@ -23,6 +23,7 @@ from opdock.runtime.spec import OpSpec
 # For these two reasons the reference runs, but no speed is lost.
 _EMPTY = "core serves empty inputs for it"
 TRACING = "it proves itself when the traced graph runs"
+ABSENT = "cannot run on this machine"
 FAULTS = ("set aside", "its plan raised")  # how the reasons begin that are a kernel's fault
 
 
@@ -81,7 +82,10 @@ def announce(spec: OpSpec, decision: Decision, call: Call, policy: Policy) -> No
         and all(rejection.reason not in (_EMPTY, TRACING) for rejection in decision.rejected)
     )
     troubled = any(r.reason.startswith(FAULTS) for r in decision.rejected)
-    why = "; ".join(map(str, decision.rejected)) or "no installed plugin has a kernel for it"
+    # Kernels for other devices explain nothing, unless there are no others or one was asked for.
+    elsewhere = f" tensors, not {call.device.type}"
+    here = [r for r in decision.rejected if backend != AUTO or not r.reason.endswith(elsewhere)]
+    why = "; ".join(map(str, here or decision.rejected)) or "no installed plugin has a kernel for it"
     if backend != AUTO and not any(backend in (r.plugin, f"{r.plugin}/{r.kernel}") for r in decision.rejected):
         why = f"{backend} has no kernel for it"
     if falls_back and policy.strict:
@@ -125,6 +129,8 @@ def _not_ready(plugin: Plugin) -> str:
 
 def _plan(spec: OpSpec, call: Call, plugin: Plugin, claim: Claim) -> tuple[Candidate, object] | Refusal:
     implementation = plugin.implementation(claim)
+    if why := plugin.absent.get(claim.name):
+        return Refusal(f"{ABSENT}: {why}")
     chip = plugin.chip(call.device) if implementation else None
     if implementation is None or chip is None:
         return Refusal(_not_ready(plugin))

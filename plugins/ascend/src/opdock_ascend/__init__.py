@@ -1,0 +1,45 @@
+"""opdock's plugin for Huawei Ascend: torch_npu's fused ops, Triton-Ascend kernels, index ops in PyTorch, streams."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from opdock.plugin import Chip, Kernel, Refusal, Streams, hookimpl
+
+# Each hook imports what it needs: the `opdock` command imports this package on every machine.
+
+
+@hookimpl
+def opdock_probe() -> str | None:
+    from opdock_ascend import probe
+
+    return probe.why_unavailable()
+
+
+@hookimpl
+def opdock_simulate(simulator: Any) -> None:
+    from opdock_ascend import simulation
+
+    simulation.prepare(simulator)
+
+
+@hookimpl
+def opdock_kernels() -> dict[str, Mapping[str, Kernel] | Refusal]:
+    from opdock_ascend import composites, fused, probe
+
+    return {"torch_npu": fused.kernels(), "torch": composites.kernels(), "triton": probe.triton_kernels()}
+
+
+@hookimpl
+def opdock_chip(device: torch.device) -> Chip:
+    from opdock_ascend import chips
+
+    return chips.facts(torch.npu.get_device_properties(device))  # type: ignore[attr-defined]
+
+
+@hookimpl
+def opdock_streams() -> Streams:
+    from opdock_ascend.streams import NpuStreams
+
+    return NpuStreams()
