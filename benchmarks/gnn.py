@@ -77,11 +77,11 @@ def _sampled(edges: Tensor, nodes: int, roots: int) -> Batch:
 
 
 def minibatches(size: Size = SMALL, device: str = "cuda", roots: int = 1024) -> Iterator[Row]:
-    """No step sees a graph, or a size of one, that an earlier step saw. Sampling is not timed."""
+    """Each step gets a new graph, which is freed after it as a loader's is. Sampling is not timed."""
     edges, stock = random_edges(size, device), _model("GraphSAGE", device)
     batches = [_sampled(edges, size.nodes, roots) for _ in range(8 if device == "cpu" else 128)]
     models = {OURS: _patched(stock), "stock": stock}
-    steps = {name: _step(model, partial(next, iter(batches))) for name, model in models.items()}
+    steps = {name: _step(model, [(x, ids.clone(), y) for x, ids, y in batches].pop) for name, model in models.items()}
     yield compare(
         f"GraphSAGE step, sampled from {size.name}", steps, device, "1x stock", repeats=35
     )  # the host is noisy
