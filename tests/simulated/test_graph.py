@@ -11,6 +11,7 @@ import opdock
 from opdock import streams
 from opdock.ops import graph
 from opdock.ops.graph import walks
+from opdock.runtime import environment
 from support import bad_graphs, graph_oracles
 from support.graphs import build, check, leaf, with_gradients
 
@@ -59,6 +60,30 @@ def test_a_patched_layer_drops_what_it_summed_over_edges_that_have_changed(check
         torch.testing.assert_close(
             with_gradients(run(own_x, edge_index, own_weight), own_x, own_weight), expected, rtol=1e-5, atol=1e-5
         )
+
+
+def test_ids_that_were_overwritten_raise_nothing_in_debug_mode(monkeypatch):
+    monkeypatch.setattr(environment, "DEBUG", True)
+    layer = pytest.importorskip("torch_geometric.nn").SAGEConv(2, 2).to("npu")
+    opdock.integrations.pyg.patch(layer)
+    x, edge_index = torch.randn(8, 2).to("npu"), torch.tensor([[7, 0], [0, 1]]).to("npu")
+    with opdock.use("reference"):
+        layer(x, edge_index)
+        edge_index.copy_(torch.tensor([[2, 0], [0, 1]]))
+        assert layer(x[:3], edge_index).tolist() == layer(x[:3], edge_index.clone()).tolist()
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_graph_exports_for_any_number_of_nodes(strict):
+    class Sums(torch.nn.Module):
+        def forward(self, x, src, dst):
+            return graph.spmm(graph.Graph(src, dst, x.shape[0], validate=False), "copy_lhs", "sum", x)
+
+    ends = [torch.tensor(ids).to("npu") for ids in ([0, 1, 2], [1, 1, 0])]
+    shapes = {0: torch.export.Dim("nodes", max=2**30)}, None, None
+    with opdock.use("reference"):
+        program = torch.export.export(Sums(), (torch.ones(4, 1).to("npu"), *ends), dynamic_shapes=shapes, strict=strict)
+        assert program.module()(torch.ones(5, 1).to("npu"), *ends).flatten().tolist() == [1, 2, 0, 0, 0]
 
 
 @pytest.mark.parametrize("case", bad_graphs.CASES)

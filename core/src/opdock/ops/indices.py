@@ -50,11 +50,20 @@ def sort_ids(ids: Tensor, most: int) -> tuple[Tensor, Tensor]:
 
     A vendor's back end may sort only floats on its vector units, so it gets fp32 keys where they are exact.
     """
-    if torch_private.is_out_of_tree(ids.device) and most < _EXACT_IN_FP32:
+    if torch_private.is_out_of_tree(ids.device) and _is_exact_in_fp32(most):
         order = ids.float().sort(stable=True).indices
         return ids.index_select(0, order), order
     values, order = ids.sort(stable=True)
     return values, order
+
+
+def _is_exact_in_fp32(most: int) -> bool:
+    """A symbolic size counts as too large: a guard on it would narrow the sizes that an exported program takes."""
+    if not torch_private.tracing():
+        return most < _EXACT_IN_FP32
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # it is slow to import
+
+    return statically_known_true(most < _EXACT_IN_FP32)
 
 
 def starts_of(bins: Tensor) -> Tensor:

@@ -45,14 +45,18 @@ class _Snapshot:
     """The ids that an `edge_index` held at one time, and what has been made from them."""
 
     def __init__(self, ids: Tensor) -> None:
-        self.kind, self._ids = _kind(ids), Kept(ids)
+        self._kind, self._ids = _kind(ids), Kept(ids)
         self._graphs: dict[Layout, Graph] = {}
         self._checked: set[Layout] = set()
         self._norms: dict[tuple[Layout, torch.dtype], Kept] = {}
         self._positions: Kept | None = None
 
     def matches(self, edge_index: Tensor) -> bool:
-        return self.kind == _kind(edge_index) and torch.equal(self._ids.get()[0], edge_index)
+        return self._kind == _kind(edge_index) and torch.equal(self._ids.get()[0], edge_index)
+
+    def has_served(self, edge_index: Tensor, layout: Layout) -> bool:
+        """Whether its ids were good for a call like this one, so that trying them can raise nothing."""
+        return layout in self._checked and self._kind == _kind(edge_index)
 
     def unchecked(self, layout: Layout) -> Graph:
         """On an accelerator it may hold bad ids, for which the ops give NaN."""
@@ -112,7 +116,7 @@ def apply(ops: Callable[[Graph], Tensor], edge_index: Tensor, layout: Layout) ->
     """
     if torch_private.dispatch_modes():
         return ops(derive(edge_index, layout, None, False).graph)
-    if snapshot := _likely_snapshot(edge_index):
+    if snapshot := _likely_snapshot(edge_index, layout):
         result = ops(snapshot.unchecked(layout))
     if not (snapshot and snapshot.matches(edge_index)):
         snapshot = _snapshot_of(edge_index)
@@ -121,10 +125,10 @@ def apply(ops: Callable[[Graph], Tensor], edge_index: Tensor, layout: Layout) ->
     return result
 
 
-def _likely_snapshot(edge_index: Tensor) -> _Snapshot | None:
+def _likely_snapshot(edge_index: Tensor, layout: Layout) -> _Snapshot | None:
     """None where nothing waits, and where a dropped result would upset checkpointing's count of saved tensors."""
     _, snapshot = _by_tensor.get(id(edge_index), (None, None))
-    if snapshot is None or snapshot.kind != _kind(edge_index) or edge_index.device.type == "cpu":
+    if snapshot is None or not snapshot.has_served(edge_index, layout) or edge_index.device.type == "cpu":
         return None
     return snapshot if is_keepable(edge_index) and not torch_private.may_hook_saved_tensors() else None
 
