@@ -5,6 +5,7 @@ import torch
 
 import opdock
 from opdock.ops import llm, moe
+from opdock.runtime import caches
 from support import ascend, torch_npu_wheel
 from support.ascend import run_and_compare
 
@@ -98,6 +99,13 @@ def test_rope_stops_at_each_documented_limit(within, beyond, options, reason):
         )
         assert run_and_compare("llm.rope", **inside).kernel == "torch_npu"
         assert reason in reason_against_fused(run_and_compare("llm.rope", **outside))
+
+
+def test_rope_keeps_away_from_jit_compile(monkeypatch, request):
+    monkeypatch.setattr(torch.npu, "is_jit_compile_false", lambda: False, raising=False)
+    request.addfinalizer(caches.invalidate)
+    caches.invalidate()
+    assert "jit_compile" in reason_against_fused(run_and_compare("llm.rope", **rope_arguments(1, 1, 2, 32)))
 
 
 def test_rope_with_many_heads_and_few_tokens_does_not_reach_error_561002():
