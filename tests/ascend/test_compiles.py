@@ -98,11 +98,13 @@ def test_the_check_fails_for_planted_faults():
     def with_tile(variant, rows, block):
         return variant._replace(constants=tuple((dict(variant.constants) | {"ROWS": rows, "BLOCK": block}).items()))
 
-    glu, norm = (next(v for v in variants() if v.name == name) for name in ("glu_forward", "norm_backward"))
+    names = "glu_forward", "norm_backward", "entropy_rows"
+    glu, norm, entropy = (next(v for v in variants() if v.name == name) for name in names)
     planted = {
         with_tile(glu, 1, 65536): "overflow",
         with_tile(norm, 1, 4096): "retry",
         with_tile(glu, 8, 123): "alignment",
+        with_tile(entropy, 1, 2048): "one row",
     }
     for name in ("masked_gather", "load_masked_by_data", "store_masked_by_data"):
         planted[Variant("support.ascend_faults", name, ("*fp32", "*i32", "*fp32", "i32"), (("BLOCK", 64),))] = "mask"

@@ -9,6 +9,7 @@ import importlib.util
 import json
 import os
 import re
+import resource
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,7 @@ PROGRAMS = Path(importlib.util.find_spec("ascendnpuir").origin).parent / "bin"
 # What triton-ascend itself passes for these chips.
 FLAGS = ["auto-bind-sub-block", "hfusion-compile", "hivm-compile", "triton-kernel-compile"]
 MASKED = re.compile(r"tt\.load %[^\s,]+, %|tt\.store %[^\s,]+, %[^\s,]+, %")
+ONE_ROW_GATHER = re.compile(r"tt\.load %[^\s,]+ : tensor<1x")
 TILE = re.compile(r"tt\.(?:load|store) .*: (tensor<\d+x(\d+)x!tt\.ptr<[a-z]+(\d+)>>)")
 
 
@@ -37,20 +39,22 @@ def find_kernel(module, name):
     return getattr(importlib.import_module(module), name)
 
 
-def lower(variant):
-    """The kernel as Triton's IR, and as the linalg that Triton-Ascend makes of that."""
+def to_ttir(variant):
+    """The kernel as Triton's IR, and the compiler's options."""
     kernel = find_kernel(variant["module"], variant["name"])
-    target = GPUTarget("npu", variant["soc"], 0)
-    backend, context = ascend.AscendBackend(target), ir.context()
+    backend, context = ascend.AscendBackend(GPUTarget("npu", variant["soc"], 0)), ir.context()
     options = backend.parse_options({"multibuffer": variant["multibuffer"]})
     ir.load_dialects(context)
     names = [parameter.name for parameter in kernel.params if not parameter.is_constexpr]
     source = ASTSource(kernel, dict(zip(names, variant["types"], strict=True)), dict(variant["constants"]))
     module = source.make_ir(options, backend.get_codegen_implementation(), backend.get_module_map(), context)
-    metadata = {"hash": "", "target": target, **vars(options)}
-    module = ascend.make_ttir(module, metadata, options)
-    linalg = ascend.ttir_to_linalg(module, metadata, options, named_ops=True)
-    return str(module), ascend._parse_linalg_metadata(linalg, metadata)[0]
+    return str(ascend.make_ttir(module, {"hash": ""}, options)), options
+
+
+def to_linalg(ttir, options):
+    """What Triton-Ascend's adapter hands to Huawei's compiler."""
+    metadata = dict(vars(options))
+    return ascend._parse_linalg_metadata(ascend.ttir_to_linalg(ttir, metadata, options, named_ops=True), metadata)[0]
 
 
 def plan_buffers(linalg, variant):
@@ -66,11 +70,23 @@ def plan_buffers(linalg, variant):
         return planned.read_text() if planned.exists() else None, done.stdout + done.stderr
 
 
-def drops_a_mask(ttir):
-    """Two of the adapter's passes turn an access whose mask no DMA can follow into one of the whole tile."""
-    command = [ascend._get_triton_adapter_opt_path(), "--discrete-mask-access-conversion", "--triton-to-unstructure"]
-    after = subprocess.run(command, input=ttir, capture_output=True, text=True, check=True).stdout
-    return len(MASKED.findall(after)) < len(MASKED.findall(ttir))
+def with_accesses_converted(ttir):
+    """After the adapter's two passes that turn an access whose mask no DMA can follow into one of the whole tile.
+
+    The second reads freed memory for some kernels, and then crashes in one run of a hundred. A small change to the
+    kernel gets round that. Here freed memory is poisoned, so that it always crashes, and memory is limited, as it
+    would take the poison for a size.
+    """
+    passes = ["--discrete-mask-access-conversion", "--triton-to-unstructure", "--mlir-disable-threading"]
+    return subprocess.run(
+        [ascend._get_triton_adapter_opt_path(), *passes],
+        input=ttir.encode(),
+        capture_output=True,
+        check=True,
+        timeout=60,
+        env={"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"},
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30)),
+    ).stdout.decode()
 
 
 def misaligned_tile(ttir):
@@ -80,13 +96,16 @@ def misaligned_tile(ttir):
 
 def fault(variant):
     try:
-        ttir, linalg = lower(variant)
+        ttir, options = to_ttir(variant)
+        converted, linalg = with_accesses_converted(ttir), to_linalg(ttir, options)
     except TritonError as error:
         return "frontend", f"{error}\n{error.__cause__ or ''}"
     except subprocess.CalledProcessError as error:
         return "adapter", error.stderr.decode()
-    if drops_a_mask(ttir):
+    if len(MASKED.findall(converted)) < len(MASKED.findall(ttir)):
         return "mask", "a masked load or store would touch its whole tile"
+    if ONE_ROW_GATHER.search(ttir):
+        return "one row", "a load with no mask of a tile with one row can lose a term of its address"
     if tile := misaligned_tile(ttir):
         return "alignment", f"the rows of {tile} are no multiple of 32 bytes"
     planned, log = plan_buffers(linalg, variant)

@@ -10,7 +10,7 @@ from opdock_ascend.kernels.device.entropy import entropy_gradient, entropy_rows
 from opdock_ascend.kernels.launch import Launch, Tiling
 from opdock_ascend.kernels.layouts import as_floats, as_ids, as_rows, unused
 
-ROWS = Tiling(entropy_rows, (128, 4096), 48)
+ROWS = Tiling(entropy_rows, (128, 2048), 48, indexes=True)
 GRADIENT = Tiling(entropy_gradient, (128, 4096), 48)
 
 

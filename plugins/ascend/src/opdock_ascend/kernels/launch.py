@@ -61,11 +61,14 @@ class Tiling:
     element_bytes: int  # of UB for each element of a tile, with all its buffers: a bound that the compiler confirms
     flags: Mapping[str, bool] = field(default_factory=dict)
     multibuffer: bool = True
+    # Whether it reads an id for each row. For a tile of one row, Triton-Ascend 3.2 can lose a term of that address.
+    indexes: bool = False
 
     def tiles(self, chip: Chip) -> dict[int, int]:
         """The rows of each width's tile. A tile fills UB up to a power of two, and its rows are aligned there."""
         elements = 1 << (chip["ub_bytes"] // self.element_bytes).bit_length() - 1
-        blocks = (min(max(block, chip["alignment"] // _NARROWEST), elements) for block in self.blocks)
+        narrowest, widest = chip["alignment"] // _NARROWEST, elements // 2 if self.indexes else elements
+        blocks = (min(max(block, narrowest), widest) for block in self.blocks)
         return {block: min(elements // block, _MOST_ROWS) for block in blocks}
 
     def block_for(self, chip: Chip, width: int, accesses: Sequence[RowAccess] = (), *, rereads: bool = False) -> int:

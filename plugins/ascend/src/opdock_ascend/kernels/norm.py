@@ -17,6 +17,7 @@ DOTS = Tiling(norm_dots, (512,), 48)
 BACKWARD = Tiling(norm_backward, (128, 1024, 2048), 96)
 # With single buffers a row of twice the width fits, and is read once.
 WIDE_BACKWARD = Tiling(norm_backward, (4096,), 48, multibuffer=False)
+_MOST_TERMS = 128  # tiles that one part of the weight's gradient adds in turn; a longer sum loses precision
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ def plan(call: Call, chip: Chip) -> Plan:
     block = tiling.block_for(chip, width, rereads=True)
     backward = tiling.launch(chip, rows, block, ceil_div(width, block))
     dots = DOTS.launch(chip, rows, DOTS.block_for(chip, width)) if width > block else None
-    parts = min(ceil_div(rows, backward.rows), backward.programs)
+    tiles = ceil_div(rows, backward.rows)
+    parts = min(tiles, backward.programs * ceil_div(tiles, backward.programs * _MOST_TERMS))
     rounds = call["casting"] == "llama" and call["weight"] is not None and call.dtype != torch.float32
     return Plan(forward, dots, backward, rows, width, parts, call["offset"], int(rounds), "weight" in call.needs_grad)
 

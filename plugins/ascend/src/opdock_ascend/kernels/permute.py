@@ -14,9 +14,9 @@ from opdock_ascend.kernels.layouts import as_floats, as_ids, as_table, unused
 
 _BLOCKS = (16, 128, 1024)
 MAP = Tiling(device.map_positions, (512,), 384)
-TAKE = Tiling(device.take_rows, _BLOCKS, 48)
-COMBINE = Tiling(device.combine_rows, _BLOCKS, 48)
-DOTS = Tiling(device.dot_rows, _BLOCKS, 48)
+TAKE = Tiling(device.take_rows, _BLOCKS, 48, indexes=True)
+COMBINE = Tiling(device.combine_rows, _BLOCKS, 48, indexes=True)
+DOTS = Tiling(device.dot_rows, _BLOCKS, 48, indexes=True)
 _Bins = tuple[Tensor, Tensor | None, Tensor, Tensor | None]  # indices, bin_ids, bins and padded_bins
 _Gradients = tuple[Tensor | None, Tensor | None]
 

@@ -38,7 +38,7 @@ def _raised(
     own = tl.where(mine, value, float("-inf"))
     is_nan = own != own
     spoilt = (tl.max(tl.where(is_nan, 1.0, 0.0), 0) > 0) | (best != best)
-    top = tl.where(spoilt, float("nan"), tl.maximum(best, tl.max(own, 0)))
+    top = tl.maximum(best, tl.max(own, 0)) + tl.where(spoilt, float("nan"), 0.0)
     if wanted != UNMARKED:
         stays, ties = (top == best) | (best != best), mine & ((own == top[None, :]) | is_nan)
         if wanted == FIRST:

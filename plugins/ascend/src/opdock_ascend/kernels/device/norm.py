@@ -14,14 +14,19 @@ def _total(XS: tl.tensor, RESIDUAL: tl.tensor, offsets: tl.tensor, mask: tl.tens
     return x
 
 
+@triton.jit
+def _rstd(squares: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    return 1 / tl.sqrt(squares / width + eps)
+
+
 @entry
 def norm_forward(
     X: tl.tensor, x_stride: tl.tensor, RESIDUAL: tl.tensor, residual_stride: tl.tensor, WEIGHT: tl.tensor,
     Y: tl.tensor, TOTAL: tl.tensor, RSTD: tl.tensor, rows: tl.tensor, width: tl.tensor, eps: tl.tensor,
     weighted: tl.tensor, rounds: tl.tensor, FUSED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    for first in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
-        squares, rstd = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
+    for item in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
+        first, squares = item * ROWS, tl.zeros([ROWS], tl.float32)
         for later in range(BLOCK, width, BLOCK):
             row, column, mask = place(first, rows, later, width, ROWS, BLOCK)
             x = _total(X + row * x_stride + column, RESIDUAL, row * residual_stride + column, mask, FUSED)
@@ -32,14 +37,14 @@ def norm_forward(
             if FUSED:
                 tl.store(TOTAL + row * width + column, x, mask)
             if start == 0:
-                rstd = 1 / tl.sqrt((squares + tl.sum(x * x, 1)) / width + eps)  # the chip's rsqrt is an estimate
-            y = x * rstd[:, None]
+                squares += tl.sum(x * x, 1)
+            y = x * _rstd(squares, width, eps)[:, None]
             if rounds:
                 y = rounded(y, Y)
             if weighted:
                 y *= read_run(WEIGHT, start, width, BLOCK)[None, :]
             tl.store(Y + row * width + column, y, mask)
-        write_run(RSTD, first, rows, rstd, ROWS)
+        write_run(RSTD, first, rows, _rstd(squares, width, eps), ROWS)
 
 
 @entry

@@ -16,11 +16,11 @@ from opdock_ascend.kernels.launch import Launch, Tiling, ceil_div
 from opdock_ascend.kernels.layouts import unused
 
 _BLOCKS = (16, 64, 128, 512)
-SUMS = Tiling(at_nodes, _BLOCKS, 96, {"EXTREME": False, "THIRD": False})
-EXTREMES = Tiling(at_nodes, _BLOCKS, 96, {"EXTREME": True, "THIRD": False})
-EDGES = Tiling(at_edges, _BLOCKS, 96, {"THIRD": False})
-SUMS_OF_THREE = Tiling(at_nodes, _BLOCKS, 192, {"EXTREME": False, "THIRD": True})
-EDGES_OF_THREE = Tiling(at_edges, _BLOCKS, 192, {"THIRD": True})
+SUMS = Tiling(at_nodes, _BLOCKS, 96, {"EXTREME": False, "THIRD": False}, indexes=True)
+EXTREMES = Tiling(at_nodes, _BLOCKS, 96, {"EXTREME": True, "THIRD": False}, indexes=True)
+EDGES = Tiling(at_edges, _BLOCKS, 96, {"THIRD": False}, indexes=True)
+SUMS_OF_THREE = Tiling(at_nodes, _BLOCKS, 192, {"EXTREME": False, "THIRD": True}, indexes=True)
+EDGES_OF_THREE = Tiling(at_edges, _BLOCKS, 192, {"THIRD": True}, indexes=True)
 
 
 @dataclass(frozen=True)
