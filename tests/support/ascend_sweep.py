@@ -62,6 +62,11 @@ def _type_of(value):
     return "fp32" if type(value) is float else "i32"
 
 
+def variant_of(launch, values):
+    function, constants = launch.kernel.fn, tuple(launch.constants.items())
+    return Variant(function.__module__, function.__name__, tuple(map(_type_of, values)), constants, launch.multibuffer)
+
+
 def described(op, args, trains=True):
     spec = CATALOGUE[op]
     args = spec.clean(args)
@@ -74,9 +79,7 @@ def launches(op, args, chip):
     from opdock_ascend.kernels.launch import Launch
 
     def record(launch, *values):
-        function, constants = launch.kernel.fn, tuple(launch.constants.items())
-        types = tuple(map(_type_of, values))
-        found.append((launch, Variant(function.__module__, function.__name__, types, constants, launch.multibuffer)))
+        found.append((launch, variant_of(launch, values)))
 
     spec, kernel, found = CATALOGUE[op], kernels()[op], []
     call, args = described(op, args)
