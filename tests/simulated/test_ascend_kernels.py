@@ -273,3 +273,11 @@ def test_cross_entropy_survives_a_tile_of_masked_classes(triton):
     logits[:, :4200] = -torch.inf
     ours, oracle = partial(llm.cross_entropy, target=target.to("npu")), partial(F.cross_entropy, target=target)
     check("llm.cross_entropy", ours, oracle, logits.to("npu"))
+
+
+def test_a_long_sum_gathers_no_rounding_errors_and_keeps_its_infinities(triton):
+    values = torch.full((1200, 512), 0.1)
+    values[5, 0], values[700, 1], values[:, 2] = torch.inf, -torch.inf, 1e36
+    found = graph.segment_reduce(torch.tensor([1200]).to("npu"), values.to("npu")).cpu()[0]
+    assert found[:3].tolist() == [torch.inf, -torch.inf, torch.inf]
+    torch.testing.assert_close(found[3:].double(), values[:, 3:].double().sum(0), rtol=2**-22, atol=0)

@@ -73,7 +73,8 @@ class Tiling:
 
     def block_for(self, chip: Chip, width: int, accesses: Sequence[RowAccess] = (), *, rereads: bool = False) -> int:
         """The width that moves least. A tile wider than a gathered row costs a copy of the table: see `with_room`."""
-        copied = sum(2 * width * access.rows / access.count for access in accesses if access.kind == "gather")
+        tables = [access for access in accesses if access.kind == "gather" and access.width >= width]
+        copied = sum(2 * width * access.rows / access.count for access in tables)
 
         def cost(block: int) -> float:
             passes = ceil_div(width, block)

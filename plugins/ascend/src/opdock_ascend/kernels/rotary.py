@@ -71,8 +71,8 @@ def _rotate(plan: Plan, side: _Side, x: Tensor, cos: Tensor, sin: Tensor, sign: 
         source = source.contiguous()
     written = target if _strides(target) else target.new_empty(target.shape)
     tables = cos, sin, cos[0].numel() * (cos.shape[0] > 1), plan.pairs
-    operands = source, *(_strides(source) or ()), written, *(_strides(written) or ())
-    side.launch(*operands, *tables, *source.shape[:3], plan.pairs, side.groups, sign)
+    read_by, written_by = _strides(source) or (), _strides(written) or ()
+    side.launch(source, *read_by, written, *written_by, *tables, *source.shape[:3], plan.pairs, side.groups, sign)
     if rotated < x.shape[3]:
         written[..., rotated:].copy_(source[..., rotated:])
     if written is not target:

@@ -31,6 +31,15 @@ def _no_mark(wanted: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _added(total: tl.tensor, excess: tl.tensor, more: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Kahan's sum, as a hub's many tiles would each add a rounding error. An infinite total has no excess."""
+    corrected = more - excess
+    after = total + corrected
+    excess = (after - total) - corrected
+    return after, tl.where(tl.abs(excess) < float("inf"), excess, 0.0)
+
+
+@triton.jit
 def _raised(
     best: tl.tensor, mark: tl.tensor, value: tl.tensor, mine: tl.tensor, edge: tl.tensor, wanted: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -68,7 +77,7 @@ def at_nodes(
             part, head = item // tiles // heads, item // tiles % heads
             start, begin = gathered_column(item % tiles, columns, BLOCK), part * span
             end = _cut(OWNERS, OFFSETS, begin + tl.minimum(span, count - begin), nodes, count)
-            state, mark = identity, _no_mark(wanted, BLOCK)
+            state, excess, mark = identity, identity, _no_mark(wanted, BLOCK)
             for first in range(_cut(OWNERS, OFFSETS, begin, nodes, count), end, ROWS):
                 value = term(
                     A, A_IDS, a_mode, a_rows, a_stride, a_head, B, B_IDS, b_mode, b_rows, b_stride, b_head,
@@ -86,7 +95,11 @@ def at_nodes(
                         if EXTREME:
                             state, mark = _raised(state, mark, value, owners == node, edge, wanted)
                         else:
-                            state += tl.sum(tl.where(owners == node, value, 0.0), 0)
+                            own = tl.sum(tl.where(owners == node, value, 0.0), 0)
+                            if low < first:
+                                state, excess = _added(state, excess, own)
+                            else:
+                                state, excess = own, identity
                         if high <= stop:
                             row = tl.cast(node, tl.int64) * width + head * columns
                             if EXTREME:

@@ -29,7 +29,7 @@ def plan(call: Call, chip: Chip) -> Plan | Refusal:
     if isinstance(features, Refusal):
         return features
     heads, columns = map(max, *features)
-    steps = Steps.plan(chip, call.accesses[-1].count, heads, columns, call.accesses[:1])
+    steps = Steps.plan(chip, call.accesses[-1].count, heads, columns, call.accesses)
     wanted = "x" in call.needs_grad, bool(call.needs_grad - {"x"})
     return Plan(steps, features, call.outputs[0], op, call["reduce"], call["ties"], wanted)
 
