@@ -87,8 +87,8 @@ def _build_each_type_once(interpreter: Any) -> None:
 
     block = remembered(fields_of(core.block_type), block_key)
     tensor = remembered(fields_of(core.tensor), lambda handle, kind: name_of(kind))
-    core.block_type.__init__ = lambda self, element_ty, shape: vars(self).update(block(element_ty, shape))
-    core.tensor.__init__ = lambda self, handle, type: vars(self).update(tensor(None, type), handle=handle)
+    core.block_type.__init__ = lambda self, element_ty, shape: self.__dict__.update(block(element_ty, shape))
+    core.tensor.__init__ = lambda self, handle, type: self.__dict__.update(tensor(None, type), handle=handle)
     core._type_for_tuple_values = remembered(
         core._type_for_tuple_values, lambda values, fields=None: None if fields else sizes(values)
     )
