@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --no-compile
+PIP := $(BIN)/python -m pip install --quiet
 # Huawei's compiler for the Ascend kernels has wheels for Linux and Python 3.9 to 3.11.
 ASCEND_PYTHON ?= $(PYTHON)
 ASCEND_VENV := $(VENV)/ascend-compiler
