@@ -62,13 +62,15 @@ class _Snapshot:
         """On an accelerator it may hold bad ids, for which the ops give NaN."""
         if (graph := self._graphs.get(layout)) is None:
             ends = _ends(self._ids.get()[0], layout)
+            at_once = layout.loops or ends[0].device.type == "cpu"  # it has waited already, or never waits
             with _naming_nodes(layout):
-                graph = self._graphs[layout] = Graph(*ends, (layout.num_src, layout.num_dst), validate=layout.loops)
+                graph = self._graphs[layout] = Graph(*ends, (layout.num_src, layout.num_dst), validate=at_once)
+            if at_once:
+                self._checked.add(layout)
         return graph
 
     def check(self, layout: Layout) -> None:
-        """A graph with loops has waited for the device already, and was checked then."""
-        if not layout.loops and layout not in self._checked:
+        if layout not in self._checked:
             src, dst = _ends(self._ids.get()[0], layout)
             with _naming_nodes(layout):
                 check_ranges("Graph", ("src", src, layout.num_src), ("dst", dst, layout.num_dst))
@@ -142,14 +144,10 @@ def _snapshot_of(edge_index: Tensor) -> _Snapshot:
         return own
     snapshot = _newest.get(kind)
     if snapshot is None or snapshot is own or not snapshot.matches(edge_index):
-        snapshot = _newest[kind] = _Snapshot(_copy(edge_index))
+        with torch_private.outside_inference():
+            snapshot = _newest[kind] = _Snapshot(edge_index.clone())
     held[key] = weakref.ref(edge_index, lambda _: held.pop(key, None)), snapshot
     return snapshot
-
-
-def _copy(edge_index: Tensor) -> Tensor:
-    with torch_private.outside_inference():
-        return edge_index.clone()
 
 
 def _kind(edge_index: Tensor) -> _Kind:
