@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opdock_ascend.composites.offsets import owners
+
 
 @dataclass(frozen=True)
 class Walk:
@@ -32,10 +34,7 @@ class Walk:
         """A bad length counts as too many rows, so that no other can make up for it."""
         wide = lengths.long()
         ends = torch.where(wide < 0, count + 1, wide.clamp(max=count + 1)).cumsum(0).clamp(max=count + 1).int()
-        positions = torch.arange(count, dtype=torch.int32, device=ends.device)
-        return Walk(
-            count, {"v": torch.searchsorted(ends, positions, right=True, out_int32=True)}, "v", F.pad(ends, (1, 0))
-        )
+        return Walk(count, {"v": owners(ends, count)}, "v", F.pad(ends, (1, 0)))
 
     def in_edge_order(self, *ends: str) -> "Walk":
         """The same edges by id, with only these ends. A result for each edge can then be written in runs."""
