@@ -62,11 +62,8 @@ def _node_tile(term: Term, kind: str, degree: int, cached: Cached, profile: Prof
         features = _LINE // itemsize
     elif term.heads > 1:
         features = 256
-    elif vector * itemsize < _VECTOR or kind in (
-        "first",
-        "split",
-    ):  # cuts, or idle rows, cost more
-        features = 128
+    elif vector * itemsize < _VECTOR or kind in ("first", "split"):
+        features = 128  # cuts, or idle rows, cost more
     else:
         features = 2 * _LINE // itemsize
     heads, block = _features(term, features)
