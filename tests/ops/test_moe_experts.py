@@ -73,7 +73,8 @@ def test_no_tokens_read_nothing_to_the_host(monkeypatch):
 
 @HALF_AND_FULL
 def test_programs_share_the_sums_of_tall_groups(triton_backend, dtype):
-    rows, device = 5000 if triton_backend.device == "cuda" else 1100, triton_backend.device
+    device = triton_backend.device
+    rows = 17_000 if device == "cuda" else 1100  # Hopper's own kernel, which has no parts, keeps shorter groups
     x, weight, bias = (torch.randn(shape).to(device, dtype) for shape in ((rows, 16), (2, 8, 16), (2, 8)))
     bins = torch.tensor([1, rows - 3], device=device)  # most parts of the first group are empty
     with opdock.record() as calls:
