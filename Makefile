@@ -9,7 +9,11 @@ PIP := $(BIN)/python -m pip install --quiet
 ASCEND_PYTHON ?= $(PYTHON)
 HAS_WHEELS = $(shell $(ASCEND_PYTHON) -c 'import sys; print("yes" * (sys.platform == "linux" and sys.version_info < (3, 12)))')
 ASCEND_VENV := $(VENV)/ascend-compiler
-OLD_TRITON := $(VENV)/triton-3.2
+FORKS_TRITON := $(VENV)/triton-3.2
+# The ends of the range that the cuda plugin is tuned for. The tests compile every kernel with each.
+TRITON_oldest := 3.6.0
+TRITON_newest := 3.9.0
+TRITON_ENDS := $(VENV)/triton-oldest/.installed $(VENV)/triton-newest/.installed
 DEVICE := import torch; print("gpu" if torch.cuda.is_available() else "cpu")
 PROJECTS := pyproject.toml core/pyproject.toml $(wildcard plugins/*/pyproject.toml)
 
@@ -19,14 +23,16 @@ demo: $(VENV)/.installed
 	$(BIN)/python examples/train_tiny_llama.py
 
 test: $(VENV)/.installed
-	$(MAKE) --no-print-directory -j2 lint $(if $(HAS_WHEELS),$(ASCEND_VENV)/.installed) $(VENV)/torch-npu/.downloaded
+	$(MAKE) --no-print-directory -j2 lint $(if $(HAS_WHEELS),$(ASCEND_VENV)/.installed) $(VENV)/torch-npu/.downloaded \
+		$(TRITON_ENDS)
 	$(PYTEST) --dist loadgroup
 	$(PYTEST) --simulator npu
 	$(PYTEST) --simulator musa
 
 # Vendors' forks track Triton 3.2. Run this after changing a simt kernel.
-test-triton-3.2: $(OLD_TRITON)/.installed
-	PYTHONPATH=$(abspath $(OLD_TRITON)) $(PYTEST) --thorough tests/cuda/test_compiles_ahead.py tests/musa/test_plans.py
+test-triton-3.2: $(FORKS_TRITON)/.installed
+	PYTHONPATH=$(abspath $(FORKS_TRITON)) $(PYTEST) --thorough -k 'not every_kernel' \
+		tests/cuda/test_compiles_ahead.py tests/musa/test_plans.py
 
 test-installs: $(VENV)/.installed-dev
 	$(PIP) uv
@@ -60,9 +66,9 @@ $(VENV)/.installed: $(PROJECTS)
 	touch $@
 
 # A GPU build of torch brings its own Triton. A CPU build brings none, and the tests run the kernels in its interpreter.
-$(VENV)/.installed-dev: $(VENV)/.installed
+$(VENV)/.installed-dev: $(VENV)/.installed tools/torch_triton.py
 	$(PIP) --group dev
-	$(BIN)/python -c 'import triton' 2>/dev/null || $(PIP) triton==3.6.0
+	$(PIP) "$$($(BIN)/python -m tools.torch_triton)"
 	touch $@
 
 # triton-ascend installs as `triton`, so it gets an environment of its own. tests/ascend looks for it inside $(VENV).
@@ -71,7 +77,12 @@ $(ASCEND_VENV)/.installed: tests/ascend/compiler-requirements.txt | $(VENV)/.ins
 	$(BIN)/python -m pip --python $(ASCEND_VENV) install --quiet --requirement $<
 	touch $@
 
-$(OLD_TRITON)/.installed: | $(VENV)/.installed-dev
+$(VENV)/triton-%est/.installed: Makefile | $(VENV)/.installed
+	rm -rf $(@D)
+	$(PIP) --no-deps --no-compile --target $(@D) triton==$(TRITON_$*est)
+	touch $@
+
+$(FORKS_TRITON)/.installed: | $(VENV)/.installed-dev
 	$(PIP) --no-deps --upgrade --target $(@D) triton==3.2.0
 	touch $@
 

@@ -26,6 +26,7 @@ from opdock.plugin import CompileError
 from opdock.runtime.spec import CATALOGUE
 from opdock.simt import glu, norm, rotary
 from opdock.simt.launch import power_of_two
+from opdock_cuda import kernels
 
 _ELEMENTS = 2**26  # in each large tensor: several times the L2 cache
 
@@ -106,7 +107,7 @@ def sweeps() -> Iterator[Sweep]:
 def _prepare(sweep: Sweep, tile: Any, inputs: list[Tensor]) -> tuple[timing.Step, int]:
     """The compiled step for one tile (None for today's rule), and the bytes that it must move."""
     spec = CATALOGUE[f"llm.{sweep.op}"]
-    kernel, args = opdock_cuda.opdock_kernels()["triton"][spec.name], spec.clean(inputs)
+    kernel, args = kernels.portable(kernels.launch_type())[spec.name], spec.clean(inputs)
     with mock.patch.object(*sweep.rule, lambda *_: tile) if tile else contextlib.nullcontext():
         plan = kernel.plan(spec.call(args, frozenset(spec.gradient_of)), opdock_cuda.opdock_chip(inputs[0].device))
         step, read = partial(kernel.forward, plan, *args), inputs

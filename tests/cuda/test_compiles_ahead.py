@@ -1,5 +1,6 @@
 """The kernels through the real compilers, which need no GPU. The interpreter accepts code that they do not."""
 
+import ast
 import json
 import os
 import subprocess
@@ -8,73 +9,87 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
-import triton
-from packaging.version import Version
+
+from opdock_cuda import triton_compat
+from support.pages import ROOT
 
 SCRIPT = Path(__file__).parents[1] / "support/compile_ahead.py"
-TUNED_TRITON = Version(triton.__version__).release[:2] == (3, 6)  # other releases allocate registers differently
 CHIPS = {"sm_90": ("cuda", 90, 32, 232448), "sm_86": ("cuda", 86, 32, 101376), "gfx942": ("hip", "gfx942", 64, 65536)}
+ENDS = {"oldest": triton_compat.C_LAUNCHER_RELEASES[0], "newest": triton_compat.C_LAUNCHER_RELEASES[-1]}
+TOKENS = {"llm": 64, "losses": 64, "moe": 2048, "other-moe": 2048, "rare-moe": 2048, "graph": 3000, "other-graph": 3000}
 
 
-def compile_for(*arguments):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    output = subprocess.check_output([sys.executable, SCRIPT, *map(str, arguments)], env=environment, timeout=600)
-    return [json.loads(line) for line in output.splitlines()]
+def compile_for(*arguments, **variables):
+    """It is a failure if Triton warns, or reports a leak at exit."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
+    command = [sys.executable, SCRIPT, *map(str, arguments)]
+    done = subprocess.run(command, env=environment, timeout=900, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-@pytest.fixture(params=CHIPS)
-def chip(request):
-    if request.param == "gfx942" and Version(triton.__version__) < Version("3.5"):
-        pytest.skip("this Triton needs ROCm's linker to compile for AMD")
-    return CHIPS[request.param]
+def with_triton(end):
+    folder = Path(sys.prefix, f"triton-{end}")
+    if not folder.exists():
+        pytest.skip(f"needs Triton {ENDS[end]} in {folder}, where `make test` puts it")
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
-def test_kernels_fit_the_chip_and_move_16_bytes_at_a_time(chip):
-    *target, shared_memory = chip
-    launches = compile_for("llm", *target, shared_memory, 64)
-    assert len({launch["launch"].partition("(")[0] for launch in launches}) == 8
+def must_store_16_bytes(launch, backend):
+    kernel, case = launch["kernel"].rpartition(".")[2], launch["case"]
+    if case.startswith("moe."):  # on AMD a product stores straight from its matrix unit's layout, 8 bytes at a time
+        return kernel in ("take", "combine") or (kernel.endswith("_product") and backend == "cuda")
+    if case.startswith("graph."):  # a row of 128 floats gives each of AMD's 64 lanes only 8 bytes to store
+        return "plain" in case and backend == "cuda"
+    return is_row_op(case) and "odd" not in case and kernel != "sum_rows"
+
+
+def is_row_op(case):
+    return case.partition(",")[0] in ("llm.rms_norm", "llm.fused_add_rms_norm", "llm.swiglu", "llm.geglu", "llm.rope")
+
+
+def assert_fit(launches, chip):
+    assert launches
     for launch in launches:
         assert launch["arguments_in_order"], launch  # the cached launcher passes constants by position
-        assert launch["shared_bytes"] <= shared_memory, launch
-        assert launch["spilled_bytes"] == 0 or not TUNED_TRITON, launch
-        assert launch["wide_stores"] or "odd" in launch["case"] or "sum_rows" in launch["launch"], launch
-
-
-@pytest.mark.thorough(only="sm_86-other|gfx942-moe")
-@pytest.mark.parametrize("family", ["moe", "other-moe"])
-def test_moe_kernels_fit_the_chip(chip, family):
-    launches = compile_for(family, *chip, 2048)
-    assert any(launch["launch"].startswith("outer_product") for launch in launches)
-    # On AMD a product stores straight from its matrix unit's layout, 8 bytes at a time.
-    wide = ("take", "combine", "row_product", "outer_product")[: 4 if chip[0] == "cuda" else 2]
-    for launch in launches:
-        assert launch["arguments_in_order"], launch
         assert launch["shared_bytes"] <= chip[-1], launch
-        assert launch["spilled_bytes"] <= 64 or not TUNED_TRITON, launch  # a few values, outside the inner loops
-        assert launch["wide_stores"] or not launch["launch"].startswith(wide), launch
+        assert launch["wide_stores"] or not must_store_16_bytes(launch, chip[0]), launch
+        if launch["triton"] in triton_compat.C_LAUNCHER_RELEASES:  # others allocate registers differently
+            # At most a few values, outside the inner loops.
+            assert launch["spilled_bytes"] <= (0 if is_row_op(launch["case"]) else 64), launch
 
 
-@pytest.mark.thorough(only="sm_86")
-def test_loss_and_embedding_kernels_fit_the_chip(chip):
-    launches = compile_for("losses", *chip, 64)
-    assert len({launch["case"] for launch in launches}) == 6
-    for launch in launches:
-        assert launch["arguments_in_order"], launch
-        assert launch["shared_bytes"] <= chip[-1], launch
-        assert launch["spilled_bytes"] <= 64 or not TUNED_TRITON, launch
+def kernels_in_the_source():
+    """The jit functions that no other jit function names."""
+    defined, named = set(), set()
+    for source, folder in (("core/src", "opdock/simt"), ("plugins/cuda/src", "opdock_cuda/hopper")):
+        for path in (ROOT / source / folder).rglob("*.py"):
+            module = ".".join(path.relative_to(ROOT / source).with_suffix("").parts)
+            for node in ast.parse(path.read_text()).body:
+                if any(".jit" in ast.unparse(decorator) for decorator in getattr(node, "decorator_list", ())):
+                    defined.add((module, node.name))
+                    inner = list(ast.walk(node))
+                    local = {getattr(n, "arg", None) for n in inner}
+                    local |= {n.id for n in inner if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+                    named |= {getattr(n, "id", None) or getattr(n, "attr", None) for n in inner} - local
+    return {f"{module}.{name}" for module, name in defined if name not in named}
 
 
-def test_graph_kernels_fit_the_chip(chip):
-    launches = compile_for("other-graph" if chip == CHIPS["sm_90"] else "graph", *chip, 3000)
-    assert {"reduce_chunks", "reduce_bundles", "reduce_nodes"} <= {
-        item["launch"].partition("(")[0] for item in launches
-    }
-    for launch in launches:
-        assert launch["arguments_in_order"], launch
-        assert launch["shared_bytes"] <= chip[-1], launch
-        assert launch["spilled_bytes"] <= 64 or not TUNED_TRITON, launch
-        # A row of 128 floats gives each of AMD's 64 lanes only 8 bytes to store.
-        assert launch["wide_stores"] or "plain" not in launch["case"] or chip[0] == "hip", launch
+@pytest.mark.parametrize("end", ENDS)
+def test_every_kernel_compiles_for_hopper(end):
+    launches = compile_for(",".join(TOKENS), *CHIPS["sm_90"], 2048, **with_triton(end))
+    assert {launch["triton"] for launch in launches} == {ENDS[end]}
+    assert {launch["kernel"] for launch in launches} == kernels_in_the_source()
+    assert_fit(launches, CHIPS["sm_90"])
+
+
+@pytest.mark.thorough(only="sm_90|rare|sm_86-(other|losses)|gfx942-(moe|other-graph)")
+@pytest.mark.parametrize("family", TOKENS)
+@pytest.mark.parametrize("chip", CHIPS)
+def test_kernels_fit_the_chip_with_this_triton(chip, family):
+    if chip == "gfx942" and triton_compat.RELEASE < (3, 5):
+        pytest.skip("this Triton needs ROCm's linker to compile for AMD")
+    assert_fit(compile_for(family, *CHIPS[chip], TOKENS[family]), CHIPS[chip])
 
 
 def test_new_graph_sizes_compile_no_new_kernels():

@@ -1,22 +1,22 @@
-"""The cached launcher, and when the plugin keeps away from it."""
+"""The cached launchers, and the compilation of a step's kernels side by side."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 import triton
 
-import opdock
-import opdock_cuda
 from opdock import simt
 from opdock.ops import llm
 from opdock.plugin import CompileError, Kernel
-from opdock_cuda import launcher, rehearsal
-from support.cases import OPS, check_call, samples, with_grad
+from opdock_cuda import checked_launcher, kernels, launcher, rehearsal, triton_compat
+from opdock_cuda.checked_launcher import CheckedLaunch
 
 known_triton = pytest.mark.skipif(
-    triton.__version__.partition("+")[0] not in launcher.KNOWN_TRITON, reason="the launcher does not know this Triton"
+    triton_compat.VERSION not in triton_compat.C_LAUNCHER_RELEASES, reason="the C launcher is not for this Triton"
 )
 
 
@@ -24,47 +24,68 @@ known_triton = pytest.mark.skipif(
 @pytest.mark.parametrize(
     ("version", "hip", "expected"),
     [
-        ("3.6.0", None, launcher.CachedLaunch),
-        ("3.6.0+git1234", None, launcher.CachedLaunch),
-        ("3.6.0", "7.1", simt.Launch),
-        ("3.6.1", None, simt.Launch),
-        ("3.2.0", None, simt.Launch),
-        ("9.0.0", None, simt.Launch),
-        ("a fork", None, simt.Launch),
+        *[(version, None, launcher.CachedLaunch) for version in ("3.6.0", "3.7.0", "3.7.1", "3.8.0", "3.9.0")],
+        *[(version, None, CheckedLaunch) for version in ("3.3.0", "3.9.1", "3.10.0", "a fork")],
+        ("3.9.0", "7.1", simt.Launch),
     ],
 )
-def test_only_a_known_triton_on_nvidia_gets_the_cached_launcher(monkeypatch, version, hip, expected):
+def test_only_a_tried_triton_on_nvidia_gets_the_c_launcher(monkeypatch, version, hip, expected):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(triton, "__version__", version)
+    monkeypatch.setattr(triton_compat, "VERSION", version)
     monkeypatch.setattr(torch.version, "hip", hip)
-    assert launcher.launch_type() is expected
+    assert kernels.launch_type() is expected
+    assert len(kernels.notes()) == (expected is not launcher.CachedLaunch)
+
+
+def fake_runner(calls):
+    """Triton's own Python launcher, around a C launcher that only notes its arguments."""
+    from triton.backends.nvidia.driver import CudaLauncher
+
+    runner = CudaLauncher.__new__(CudaLauncher)
+    runner.launch, runner.launch_cooperative_grid, runner.launch_pdl = lambda *args: calls.append(args), "grid", "pdl"
+    runner.global_scratch_size = runner.profile_scratch_size = 0
+    runner.global_scratch_align = runner.profile_scratch_align = 1
+    if triton_compat.RELEASE >= (3, 7):
+        runner.arg_annotations, runner.kernel_signature, runner.gsan_enabled = "annotations", "signature", False
+    return runner
 
 
 @known_triton
-def test_tritons_c_launcher_takes_what_is_passed_to_it():
-    from triton.backends.nvidia import driver
+def test_the_c_launcher_gets_what_triton_would_pass(monkeypatch):
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 101, raising=False)
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=None))
+    runner = fake_runner(calls := [])
+    runner(5, 6, 7, 101, 77, (4, 1, 0), None, None, None, 1024, 0, 9, 0.5)
+    compiled = SimpleNamespace(run=runner, function=77, packed_metadata=(4, 1, 0))
+    triton_compat.c_launcher(compiled, (5, 6, 7), (9, 0.5), 0)([1024, 0])
+    theirs, ours = calls
+    assert ours == theirs
 
-    # The grid, stream and function; two flags; two scratch buffers, two kinds of metadata and two hooks.
-    assert driver._BASE_ARGS_FORMAT == "iii" + "KK" + "pp" + "OOOOOO"
+
+@known_triton
+@pytest.mark.parametrize("need", ["global_scratch_size", "profile_scratch_size", "gsan_enabled"])
+def test_a_kernel_that_needs_more_than_its_arguments_is_left_to_triton(need):
+    setattr(runner := fake_runner([]), need, 1)
+    assert triton_compat.c_launcher(SimpleNamespace(run=runner), (1, 1, 1), (), 0) is None
 
 
 class FakeKernel:
+    """It lists the launches through Triton, and the grid, stream and arguments of each that went to the C launcher."""
+
     def __init__(self, launch_error=None, compile_error=None):
-        self.public, self.direct, self.errors = [], [], (launch_error, compile_error)
+        self.public, self.keywords, self._direct, self.errors = [], [], [], (launch_error, compile_error)
+
+    @property
+    def direct(self):
+        return [(*args[:4], *(args[-1] if triton_compat.RELEASE >= (3, 7) else args[13:])) for args in self._direct]
 
     def __getitem__(self, grid):
         def launch(*args, **options):
             if self.errors[0]:
                 raise self.errors[0]
             self.public.append(args)
-            runner = SimpleNamespace(
-                launch=lambda *args: self.direct.append(args),
-                global_scratch_size=0,
-                profile_scratch_size=0,
-                launch_cooperative_grid=False,
-                launch_pdl=False,
-            )
-            return SimpleNamespace(run=runner, function=77, packed_metadata=(4, 1, 0))
+            self.keywords.append(options)
+            return SimpleNamespace(run=fake_runner(self._direct), function=77, packed_metadata=(4, 1, 0))
 
         return launch
 
@@ -85,11 +106,8 @@ def test_only_aligned_unhooked_launches_go_direct_and_each_reads_the_stream(monk
     monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", lambda metadata: None)
     launch(x, None)
     assert [args[0].storage_offset() for args in kernel.public] == [1, 0, 1, 0]
-    fixed = 77, False, False, None, None, (4, 1, 0), None, None, None
-    assert kernel.direct == [
-        (5, 1, 1, 101, *fixed, x[4:].data_ptr(), 0, 9, 0.5, 8),
-        (5, 1, 1, 102, *fixed, x.data_ptr(), 0, 9, 0.5, 8),
-    ]
+    assert kernel.direct == [(5, 1, 1, 101, x[4:].data_ptr(), 0, 9, 0.5, 8), (5, 1, 1, 102, x.data_ptr(), 0, 9, 0.5, 8)]
+    assert kernel.keywords[0] == {"BLOCK": 8, "num_warps": 4, "enable_fp_fusion": True}
 
 
 @known_triton
@@ -130,29 +148,7 @@ def test_compiler_failures_are_told_from_device_faults(launch_error, compile_err
     assert caught.type is expected
 
 
-@pytest.mark.parametrize(
-    ("built", "devices", "has_triton", "reason"),
-    [(False, 0, True, "without CUDA"), (True, 0, True, "no CUDA device"), (True, 1, False, "Triton is not installed")],
-)
-def test_the_probe_says_what_is_missing(monkeypatch, built, devices, has_triton, reason):
-    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: built)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: devices)
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: has_triton or None)
-    assert reason in opdock_cuda.opdock_probe()
-
-
-def test_a_rocm_device_is_planned_for_by_its_own_facts(monkeypatch):
-    facts = SimpleNamespace(name="gfx942", warp_size=64, multi_processor_count=304, shared_memory_per_block=65536)
-    facts.major, facts.minor = 9, 4
-    monkeypatch.setattr(torch.version, "hip", "6.4")
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: facts)
-    chip = opdock_cuda.opdock_chip(torch.device("cuda", 0))
-    facts = {"name": "gfx942", "capability": 94, "warp_size": 64, "cores": 304, "shared_memory": 65536}
-    assert chip == facts | {"mixed_products": False}
-
-
 @pytest.mark.gpu
-@known_triton
 def test_repeated_calls_skip_tritons_python(triton_backend, monkeypatch):
     x = torch.randn(8, 4096, device="cuda")
     first = llm.rms_norm(x)
@@ -160,46 +156,21 @@ def test_repeated_calls_skip_tritons_python(triton_backend, monkeypatch):
     assert torch.equal(llm.rms_norm(x), first)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("op", OPS)
-def test_an_unknown_triton_runs_through_the_public_launch(scratch_registry, monkeypatch, op):
-    monkeypatch.setattr(launcher, "KNOWN_TRITON", ())
-    opdock.runtime.registry.installed.extend(opdock.runtime.discovery.discover())
-    arguments = with_grad(op, next(iter(samples(op, torch.bfloat16, "cuda").values())))
-    with opdock.record() as calls:
-        check_call(op, arguments)
-        check_call(op, arguments)
-    assert [type(call.plan.launch) for call in calls] == [simt.Launch] * 2
-
-
-@pytest.mark.parametrize(
-    ("version", "major", "mixed"), [("2.9.1", 9, False), ("2.11.0+cu128", 9, True), ("2.11.0", 7, False)]
-)
-def test_products_add_into_fp32_only_where_torch_can(monkeypatch, version, major, mixed):
-    facts = SimpleNamespace(
-        name="", warp_size=32, multi_processor_count=1, shared_memory_per_block=1, major=major, minor=0
-    )
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: facts)
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
-    monkeypatch.setattr(torch.version, "hip", None)
-    assert opdock_cuda.opdock_chip(torch.device("cuda", 0))["mixed_products"] is mixed
-
-
 @known_triton
 def test_a_steps_first_call_builds_every_kernel_before_it_launches_any(monkeypatch):
     events = []
-    driver = SimpleNamespace(get_current_target=lambda: None, launcher_cls=lambda source, _: events.append(source))
+    driver = SimpleNamespace(launcher_cls=lambda source, _: events.append(source))
     monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 101, raising=False)
-    kernels = FakeKernel(), FakeKernel(compile_error=RuntimeError("left to the launch")), FakeKernel()
-    launches = [launcher.CachedLaunch(kernel, (1, 1, 1), (), {}, 4) for kernel in kernels]
+    fakes = FakeKernel(), FakeKernel(compile_error=RuntimeError("left to the launch")), FakeKernel()
+    launches = [launcher.CachedLaunch(kernel, (1, 1, 1), (), {}, 4) for kernel in fakes]
     x = torch.zeros(4)
     launches[2](x)  # it would go direct from now on
 
     def step(plan, x):
         for launch in plan:
             launch(x)
-        events.append([len(kernel.public) + len(kernel.direct) for kernel in kernels])
+        events.append([len(kernel.public) + len(kernel.direct) for kernel in fakes])
 
     run = rehearsal.rehearsed(Kernel(None, step)).forward
     run(launches, x)
@@ -208,8 +179,7 @@ def test_a_steps_first_call_builds_every_kernel_before_it_launches_any(monkeypat
 
 
 @known_triton
-def test_one_threads_rehearsal_holds_back_no_other_threads_launch(monkeypatch):
-    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(get_current_target=int)))
+def test_one_threads_rehearsal_holds_back_no_other_threads_launch():
     launch = launcher.CachedLaunch(kernel := FakeKernel(), (1, 1, 1), (), {}, 4)
     with launcher.held_back() as builds, ThreadPoolExecutor() as pool:
         pool.submit(launch, torch.zeros(4)).result()
@@ -226,3 +196,46 @@ def test_triton_specialises_an_address_as_it_does_the_tensor(offset):
     address = launcher.Address(x.data_ptr(), x.dtype)
     of_address, of_tensor = (specialise(CUDABackend, v, False, True, True) for v in (address, x))
     assert of_address == of_tensor == ("*bf16", "" if offset else "D")
+
+
+class LaterTriton:
+    """Stands for a jit function of a later release, and for what it compiles to. `shortcut` is `compiled[grid]`."""
+
+    def __init__(self, shortcut):
+        self.launches, self.shortcut = [], shortcut
+
+    def __getitem__(self, grid):
+        def launch(*args, **options):
+            self.launches.append("triton" if options else "cached")
+            return self if options else self.shortcut(*args)
+
+        return launch
+
+
+def scale_and_add(x, unused, out, count, one, scale, block):
+    source, target = (numpy.ctypeslib.as_array((ctypes.c_float * count).from_address(p)) for p in (x, out))
+    target[:] = source * scale + one
+
+
+def aligned(offset=0):
+    memory = torch.zeros(256)
+    return memory[-memory.data_ptr() % 256 // 4 + offset :]
+
+
+@pytest.mark.parametrize(
+    ("shortcut", "fault"),
+    [
+        (scale_and_add, None),
+        (lambda *args: None, "it gave wrong values"),
+        (lambda x, out, count, scale: None, "it raised TypeError"),
+    ],
+)
+def test_an_untried_triton_gets_cached_launches_only_if_they_pass_a_check(monkeypatch, caplog, shortcut, fault):
+    monkeypatch.setattr(CheckedLaunch, "fault", None)
+    monkeypatch.setattr(checked_launcher, "_scale_and_add", LaterTriton(shortcut))
+    launch = CheckedLaunch(kernel := LaterTriton(lambda *args: None), (1, 1, 1), (9,), {}, 4)
+    for x in (aligned(), aligned(), aligned(8), aligned()):
+        launch(x)
+    assert kernel.launches == (["triton"] * 4 if fault else ["triton", "cached", "triton", "cached"])
+    assert caplog.messages == [checked_launcher.note()] * bool(fault)
+    assert (fault or "the direct C launcher is off") in checked_launcher.note()

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import triton
 from torch._dynamo.utils import counters
 
 import opdock
@@ -10,6 +9,7 @@ from opdock.ops import moe
 from opdock.runtime.accuracy import mismatch
 from opdock.runtime.spec import CATALOGUE
 from support import index_oracles, loss_oracles, moe_oracles
+from support.backends import runs_gluon
 from support.cases import as_tuple, function_of, layer, samples, with_grad
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("triton_backend")]
@@ -111,10 +111,12 @@ def test_fp32_products_keep_their_precision_at_any_scale(scale):
 
 
 def test_the_plan_chooses_hoppers_products_by_shape():
-    if torch.cuda.get_device_capability() != (9, 0) or triton.__version__ != "3.6.0":
-        pytest.skip("needs an H100 or H200, and Triton 3.6.0")
-    plans = (opdock.explain(moe.experts, **layer("cuda", torch.bfloat16, n, 64, 64, 8, 2)).plan for n in (16, 512))
-    assert ["HopperStep" in repr(plan) for plan in plans] == [False, True]
+    if not runs_gluon():
+        pytest.skip("needs an H100 or H200, and Triton 3.6 or later")
+    shapes = (16, 64, 64), (512, 60, 64), (512, 64, 60), (512, 64, 64)
+    found = [opdock.explain(moe.experts, **layer("cuda", torch.bfloat16, *shape, 8, 2)) for shape in shapes]
+    assert [decision.kernel for decision in found] == ["triton"] * 3 + ["gluon"]
+    assert ["HopperStep" in repr(decision.plan) for decision in found] == [False] * 3 + [True]
 
 
 @pytest.mark.xdist_group("huge")

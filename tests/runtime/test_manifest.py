@@ -83,6 +83,13 @@ def test_a_kernel_with_a_condition_that_core_cannot_meet_is_skipped(read, sectio
         ('["float16", "bfloat16"]', '["nn"]', "`dtypes` is ['nn']"),
         ('"compiled"', '"tested"', "`evidence` is 'tested'; expected one of 'hardware', 'compiled', 'simulated'"),
         ("deterministic = false", 'deterministic = "false"', "`deterministic` is 'false'; expected true or false"),
+        (
+            "priority = 7",
+            "ran_on = { cores = 20 }",
+            "`ran_on` is {'cores': 20}; expected a table of chip facts and lists",
+        ),
+        ("alignment = 32", "chip = { cores = [] }", "`requires`: `chip` is {'cores': []}; expected a table of chip"),
+        ("priority = 7", "first_use_sample = 'big'", "`first_use_sample` is 'big'; expected 'first' or 'largest'"),
         ("= 32", "= 0", "`requires`: `alignment` is 0; expected a positive integer"),
     ],
 )

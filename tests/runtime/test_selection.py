@@ -138,7 +138,7 @@ def test_capabilities_and_supports(add_swiglu):
 
 
 def test_the_cuda_plugin_lists_its_kernels_on_any_machine():
-    found = opdock.capabilities(plugin="cuda", dtype=torch.bfloat16)
+    found = [c for c in opdock.capabilities(plugin="cuda", dtype=torch.bfloat16) if c.kernel == "triton"]
     on_floats = opdock.capabilities(plugin="reference", dtype=torch.bfloat16)
     names = [capability.op for capability in found]
     assert names == [c.op for c in on_floats if c.op.startswith(("graph.", "llm.", "moe."))]

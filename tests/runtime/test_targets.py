@@ -127,4 +127,5 @@ def test_every_installed_chip_plans_every_op_that_its_plugin_claims(target):
         _, sample = next(samples.draw(spec, samples.maker(dtype)))
         decision = opdock.explain(target, FUNCTIONS[op], **dict(zip(spec.names, sample, strict=True)))
         assert decision.plugin == target.plugin, decision
-        assert not [r for r in decision.rejected if r.reason.startswith((*FAULTS, "cannot be planned"))], decision
+        reasons = [r.reason for r in decision.rejected if "interpreter does not run Gluon" not in r.reason]
+        assert not [reason for reason in reasons if reason.startswith((*FAULTS, "cannot be planned"))], decision

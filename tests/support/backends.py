@@ -20,16 +20,24 @@ REFERENCE = Backend("reference", "cuda" if HAS_GPU else "cpu")
 TRITON = Backend("cuda", "cuda") if HAS_GPU else Backend("interpreter", "cpu")
 
 
+def runs_gluon():
+    from opdock_cuda import triton_compat
+
+    return (
+        HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0) and triton_compat.HAS_GLUON
+    )
+
+
 def install_interpreter():
-    """Register each claim of the cuda manifest for CPU tensors, to run only when asked for by name."""
+    """Register the cuda plugin's portable kernels for CPU tensors, to run only when asked for by name."""
     interpret_triton()
     import opdock_cuda
 
-    kernels = opdock_cuda.opdock_kernels()
+    kernels = opdock_cuda.opdock_kernels()["triton"]
     cuda = next(plugin for plugin in registry.installed if plugin.name == "cuda")
     chip = cuda.manifest.chips["simulated"]
-    for claim in cuda.manifest.claims:
-        kernel = kernels[claim.name][claim.op]
+    for claim in (claim for claim in cuda.manifest.claims if claim.name == "triton"):
+        kernel = kernels[claim.op]
         opdock.register_kernel(
             claim.op,
             opdock.plugin.Kernel(lambda call, _, k=kernel: k.plan(call, chip), kernel.forward, kernel.backward),

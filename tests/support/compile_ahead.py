@@ -1,6 +1,6 @@
-"""Compiles the simt kernels for a GPU that is not here, and prints one JSON line for each launch.
+"""Compiles the cuda plugin's kernels for a GPU that is not here, and prints one JSON line for each launch.
 
-Run as a script, without TRITON_INTERPRET: compile_ahead.py FAMILY BACKEND ARCH WARP_SIZE SHARED_MEMORY TOKENS...
+Run as a script, without TRITON_INTERPRET: compile_ahead.py FAMILY,... BACKEND ARCH WARP_SIZE SHARED_MEMORY TOKENS...
 """
 
 import json
@@ -16,8 +16,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from opdock import simt
+from opdock.plugin import Refusal
 from opdock.runtime.spec import CATALOGUE
-from opdock_cuda.launcher import KNOWN_TRITON
+from opdock_cuda import kernels as cuda_kernels
+from opdock_cuda import triton_compat
 
 
 class AbsentDriver:
@@ -56,11 +58,11 @@ class CompileOnly(simt.Launch):
     case = ""
 
     def through_triton(self, tensors):
-        options = {**self.constants, **self.options, "num_warps": self.warps}
-        compiled = self.kernel.run(*tensors, *self.scalars, grid=self.grid, warmup=True, **options)
+        compiled = self.kernel.run(*tensors, *self.scalars, grid=self.grid, warmup=True, **self.keywords)
         names = self.kernel.arg_names
         in_order = names[len(tensors) + len(self.scalars) :] == list(self.constants)
         line = {"case": self.case, "launch": repr(self), "hash": compiled.hash, "arguments_in_order": in_order}
+        line |= {"kernel": f"{self.kernel.fn.__module__}.{self.kernel.fn.__name__}", "triton": triton.__version__}
         print(json.dumps(line | resources(compiled)), flush=True)
 
 
@@ -112,6 +114,15 @@ def other_moe_cases(tokens):
     yield "moe.topology", "plain", (bins, 128, 8, 6)
 
 
+def rare_moe_cases(tokens):
+    """The kernels that only some sizes and dtypes reach. Hopper leaves fp32 to the portable products."""
+    keys, wide = make(2**20, dtype=torch.int32), partial(make, dtype=torch.float32)
+    yield "moe.grouped_mm", "fp32", (wide(tokens, 256), wide(4, 256, 256), make(4, dtype=torch.int32))
+    yield "moe.histogram", "many bins", (keys, 4096)
+    yield "moe.inclusive_cumsum", "long", (keys, 0)
+    yield "graph.segment_reduce", "many segments", (keys.long(), wide(tokens, 4), "sum")
+
+
 def loss_cases(tokens):
     ids, options = torch.zeros(tokens, dtype=torch.int64), (-100, "mean", 0.1, 30.0, 1e-4, make(4099))
     q, k, tables = make(1, tokens, 32, 128), make(1, tokens, 8, 128), make(2, 3, 1, tokens, 128)
@@ -148,35 +159,40 @@ FAMILIES = {
     "losses": loss_cases,
     "moe": moe_cases,
     "other-moe": other_moe_cases,
+    "rare-moe": rare_moe_cases,
     "graph": graph_cases,
     "other-graph": other_graph_cases,
 }
 
 
-def launch_all(cases, kernels, chip):
+def launch_all(cases, kernels, chip, gluon=None):
     for op, label, args in cases:
         CompileOnly.case = f"{op}, {label}"
         spec, kernel = CATALOGUE[op], kernels[op]
         args = spec.clean(args)
         given = {name for name, value in zip(spec.names, args, strict=True) if value is not None}
-        plan = kernel.plan(spec.call(args, frozenset(spec.gradient_of.keys() & given)), chip)
+        call = spec.call(args, frozenset(spec.gradient_of.keys() & given))
+        if op in (gluon or {}) and call.dtype.itemsize == 2:
+            kernel = gluon[op]
+        plan = kernel.plan(call, chip)
         results = kernel.forward(plan, *args)
         saved = [(*args, *results)[position] for position in spec.saved_positions]
         if kernel.backward:
             kernel.backward(plan, *results[: len(spec.output_names)], *saved)
 
 
-def main(family, backend, arch, warp_size, shared_memory, *token_counts):
+def main(families, backend, arch, warp_size, shared_memory, *token_counts):
     triton.runtime.driver.set_active(
         AbsentDriver(GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(warp_size)))
     )
     chip = {"warp_size": int(warp_size), "cores": 132, "shared_memory": int(shared_memory)}
-    products = simt.Products
-    if arch == "90" and triton.__version__ in KNOWN_TRITON:
-        from opdock_cuda.hopper import HopperProducts as products
-    kernels = simt.kernels(CompileOnly, lambda chip: products)
+    chip["architecture"] = f"sm_{arch}" if backend == "cuda" else arch
+    kernels = cuda_kernels.portable(CompileOnly)
+    gluon = cuda_kernels.gluon(CompileOnly) if arch == "90" and triton_compat.HAS_GLUON else None
+    assert not isinstance(gluon, Refusal), gluon
     for tokens in map(int, token_counts):
-        launch_all(FAMILIES[family](tokens), kernels, chip)
+        for family in families.split(","):
+            launch_all(FAMILIES[family](tokens), kernels, chip, gluon)
 
 
 if __name__ == "__main__":

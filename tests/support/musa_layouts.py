@@ -55,8 +55,7 @@ def retarget(warp_size):
 
 class LayOut(simt.Launch):
     def through_triton(self, tensors):
-        options = {**self.constants, **self.options, "num_warps": self.warps}
-        compiled = self.kernel.run(*tensors, *self.scalars, grid=self.grid, warmup=True, **options)
+        compiled = self.kernel.run(*tensors, *self.scalars, grid=self.grid, warmup=True, **self.keywords)
         line = {"case": compile_ahead.CompileOnly.case, "launch": repr(self), "warps": self.warps}
         line |= {"lanes": compiled.metadata.lanes, "shared_bytes": compiled.metadata.shared}
         print(json.dumps(line | {"votes": "tt.histogram" in compiled.asm["ttir"]}), flush=True)

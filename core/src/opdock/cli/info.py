@@ -32,12 +32,20 @@ def _report() -> dict[str, Any]:
         "python": platform.python_version(),
         "plugins": [dataclasses.asdict(plugin) for plugin in query.plugins()],
         "devices": devices,
-        "capabilities": [dataclasses.asdict(capability) for capability in query.capabilities()],
+        "capabilities": [dataclasses.asdict(capability) for capability in _capabilities()],
     }
 
 
+def _capabilities() -> list[query.Capability]:
+    """Each with its evidence on the current device of its type, where there is one."""
+    declared = query.capabilities()
+    kinds = {capability.device_type for capability in declared if capability.ran_on}
+    here = {(c.op, c.plugin, c.kernel): c for kind in kinds for c in query.capabilities(device=kind) if c.ran_on}
+    return [here.get((c.op, c.plugin, c.kernel), c) for c in declared]
+
+
 def _devices() -> list[dict[str, Any]]:
-    devices = [{"device": "cpu", "plugin": registry.REFERENCE, "chip": {}}]
+    devices: list[dict[str, Any]] = [{"device": "cpu", "plugin": registry.REFERENCE, "chip": {}, "notes": []}]
     for plugin in registry.installed:
         kind = plugin.manifest.device_type
         if plugin.status != "ready":
@@ -46,7 +54,9 @@ def _devices() -> list[dict[str, Any]]:
             streams = registry.streams_for(kind)
             for index in range(streams.device_count() if streams else 0):
                 device = torch.device(kind) if kind == "cpu" else torch.device(kind, index)
-                devices.append({"device": str(device), "plugin": plugin.name, "chip": dict(plugin.chip(device) or {})})
+                chip = dict(plugin.chip(device) or {})
+                notes = {note: None for claim in plugin.manifest.claims for note in query.chip_notes(claim, chip)}
+                devices.append({"device": str(device), "plugin": plugin.name, "chip": chip, "notes": list(notes)})
     return devices
 
 
@@ -76,6 +86,7 @@ def _text(report: dict[str, Any]) -> str:
         table(("plugin", "version", "device", "status", "reason"), [[p[c] for c in columns] for p in plugins]),
         "\n".join(f"note on {plugin['name']}: {note}" for plugin in plugins for note in plugin["notes"]),
         table(("device", "plugin", "chip"), devices),
+        "\n".join(f"note on {d['device']}: {d['plugin']}/{note}" for d in report["devices"] for note in d["notes"]),
         table(("op", *names), [(op, *(cell(op, name) for name in names)) for op in ops]),
     ]
     return "\n\n".join(filter(None, sections))

@@ -29,7 +29,8 @@ class Decision:
     kernel: str
     plan: Any
     rejected: tuple[Rejection, ...]
-    evidence: str | None = None  # None for the reference
+    evidence: str | None = None  # on the call's device; None for the reference
+    notes: tuple[str, ...] = ()  # from `explain`: why the kernel is untried, and what its plugin has turned off
 
     def __str__(self) -> str:
         lines = [
@@ -37,7 +38,8 @@ class Decision:
         ]
         if self.plan is not None:
             lines.append(f"  plan: {self.plan}")
-        return "\n".join([*lines, *(f"  rejected {rejection}" for rejection in self.rejected)])
+        lines += [f"  rejected {rejection}" for rejection in self.rejected]
+        return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])
 
 
 class Calls(list[Decision]):

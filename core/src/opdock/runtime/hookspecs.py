@@ -1,6 +1,6 @@
 """The hooks that a plugin's package may implement, each marked with `opdock.plugin.hookimpl`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pluggy
@@ -40,6 +40,11 @@ def opdock_plans() -> Mapping[str, Mapping[str, Kernel] | Refusal] | None:
 @hookspec(firstresult=True)
 def opdock_chip(device: torch.device) -> str | Chip | None:
     """Return the facts that plans get for `device`, or the name of a [chips.NAME] table. The default is "default"."""
+
+
+@hookspec(firstresult=True)
+def opdock_notes() -> Sequence[str] | None:
+    """Return what is turned off on this machine, and why, for `opdock info` and `explain`. Called if it is ready."""
 
 
 @hookspec(firstresult=True)

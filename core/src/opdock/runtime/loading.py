@@ -129,6 +129,16 @@ class Plugin:
             return self._chips[device]
         return None
 
+    def notes(self) -> tuple[str, ...]:
+        with self._lock:
+            if self.status == "ready":
+                with self.isolated("opdock_notes"):
+                    answer = self._call("opdock_notes") or ()
+                    if not (isinstance(answer, list | tuple) and all(isinstance(note, str) for note in answer)):
+                        raise PluginError(f"opdock_notes returned {answer!r}; expected a list of strings")
+                    return tuple(answer)
+            return ()
+
     def streams(self) -> Streams | None:
         with self._lock:
             if self._streams is None and not self._stands_in and self.status == "ready":

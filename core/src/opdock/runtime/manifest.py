@@ -3,7 +3,7 @@
 import codecs
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ else:
 
 API_VERSION = 1
 EVIDENCE = ("hardware", "compiled", "simulated")
+UNTRIED = "untried"  # what `hardware` becomes on a chip outside `ran_on`
 NAME = re.compile(r"[a-z0-9][a-z0-9_.-]*")
 DROPPED = "the kernel is skipped"  # in each note that costs a kernel
 _MISSING: Any = object()
@@ -39,6 +40,27 @@ class Claim:
     capturable: bool = True
     requires: Mapping[str, Any] = field(default_factory=dict)
     limits: Mapping[str, int] = field(default_factory=dict)
+    ran_on: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # chip fact -> the values that `hardware` covers
+    first_use_sample: str = "first"
+
+    def evidence_on(self, chip: Chip) -> str:
+        return UNTRIED if self.why_untried(chip) else self.evidence
+
+    def why_untried(self, chip: Chip) -> str:
+        """How `chip` differs from those that the kernel has run on, or an empty string."""
+        return _differences(chip, self.ran_on) if self.evidence == "hardware" else ""
+
+    def why_unfit(self, chip: Chip) -> str:
+        """How `chip` differs from those that the kernel is written for, or an empty string."""
+        return _differences(chip, self.requires.get("chip", {}))
+
+
+def _differences(chip: Chip, allowed: Mapping[str, Sequence[Any]]) -> str:
+    return "; ".join(
+        f"{fact} is {chip.get(fact, 'unknown')}, not {' or '.join(map(str, values))}"
+        for fact, values in allowed.items()
+        if chip.get(fact) not in values
+    )
 
 
 @dataclass(frozen=True)
@@ -77,6 +99,11 @@ def _flag(default: bool | None) -> _Rule:
 
 
 _POSITIVE = _Rule("a positive integer", lambda value: type(value) is int and value > 0, None)
+_FACTS = _Rule(
+    "a table of chip facts and lists of their values, such as { cores = [20, 24] }",
+    lambda value: _is_table(value) and all(isinstance(values, list) and values for values in value.values()),
+    {},
+)
 _DEVICE_TYPE = _Rule("a torch device type in lower case, such as 'cpu'", lambda v: _is_name(v) and v.isidentifier())
 _PLUGIN_KEYS = {
     "api_version": _Rule(
@@ -99,9 +126,11 @@ _KERNEL_KEYS = {
     "capturable": _flag(True),
     "requires": _Rule("a table", _is_table, {}),
     "limits": _Rule("a table", _is_table, {}),
+    "ran_on": _FACTS,
+    "first_use_sample": _Rule("'first' or 'largest'", lambda value: value in ("first", "largest"), "first"),
 }
 _CONDITION_KEYS = {
-    "requires": {"contiguous": _flag(None), "non_empty": _flag(None), "alignment": _POSITIVE},
+    "requires": {"contiguous": _flag(None), "non_empty": _flag(None), "alignment": _POSITIVE, "chip": _FACTS},
     "limits": {"max_width": _POSITIVE, "max_elements": _POSITIVE},
 }
 

@@ -46,7 +46,7 @@ def select_proven(spec: OpSpec, call: Call, policy: Policy) -> tuple[Decision, C
     postponed: dict[tuple[str, str], str] = {}
     while True:
         decision, candidate = select(spec, call, policy, unproven=postponed)
-        if candidate is None or candidate.claim.evidence == "hardware":
+        if candidate is None or decision.evidence == "hardware":
             return decision, candidate, not postponed
         kernel, variant = (spec.name, _backend(candidate)), _variant(call, candidate)
         if variant in candidate.plugin.proven or kernel in _waived:
@@ -75,8 +75,8 @@ def _backend(candidate: Candidate) -> str:
 
 
 def _variant(call: Call, candidate: Candidate) -> Hashable:
-    """Each dtype is other code, and so is training."""
-    return call.op, candidate.claim.name, call.device.type, call.dtype, bool(call.needs_grad)
+    """Each kind of chip and each dtype is other code, and so is training."""
+    return call.op, candidate.claim.name, call.device.type, repr(candidate.chip), call.dtype, bool(call.needs_grad)
 
 
 def _reason_to_wait(device: torch.device, candidate: Candidate) -> str | None:
@@ -109,7 +109,7 @@ def _prove(spec: OpSpec, call: Call, candidate: Candidate) -> bool:
         try:
             # The ops that the kernel calls stay out of the user's recordings. The caller may be autograd's own thread.
             with record(), torch.autograd.set_multithreading_enabled(False):
-                outcome.set_result(_fault(spec, call, _backend(candidate)))
+                outcome.set_result(_fault(spec, call, candidate))
         except BaseException as error:
             outcome.set_exception(error)
 
@@ -131,11 +131,11 @@ def _prove(spec: OpSpec, call: Call, candidate: Candidate) -> bool:
         return True
 
 
-def _fault(spec: OpSpec, call: Call, backend: str) -> str | None:
+def _fault(spec: OpSpec, call: Call, candidate: Candidate) -> str | None:
     if call.device.index is not None and (streams := registry.streams_for(call.device.type)):
         streams.set_device(call.device.index)  # a new thread starts on device 0
     try:
-        trial = _small_trial(spec, call, backend)
+        trial = _small_trial(spec, call, candidate)
         exact = trial.exact()
     except Exception as error:  # not the kernel's doing
         raise _NoProof(error) from error
@@ -144,12 +144,12 @@ def _fault(spec: OpSpec, call: Call, backend: str) -> str | None:
     except _DEVICE_FAULTS:
         raise
     except Exception as error:
-        log.debug("the proof of %s for %s raised", backend, spec.name, exc_info=True)
+        log.debug("the proof of %s for %s raised", _backend(candidate), spec.name, exc_info=True)
         return f"{type(error).__name__}: {error}"
 
 
-def _small_trial(spec: OpSpec, call: Call, backend: str) -> Trial:
-    """On the first of the op's samples that the kernel takes, or else on random values in the shape of this call."""
+def _small_trial(spec: OpSpec, call: Call, candidate: Candidate) -> Trial:
+    """On one of the op's samples that the kernel takes, or else on random values in the shape of this call."""
     make = samples.maker(call.dtype)
 
     def random(meta: TensorMeta) -> torch.Tensor:
@@ -160,9 +160,12 @@ def _small_trial(spec: OpSpec, call: Call, backend: str) -> Trial:
         if all(meta.dtype.is_floating_point and span(meta.shape, meta.strides) <= _SMALL for meta in metas):
             yield "", tuple(random(value) if isinstance(value, TensorMeta) else value for value in call.args.values())
 
-    for _, sample in itertools.chain(samples.draw(spec, make), like_the_call()):
+    drawn = samples.draw(spec, make)
+    if candidate.claim.first_use_sample == "largest":
+        drawn = iter(sorted(drawn, key=lambda labelled: -sum(samples.elements(labelled[1]))))
+    for _, sample in itertools.chain(drawn, like_the_call()):
         if 0 < max(samples.elements(sample)) <= _SMALL:
-            trial = Trial(spec, sample, call.device, backend, spec.gradient_of if call.needs_grad else ())
+            trial = Trial(spec, sample, call.device, _backend(candidate), spec.gradient_of if call.needs_grad else ())
             if trial.refusal is None and trial.call.dtype == call.dtype:
                 return trial
     raise LookupError("the op has no small sample that the kernel takes")

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib.metadata
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +14,9 @@ from opdock.runtime.call import TensorMeta
 from opdock.runtime.decision import Decision
 from opdock.runtime.dispatch import autocast_dtype
 from opdock.runtime.errors import unknown_name
+from opdock.runtime.kernel import Chip
 from opdock.runtime.loading import ABSENT, Plugin, Status
-from opdock.runtime.manifest import DROPPED
+from opdock.runtime.manifest import DROPPED, Claim
 from opdock.runtime.registry import REFERENCE
 from opdock.runtime.selection import select
 from opdock.runtime.spec import CATALOGUE, Op, find_spec
@@ -31,7 +32,7 @@ class PluginInfo:
     device_type: str  # empty if the manifest could not be read
     status: Status
     reason: str  # empty when ready
-    notes: tuple[str, ...] = ()  # what was skipped or set aside
+    notes: tuple[str, ...] = ()  # what was skipped, set aside or turned off
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Capability:
     deterministic: bool = True
     capturable: bool = True
     limits: Mapping[str, int] = field(default_factory=dict, hash=False)
+    ran_on: Mapping[str, Sequence[Any]] = field(default_factory=dict, hash=False)  # the chips that `hardware` is for
 
 
 def core_version() -> str:
@@ -63,7 +65,7 @@ def plugins() -> list[PluginInfo]:
 
 
 def info(plugin: Plugin) -> PluginInfo:
-    status, manifest = plugin.status, plugin.manifest
+    turned_off, status, manifest = plugin.notes(), plugin.status, plugin.manifest
     notes = [
         *manifest.notes,
         *(
@@ -73,6 +75,7 @@ def info(plugin: Plugin) -> PluginInfo:
         ),
         *(f"{kernel} {ABSENT}: {why}" for kernel, why in plugin.absent.items()),
         *(f"{kernel} for {op} is set aside: {why}" for (op, kernel), why in plugin.set_aside.items()),
+        *turned_off,
     ]
     return PluginInfo(plugin.name, plugin.version, manifest.device_type, status, plugin.reason, tuple(notes))
 
@@ -84,7 +87,10 @@ def capabilities(
     dtype: torch.dtype | None = None,
     plugin: str | None = None,
 ) -> list[Capability]:
-    """The kernels that match, from the manifests alone: a plugin's hardware need not be present."""
+    """The kernels that match, whether or not their hardware is present.
+
+    With a `device` that is present, `evidence` is that device's. Otherwise it is the manifest's, for `ran_on`.
+    """
     device_type = None if device is None else _device_type(device)
     _check_dtype(dtype)
     known = [REFERENCE, *(installed.name for installed in registry.installed)]
@@ -99,11 +105,12 @@ def capabilities(
                 c.name,
                 c.device_type,
                 c.dtypes,
-                c.evidence,
+                _evidence(owner, c, device),
                 c.priority,
                 c.deterministic,
                 c.capturable,
                 dict(c.limits),
+                {fact: tuple(values) for fact, values in c.ran_on.items()},
             )
             for owner, c in registry.claims_for(name)
         ]
@@ -120,16 +127,47 @@ def capabilities(
     ]
 
 
+def _evidence(plugin: Plugin, claim: Claim, device: str | torch.device | None) -> str:
+    if device is None or not claim.ran_on or claim.device_type != _device_type(device):
+        return claim.evidence
+    chip = _chip(plugin, device)
+    return claim.evidence if chip is None else claim.evidence_on(chip)
+
+
+def _chip(plugin: Plugin, device: str | torch.device) -> Chip | None:
+    """None if the plugin is not ready. Without an index, the device is the current one."""
+    kind = _device_type(device)
+    streams = registry.streams_for(kind) if plugin.status == "ready" else None
+    if streams is None or kind == "cpu":
+        return plugin.chip(torch.device(kind)) if plugin.status == "ready" else None
+    index, count = torch.device(str(device).strip().lower()).index, streams.device_count()
+    if index is not None and index >= count:  # asking the plugin for it would break the plugin
+        raise ValueError(f"`device` is {device!r}; expected an index below {count}, the number of {kind} devices")
+    return plugin.chip(torch.device(kind, streams.current_device() if index is None else index))
+
+
+def chip_notes(claim: Claim, chip: Chip) -> list[str]:
+    """What this chip means for a kernel, if it is not one of those that the kernel has run on."""
+    if why := claim.why_unfit(chip):
+        return [f"{claim.name} cannot run on this chip: {why}"]
+    if why := claim.why_untried(chip):
+        return [f"{claim.name} is untried here, so it is checked against fp64 before its first use: {why}"]
+    return []
+
+
 def supports(op: Op, device: str | torch.device, dtype: torch.dtype | None = None) -> bool:
     """Whether a ready plugin, the reference aside, has a kernel for this."""
     device_type = _device_type(device)
     _check_dtype(dtype)
+    # Reading a chip's facts may initialise the device, so the kernels that need them are asked last.
+    claims = sorted(registry.claims_for(find_spec(op).name), key=lambda pair: "chip" in pair[1].requires)
     return any(
         claim.device_type == device_type
         and (dtype is None or dtype in claim.dtypes)
         and plugin.implementation(claim) is not None
         and (claim.op, claim.name) not in plugin.set_aside
-        for plugin, claim in registry.claims_for(find_spec(op).name)
+        and not ("chip" in claim.requires and claim.why_unfit(_chip(plugin, device) or {}))
+        for plugin, claim in claims
     )
 
 
@@ -164,7 +202,11 @@ def _decide(op: Op, args: tuple[Any, ...], kwargs: Mapping[str, Any], planner: P
             metas[position] = dataclasses.replace(metas[position], dtype=dtype)
     device = spec.device_of(values)
     call = spec.call_from_metas(metas, NOWHERE if planner else device, spec.needs_grad(values))
-    return select(spec, call, policy.Policy.decode(policy.current()), among=[planner] if planner else None)[0]
+    decision, chosen = select(spec, call, policy.Policy.decode(policy.current()), among=[planner] if planner else None)
+    if chosen is None:
+        return decision
+    turned_off = () if planner else chosen.plugin.notes()  # those are about this machine
+    return dataclasses.replace(decision, notes=(*chip_notes(chosen.claim, chosen.chip), *turned_off))
 
 
 def _device_type(device: str | torch.device) -> str:

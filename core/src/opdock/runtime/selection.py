@@ -13,7 +13,7 @@ from opdock.runtime.contract import Implementation
 from opdock.runtime.decision import Decision, Rejection
 from opdock.runtime.environment import log, warn_once
 from opdock.runtime.errors import FallbackError
-from opdock.runtime.kernel import Refusal
+from opdock.runtime.kernel import Chip, Refusal
 from opdock.runtime.loading import Plugin
 from opdock.runtime.manifest import Claim
 from opdock.runtime.policy import AUTO, Policy, check_environment
@@ -23,6 +23,7 @@ from opdock.runtime.spec import OpSpec
 # For these two reasons the reference runs, but no speed is lost.
 _EMPTY = "core serves empty inputs for it"
 TRACING = "it proves itself when the traced graph runs"
+NOT_READY = "the plugin is"
 FAULTS = ("set aside", "its plan raised")  # how the reasons begin that are a kernel's fault
 
 
@@ -31,6 +32,7 @@ class Candidate:
     plugin: Plugin
     claim: Claim
     implementation: Implementation
+    chip: Chip
 
 
 def select(
@@ -69,8 +71,8 @@ def select(
     if chosen is None:
         return Decision(spec.name, REFERENCE, REFERENCE, None, tuple(rejected)), None
     candidate, plan = chosen
-    claim = candidate.claim
-    return Decision(spec.name, candidate.plugin.name, claim.name, plan, tuple(rejected), claim.evidence), candidate
+    claim, evidence = candidate.claim, candidate.claim.evidence_on(candidate.chip)
+    return Decision(spec.name, candidate.plugin.name, claim.name, plan, tuple(rejected), evidence), candidate
 
 
 def announce(spec: OpSpec, decision: Decision, call: Call, policy: Policy) -> None:
@@ -94,7 +96,13 @@ def announce(spec: OpSpec, decision: Decision, call: Call, policy: Policy) -> No
         why = f"{backend} has no kernel for it"
     if falls_back and policy.strict:
         raise FallbackError(f"{call.op} on {call.device} would fall back to the reference, and strict is set: {why}")
-    if troubled or (falls_back and (call.device.type != "cpu" or backend != AUTO)):
+    if not troubled and call.device.type == "cpu" and backend == AUTO:
+        return
+    down = {r.plugin: r.reason for r in here if r.kernel and r.reason.startswith(NOT_READY)}
+    if down and all(r.plugin in down for r in here):  # every op would give this same reason
+        why = "; ".join(f"{plugin}: {reason}" for plugin, reason in down.items())
+        warn_once((call.device.type, why), f"ops on {call.device.type} fall back to the reference: {why}")
+    else:
         key = call.op, re.sub(r"\b\d+\b", "N", f"{call.device.type} {why}")  # a new size is not a new reason
         warn_once(key, f"{call.op} on {call.device.type} falls back to {decision.plugin}: {why}")
 
@@ -128,7 +136,7 @@ def _outside_claim(claim: Claim, call: Call) -> str | None:
 
 
 def _not_ready(plugin: Plugin) -> str:
-    return f"the plugin is {plugin.status}: {plugin.reason or 'it is still loading'}"
+    return f"{NOT_READY} {plugin.status}: {plugin.reason or 'it is still loading'}"
 
 
 def _plan(spec: OpSpec, call: Call, plugin: Plugin, claim: Claim) -> tuple[Candidate, object] | Refusal:
@@ -138,6 +146,8 @@ def _plan(spec: OpSpec, call: Call, plugin: Plugin, claim: Claim) -> tuple[Candi
     chip = plugin.chip(call.device) if implementation else None
     if implementation is None or chip is None:
         return Refusal(_not_ready(plugin))
+    if why := claim.why_unfit(chip):
+        return Refusal(f"{plugin.absence}: {why}")
     if why := plugin.set_aside.get((claim.op, claim.name)):
         return Refusal(f"set aside: {why}")
     for parameter in spec.parameters[implementation.forward_arity :]:
@@ -151,4 +161,4 @@ def _plan(spec: OpSpec, call: Call, plugin: Plugin, claim: Claim) -> tuple[Candi
     except Exception as error:  # a plan is pure, so this is a bug in one plugin and not a fault of the device
         log.debug("the plan of %s/%s raised", plugin.name, claim.name, exc_info=True)
         return Refusal(f"its plan raised {type(error).__name__}: {error}")
-    return plan if isinstance(plan, Refusal) else (Candidate(plugin, claim, implementation), plan)
+    return plan if isinstance(plan, Refusal) else (Candidate(plugin, claim, implementation, chip), plan)

@@ -33,9 +33,14 @@ class Launch:
     def __call__(self, *tensors: Tensor | None) -> None:
         self.through_triton(tensors)
 
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The kernels were tuned and checked with fused multiply-adds, which Triton 3.10 leaves off unless asked."""
+        return {**self.constants, "enable_fp_fusion": True, **self.options, "num_warps": self.warps}
+
     def through_triton(self, tensors: tuple[Tensor | None, ...]) -> Any:
         """Launch through Triton's public interface, and return the compiled kernel."""
-        args, options = (*tensors, *self.scalars), {**self.constants, **self.options, "num_warps": self.warps}
+        args, options = (*tensors, *self.scalars), self.keywords
         try:
             return self.kernel[self.grid](*args, **options)
         except InterpreterError:

@@ -1,11 +1,16 @@
 """opdock's plugin for `cuda` devices: the `simt` kernels, a launcher with little overhead, and CUDA's streams."""
 
 import importlib.util
+from collections.abc import Mapping
 
 import torch
 
-from opdock.plugin import Chip, Kernel, Streams, hookimpl
+from opdock.plugin import Chip, Kernel, Refusal, Streams, hookimpl
 from opdock_cuda.streams import CudaStreams
+
+# The hooks import what needs Triton, so that the probe works without it.
+
+_ROCM_SHARED_MEMORY = 65536  # the least of any AMD GPU, for the builds of torch that do not report it
 
 
 @hookimpl
@@ -16,6 +21,14 @@ def opdock_probe() -> str | None:
         return "no CUDA device is visible"
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed; install the release that this torch asks for"
+    from opdock_cuda import triton_compat
+
+    try:
+        if not triton_compat.is_interpreting():
+            triton_compat.build_driver()
+    except Exception as error:
+        needs = "a C compiler (gcc or clang on PATH, or CC), Python's headers and the GPU driver's library"
+        return f"Triton cannot build its launcher, which needs {needs}: {type(error).__name__}: {error}"
     return None
 
 
@@ -26,42 +39,39 @@ def opdock_simulate() -> str | None:
 
 
 @hookimpl
-def opdock_kernels() -> dict[str, dict[str, Kernel]]:
-    # Imported here, so that the probe works without Triton.
-    from opdock import simt
-    from opdock_cuda import rehearsal
-    from opdock_cuda.launcher import CachedLaunch, launch_type
+def opdock_kernels() -> dict[str, Mapping[str, Kernel] | Refusal]:
+    from opdock_cuda import kernels
 
-    launch = launch_type()
+    launch = kernels.launch_type()
+    return {"triton": kernels.portable(launch), "gluon": kernels.gluon(launch)}
 
-    def products(chip: Chip) -> type[simt.Products]:
-        # Gluon changes between releases as the launcher does, so the same releases are trusted with both.
-        if launch is not CachedLaunch or chip.get("capability") != 90:
-            return simt.Products
-        from opdock_cuda.hopper import HopperProducts
 
-        return HopperProducts
+@hookimpl
+def opdock_notes() -> list[str]:
+    from opdock_cuda import kernels
 
-    kernels = simt.kernels(launch, products)
-    if launch is CachedLaunch:
-        kernels |= {op: rehearsal.rehearsed(kernels[op]) for op in rehearsal.OPS}
-    return {"triton": kernels}
+    return kernels.notes()
 
 
 @hookimpl
 def opdock_chip(device: torch.device) -> Chip:
-    facts = torch.cuda.get_device_properties(device)
-    # Before torch 2.10, addmm has no `out_dtype`, or wants its first argument in the matrices' dtype.
-    # torch's version compares as a version, not as text.
-    adds_into_fp32 = torch.__version__ >= "2.10" and torch.version.hip is None and facts.major >= 8
+    from opdock_cuda import triton_compat
+
+    facts, is_rocm = torch.cuda.get_device_properties(device), torch.version.hip is not None
+    capability = 10 * facts.major + facts.minor  # on ROCm it tells little: gfx90a has Hopper's
     return {
         "name": facts.name,
-        "capability": 10 * facts.major + facts.minor,
-        "mixed_products": adds_into_fp32,
+        "architecture": facts.gcnArchName.partition(":")[0] if is_rocm else f"sm_{capability}",
+        "triton": triton_compat.VERSION,
+        "capability": capability,
+        # Before torch 2.10, addmm has no `out_dtype`, or wants its first argument in the matrices' dtype.
+        # torch's version compares as a version, not as text.
+        "mixed_products": torch.__version__ >= "2.10" and not is_rocm and facts.major >= 8,
         "warp_size": facts.warp_size,
         "cores": facts.multi_processor_count,
         # ROCm builds have no opt-in limit above the usual one.
-        "shared_memory": getattr(facts, "shared_memory_per_block_optin", 0) or facts.shared_memory_per_block,
+        "shared_memory": getattr(facts, "shared_memory_per_block_optin", 0)
+        or getattr(facts, "shared_memory_per_block", _ROCM_SHARED_MEMORY),
     }
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -31,13 +32,12 @@ def rehearsed(kernel: Kernel) -> Kernel:
 
 
 def _rehearsed(step: Callable[..., Any]) -> Callable[..., Any]:
-    is_first = True
+    thread = threading.local()  # the first-use check has its own, and compiles other variants than the caller needs
 
     @functools.wraps(step)
     def run(*args: Any) -> Any:
-        nonlocal is_first
-        if is_first:
-            is_first = False
+        if not hasattr(thread, "has_rehearsed"):
+            thread.has_rehearsed = True
             with launcher.held_back() as builds:
                 step(*args)
             _build_together(builds, next(value.get_device() for value in args if isinstance(value, Tensor)))

@@ -17,7 +17,7 @@ from opdock.runtime.manifest import Claim
 from opdock.runtime.registry import REFERENCE
 from opdock.runtime.results import as_tuple
 from opdock.runtime.samples import Arguments
-from opdock.runtime.selection import FAULTS
+from opdock.runtime.selection import FAULTS, NOT_READY
 from opdock.runtime.spec import OpSpec
 from opdock.runtime.trial import Trial
 from opdock.testing.simulator.api import Simulator, running
@@ -92,7 +92,7 @@ class Target:
             trial = attempt(())
         if trial.call.dtype != self.dtype:
             raise SkipTest("the sample has a dtype of its own")
-        if trial.refusal and trial.refusal.startswith((*FAULTS, "the plugin is")):
+        if trial.refusal and trial.refusal.startswith((*FAULTS, NOT_READY)):
             fail(f"the reference would run in its place: {trial.refusal}")
         if trial.refusal:
             raise SkipTest(f"left to the reference: {trial.refusal}")

@@ -8,7 +8,8 @@ from typing import Any
 def take_shortcuts(interpreter: Any) -> None:
     _patch_once_per_launch(interpreter)
     _skip_unreported_checks(interpreter)
-    if interpreter.triton.__version__.startswith("3.6."):  # whose types are known never to change once built
+    # In these releases a type is known never to change once built.
+    if interpreter.triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9.")):
         _build_each_type_once(interpreter)
 
 

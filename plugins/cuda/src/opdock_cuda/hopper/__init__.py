@@ -1,6 +1,6 @@
 """Grouped matrix products for Hopper, in Gluon: warp-specialised, with operands moved by the copy engine (TMA).
 
-Gluon is experimental, so the plugin imports this package only beside a release of Triton that it knows.
+Gluon is experimental. Where this package does not import, compile or pass its check, the portable kernels serve.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from opdock import simt
-from opdock.plugin import TensorMeta
+from opdock.plugin import Call, Refusal, TensorMeta
 from opdock_cuda.hopper import pipeline
 from opdock_cuda.hopper.outer_product import outer_product
 from opdock_cuda.hopper.row_product import row_product
@@ -83,24 +83,32 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
 
-class HopperProducts(simt.Products):
-    """The portable kernels keep fp32, decode-sized batches, and the layouts that the copy engine cannot take."""
+def refusal(call: Call) -> Refusal | None:
+    """For a call of `grouped_mm` or `experts` that the portable kernels run better, or alone can run."""
+    if call.op == "moe.experts":
+        rows, (experts, *sizes) = call["expert_ids"].numel, call["down"].shape
+    else:
+        rows, (experts, *sizes) = call["x"].shape[0], call["weight"].shape
+    if rows <= _FEW_ROWS * experts:
+        return Refusal(f"{rows} rows are no more than {_FEW_ROWS} for each of {experts} experts")
+    if any(size % _VECTOR for size in sizes):
+        return Refusal(f"the matrices are {sizes[0]} x {sizes[1]}, and TMA needs multiples of {_VECTOR}")
+    return None
 
-    # Each fp32 factor is split into three of bf16 for the matrix unit. That is both faster and closer to fp64.
-    _precision = "bf16x6"
+
+class HopperProducts(simt.Products):
+    """A product in a layout that the copy engine cannot take stays on the portable kernel."""
 
     def __init__(self, profile: Any, rows: int, experts: int, itemsize: int) -> None:
         super().__init__(profile, rows, experts, itemsize)
-        self.serves = itemsize == 2 and rows > _FEW_ROWS * experts
-        if self.serves:
-            self.tile_rows = _TILE_ROWS
+        self.tile_rows = _TILE_ROWS
 
     def row_product(self, product: simt.RowProduct) -> tuple[Callable[..., None], int]:
         rows, (_, depth, width), weight = product.rows, product.weight.shape, _matrices(product.weight)
         inner = width // 2 if product.finish == "gate" else width
         # A box of the gate's gradient that ran over its half would spoil the other.
         unit = _BOX if product.finish == "gate_gradient" and not product.gate.interleaved else _VECTOR
-        if not self.serves or weight is None or depth % _VECTOR or inner % unit:
+        if weight is None or inner % unit:
             return super().row_product(product)
         constants = {"DEPTH": depth, "WIDTH": width, "ROWS_ARE_DEPTH": not weight[1], "TOP_K": product.top_k}
         launch = self._persistent(row_product, (rows,), constants | {"FINISH": product.finish} | product.gate.constants)
@@ -114,7 +122,7 @@ class HopperProducts(simt.Products):
         rows, (experts, height, width), out = product.rows, product.out.shape, _matrices(product.out)
         tiles = experts * -(-height // _TILE_ROWS) * -(-width // _TILE_COLUMNS)
         is_tall = 2 * tiles <= self.profile.cores and rows >= _TALL * experts
-        if not self.serves or out is None or height % _VECTOR or width % _VECTOR or is_tall:
+        if out is None or is_tall:
             return super().outer_product(product)
         constants = {"HEIGHT": height, "WIDTH": width, "TOP_K": product.top_k, "TRANSPOSED": out[1]}
         left = None if product.top_k else _groups(rows, height, stored=False)

@@ -68,7 +68,8 @@ def _take_hidden(
 ) -> Any:
     pipeline.await_stage(ring, step)
     if INTERLEAVED:  # as words of one gate and one up, which puts each beside its sum
-        words = pipeline.right_stage(ring, step)._reinterpret(gl.int32, [2, 64, 64], _WORDS).index(HALF).load(layout)
+        stage = pipeline.reinterpret(pipeline.right_stage(ring, step), gl.int32, [2, 64, 64], _WORDS)
+        words = stage.index(HALF).load(layout)
         gate = words.to(gl.int16).to(ring[1].dtype, bitcast=True)
         up = (words >> 16).to(gl.int16).to(ring[1].dtype, bitcast=True)
     else:

@@ -18,6 +18,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
+from opdock_cuda import triton_compat
+
+barrier, reinterpret, async_load, tma_load, tma_store = triton_compat.gluon_builtins()
+
 # A launch gives three warpgroups a core's 65536 registers in equal parts. The loader then hands most of its own over.
 REGISTERS, MULTIPLIER_REGISTERS, LOADER_REGISTERS = 168, gl.constexpr(224), gl.constexpr(56)
 BAND = gl.constexpr(8)  # row tiles that advance together; 4 and 16 are slower on wide experts
@@ -62,7 +66,7 @@ def right_stage(ring: gl.tuple, step: gl.tensor) -> Any:
 
 @gluon.jit
 def right_box(ring: gl.tuple, step: gl.tensor, box: gl.constexpr) -> Any:
-    return right_stage(ring, step)._reinterpret(ring[1].dtype, [4, 64, 64], _MATRIX).index(box)
+    return reinterpret(right_stage(ring, step), ring[1].dtype, [4, 64, 64], _MATRIX).index(box)
 
 
 @gluon.jit
@@ -86,7 +90,7 @@ def claim_stage(ring: gl.tuple, step: gl.tensor, BOXES: gl.constexpr) -> Any:
 def load_box(
     source: tma.tensor_descriptor, place: gl.tuple, full: gl.shared_memory_descriptor, box: gl.shared_memory_descriptor
 ) -> None:
-    tma.async_copy_global_to_shared(source, place, full, box._reinterpret(box.dtype, [1, 64, 64], BOX))
+    tma_load(source, place, full, reinterpret(box, box.dtype, [1, 64, 64], BOX))
 
 
 @gluon.jit
@@ -95,7 +99,7 @@ def gather_box(
 ) -> None:
     """The copy engine cannot gather, so each thread copies 16 bytes at a time. `rows` points to each row's start."""
     column = gl.multiple_of(first, 64) + gl.arange(0, 64, gl.SliceLayout(0, COPY))[None, :]
-    async_copy.async_copy_global_to_shared(box, rows[:, None] + column, inside[:, None] & (column < WIDTH))
+    async_load(box, rows[:, None] + column, inside[:, None] & (column < WIDTH))
 
 
 @gluon.jit
@@ -111,7 +115,7 @@ def await_stage(ring: gl.tuple, step: gl.tensor) -> None:
 
 @gluon.jit
 def release_stage(ring: gl.tuple, step: gl.tensor, when: gl.tensor) -> None:
-    gl.thread_barrier()  # one thread arrives for all four warps
+    barrier()  # one thread arrives for all four warps
     mbarrier.arrive(ring[4].index(_slot(ring, step)[0]), pred=when)
 
 
@@ -126,7 +130,7 @@ def multiply(
         left, right = left_box(ring, step, HALF), right_stage(ring, step)
         if LEFT_ROWS_ARE_DEPTH:
             left = left.permute([1, 0])
-        right = right._reinterpret(right.dtype, [64, 256], _MATRIX) if RIGHT_ROWS_ARE_DEPTH else right.permute([1, 0])
+        right = reinterpret(right, right.dtype, [64, 256], _MATRIX) if RIGHT_ROWS_ARE_DEPTH else right.permute([1, 0])
         await_stage(ring, step)
         if GATHERED:
             hopper.fence_async_shared()  # threads wrote the left box, and the tensor cores read it by another path
@@ -151,9 +155,9 @@ def store_box(
     """A multiplier alternates between two boxes of results. `stored` counts its stores, and is returned one higher."""
     box = ring[2].index(2 * HALF + (stored & 1))
     tma.store_wait(1)
-    gl.thread_barrier()
+    barrier()
     box.store(values.to(box.dtype).permute([1, 0]) if TRANSPOSED else values.to(box.dtype))
     hopper.fence_async_shared()
-    gl.thread_barrier()
-    tma.async_copy_shared_to_global(target, place, box._reinterpret(box.dtype, [1, 64, 64], BOX))
+    barrier()
+    tma_store(target, place, reinterpret(box, box.dtype, [1, 64, 64], BOX))
     return stored + 1

@@ -1,0 +1,78 @@
+"""Puts the plugin's kernels together: a launcher for this Triton, `simt`, and Hopper's own matrix kernels."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opdock import simt
+from opdock.plugin import Call, Chip, Kernel, Refusal
+from opdock_cuda import checked_launcher, rehearsal, triton_compat
+from opdock_cuda.launcher import CachedLaunch
+
+_GROUPED_PRODUCTS = "moe.grouped_mm", "moe.experts"
+_OLDEST_FOR_PRODUCTS = 80
+
+
+class _SplitProducts(simt.Products):
+    # Each fp32 factor is split into three of bf16 for the matrix unit. That is both faster and closer to fp64.
+    _precision = "bf16x6"
+
+
+def launch_type() -> type[simt.Launch]:
+    if torch.version.hip or triton_compat.is_interpreting():
+        return simt.Launch
+    is_tried = triton_compat.VERSION in triton_compat.C_LAUNCHER_RELEASES
+    return CachedLaunch if is_tried else checked_launcher.CheckedLaunch
+
+
+def notes() -> list[str]:
+    if torch.version.hip:
+        return ["cached launches are off, so small calls are slower: they are for NVIDIA, and this torch is for ROCm"]
+    return [checked_launcher.note()] if launch_type() is checked_launcher.CheckedLaunch else []
+
+
+def portable(launch: type[simt.Launch]) -> dict[str, Kernel]:
+    def products(chip: Chip) -> type[simt.Products]:
+        return _SplitProducts if chip.get("architecture") == "sm_90" and triton_compat.HAS_BF16X6 else simt.Products
+
+    kernels = simt.kernels(launch, products)
+    kernels |= {op: _unless(_too_old, kernels[op]) for op in _GROUPED_PRODUCTS}
+    return _rehearsed(kernels, launch)
+
+
+def gluon(launch: type[simt.Launch]) -> dict[str, Kernel] | Refusal:
+    if triton_compat.is_interpreting():
+        return Refusal("Triton's interpreter does not run Gluon")
+    if not triton_compat.HAS_GLUON:
+        return Refusal(f"it needs Triton 3.6 or later, which comes with torch 2.10; this is {triton_compat.VERSION}")
+    try:
+        from opdock_cuda import hopper
+    except Exception as error:
+        return Refusal(f"Gluon has changed in Triton {triton_compat.VERSION}: {type(error).__name__}: {error}")
+    kernels = simt.kernels(launch, lambda chip: hopper.HopperProducts)
+    own = {op: _unless(lambda call, chip: hopper.refusal(call), kernels[op]) for op in _GROUPED_PRODUCTS}
+    return _rehearsed(own, launch)
+
+
+def _too_old(call: Call, chip: Chip) -> Refusal | None:
+    """There Triton's products use no tensor cores, spill registers, and take half a minute each to compile."""
+    if (capability := chip.get("capability", _OLDEST_FOR_PRODUCTS)) < _OLDEST_FOR_PRODUCTS:
+        return Refusal(
+            f"Triton uses tensor cores from capability {_OLDEST_FOR_PRODUCTS}, and this GPU has {capability}"
+        )
+    return None
+
+
+def _unless(refusal: Callable[[Call, Chip], Refusal | None], kernel: Kernel) -> Kernel:
+    def plan(call: Call, chip: Chip) -> Any:
+        return refusal(call, chip) or kernel.plan(call, chip)
+
+    return dataclasses.replace(kernel, plan=plan)
+
+
+def _rehearsed(kernels: dict[str, Kernel], launch: type[simt.Launch]) -> dict[str, Kernel]:
+    if not issubclass(launch, CachedLaunch):
+        return kernels
+    return {op: rehearsal.rehearsed(kernel) if op in rehearsal.OPS else kernel for op, kernel in kernels.items()}
