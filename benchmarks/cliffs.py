@@ -18,7 +18,7 @@ import opdock
 from benchmarks import timing
 from benchmarks.awkward import CASES
 from benchmarks.harness import relative_error
-from benchmarks.results import BEST, OURS, Comparison, Run
+from benchmarks.results import BEST, OURS, Comparison, Group, save
 from opdock.runtime.results import as_tuple
 from opdock.runtime.tables import render_table
 
@@ -68,8 +68,8 @@ def main() -> int:
 
     served = [measure(name, CASES[name]) for name in names]
     if options.json:
-        run = Run({"device": torch.cuda.get_device_name()}, parser.prog, {"Cliffs": [row for _, row in served]})
-        run.save(options.json)
+        run = {"Cliffs": Group({"device": torch.cuda.get_device_name()}, [row for _, row in served])}
+        save(run, options.json)
     cells = [
         (row.name, plugin, f"{row.ms[OURS]:.3f}", f"{row.speedups[_REFERENCE]:.2f}", f"{row.over_floor:.1f}")
         for plugin, row in served

@@ -1,5 +1,7 @@
 """Runs a workload's forward and backward for opdock and each peer: checks the values first, then times them."""
 
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,6 +32,8 @@ class Workload:
     flops: int = 0  # of matrix products
     eager_only: Sequence[str] = ()  # peers that read on the host, or whose captured memory would not fit
     other_targets: Mapping[str, float] = field(default_factory=dict)  # by peer
+    # By peer: turns the inputs into the layouts and dtypes that it likes best, outside its time.
+    conversions: Mapping[str, Callable[..., Sequence[Tensor]]] = field(default_factory=dict)
 
 
 def step_on_copies(
@@ -69,31 +73,50 @@ def by_name(*workloads: Workload) -> dict[str, Callable[[], Iterator[Comparison]
     return {workload.name: partial(_measure, workload) for workload in workloads}
 
 
-def _measure(workload: Workload) -> Iterator[Comparison]:
+def draw(workload: Workload) -> tuple[Sequence[Tensor], list[Tensor]]:
+    """The inputs, and a gradient for each output."""
     torch.manual_seed(0)
-    torch.compiler.reset()
     inputs = workload.inputs()
-    grads = [torch.randn_like(output) for output in as_tuple(workload.ours(*inputs))]
-    contenders = {OURS: workload.ours, **workload.peers}
-    steps = {name: partial(step_on_copies, function, inputs, grads) for name, function in contenders.items()}
+    return inputs, [torch.randn_like(output) for output in as_tuple(workload.ours(*inputs))]
 
-    exact = [tensor.detach() for tensor in step_on_copies(workload.exact, inputs, grads, torch.float64)()]
-    errors, unable = {}, {}
-    for name in contenders:
+
+def exact_results(workload: Workload, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.detach() for tensor in step_on_copies(workload.exact, inputs, grads, torch.float64)()]
+
+
+def require_right(workload: Workload, found: Sequence[Tensor], exact: Sequence[Tensor]) -> None:
+    if not (error := relative_error(found, exact)) < _MAX_ERROR:
+        raise AssertionError(f"{workload.name}: wrong values, with a relative error of {error:.3g}")
+
+
+def why_unable(peer: str, error: Exception) -> str:
+    """For the stored run. The traceback is printed, as a peer that cannot run may only be set up badly."""
+    print(f"{peer} cannot run:", *traceback.format_exception(error), file=sys.stderr)
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
+
+
+def _converting(function: Callable[..., Any], convert: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Any:
+    return function(*convert(*inputs))
+
+
+def _measure(workload: Workload) -> Iterator[Comparison]:
+    torch.compiler.reset()
+    inputs, grads = draw(workload)
+    exact, steps, unable = exact_results(workload, inputs, grads), {}, {}
+    for name, function in {OURS: workload.ours, **workload.peers}.items():
+        convert = workload.conversions.get(name, lambda *inputs: inputs)
         try:
-            errors[name] = relative_error(steps[name]()(), exact)
-        except RuntimeError as error:
+            require_right(workload, step_on_copies(partial(_converting, function, convert), inputs, grads)(), exact)
+            steps[name] = partial(step_on_copies, function, convert(*inputs), grads)
+        except Exception as error:
             if name == OURS:
                 raise
-            unable[name] = str(error).partition("\n")[0]
-            del steps[name]
+            unable[name] = why_unable(name, error)
     del exact
-    if wrong := {name: error for name, error in errors.items() if not error < _MAX_ERROR}:
-        raise AssertionError(f"{workload.name}: wrong values, with relative errors {wrong}")
 
     floor = timing.floor_ms(workload.least_bytes, workload.flops)
     repeats = max(3, min(30, round(_ROUND_MS / floor)))
-    eager = timing.device_ms(steps, repeats=repeats)
+    eager = timing.device_ms(steps, 7 if repeats > 8 else 3, repeats)
     graphs = {name: partial(timing.as_graph, make) for name, make in steps.items() if name not in workload.eager_only}
     replayed = timing.device_ms(graphs, 2, repeats)
     peaks = {name: timing.peak_bytes(make()) for name, make in steps.items()}

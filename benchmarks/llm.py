@@ -1,6 +1,5 @@
 """The transformer ops' workloads, in bf16."""
 
-import importlib.util
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -10,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.harness import Workload
+from benchmarks.peers import LIGER_CUTE, Peers, optional
 from opdock.ops import llm
 
-EPS = 1e-6
+EPS, CLASSES = 1e-6, 128256  # Llama 3's vocabulary
 _SECTIONS = (16, 24, 24)
 _BYTES = torch.bfloat16.itemsize
 
@@ -21,19 +21,21 @@ def random(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def peers(
     plain: Callable[..., Any], liger: str, *liger_args: Any, aten: Any = None, module: str = "functional"
-) -> dict[str, Callable[..., Any]]:
+) -> Peers:
     """Eager PyTorch (its fused op, where it has one), torch.compile with static shapes, and Liger with its defaults."""
     found = {"aten": aten or plain, "compile": torch.compile(plain, dynamic=False, fullgraph=True)}
-    if importlib.util.find_spec("liger_kernel"):
-        function = getattr(importlib.import_module(f"liger_kernel.transformers.{module}"), f"liger_{liger}")
-        found["liger"] = lambda *inputs: function(*inputs, *liger_args)
-    return found
+    name = f"liger_kernel.transformers.{module}:liger_{liger}"
+    return found | optional("liger", name, lambda function, *inputs: function(*inputs, *liger_args))
 
 
 def plain_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = widened(x)
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + EPS)).to(x.dtype) * weight
 
 
@@ -72,6 +74,9 @@ def _leaves(*shapes: tuple[int, ...]) -> list[Tensor]:
 def _rms_norm(rows: int, width: int, target: float | None = None) -> Workload:
     inputs = partial(_leaves, (rows, width), (width,))
     others = peers(plain_rms_norm, "rms_norm", EPS, aten=aten_rms_norm)
+    if target:
+        others |= optional("quack", "quack:rmsnorm", lambda f, *x: f(*x, eps=EPS))
+        others |= optional("liger cute", f"{LIGER_CUTE}:LigerRMSNormFunction.apply", lambda f, *x: f(*x, EPS))
     least = 5 * rows * width * _BYTES
     return Workload(f"rms_norm {rows}x{width}", inputs, llm.rms_norm, plain_rms_norm, others, least, target)
 
@@ -79,13 +84,17 @@ def _rms_norm(rows: int, width: int, target: float | None = None) -> Workload:
 def _fused_add_rms_norm(rows: int, width: int, target: float) -> Workload:
     inputs, plain = partial(_leaves, (rows, width), (rows, width), (width,)), _after_add(plain_rms_norm)
     others = peers(plain, "fused_add_rms_norm", EPS, aten=_after_add(aten_rms_norm))
+    others |= optional("quack", "quack:rmsnorm", lambda f, x, r, w: f(x, w, residual=r, eps=EPS, prenorm=True))
     least = 8 * rows * width * _BYTES
     return Workload(f"fused_add_rms_norm {rows}x{width}", inputs, llm.fused_add_rms_norm, plain, others, least, target)
 
 
 def _glu(name: str, plain: Callable[..., Tensor], rows: int, width: int, target: float) -> Workload:
     inputs, least = partial(_leaves, (rows, width), (rows, width)), 8 * rows * width * _BYTES
-    return Workload(f"{name} {rows}x{width}", inputs, getattr(llm, name), plain, peers(plain, name), least, target)
+    others = peers(plain, name)
+    if name == "swiglu":
+        others |= optional("liger cute", f"{LIGER_CUTE}:LigerSiLUMulFunction.apply")
+    return Workload(f"{name} {rows}x{width}", inputs, getattr(llm, name), plain, others, least, target)
 
 
 def _rope(batch: int, tokens: int, q_heads: int, k_heads: int, dim: int, target: float | None = None) -> Workload:
@@ -98,7 +107,8 @@ def _rope(batch: int, tokens: int, q_heads: int, k_heads: int, dim: int, target:
         f"rope {batch}x{tokens}, {q_heads}+{k_heads} heads of {dim}",
         4 * batch * tokens * (q_heads + k_heads) * dim * _BYTES,
     )
-    return Workload(name, inputs, llm.rope, _plain_rope, peers(_plain_rope, "rope"), least, target)
+    others = peers(_plain_rope, "rope") | optional("liger cute", f"{LIGER_CUTE}:LigerRopeFunction.apply")
+    return Workload(name, inputs, llm.rope, _plain_rope, others, least, target)
 
 
 def _plain_llama4_rope(q: Tensor, k: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,19 +1,16 @@
-"""A patched transformers model against stock: forward and backward in bf16, of its layers and of the whole."""
+"""A patched transformers model's layers against stock's, forward and backward in bf16."""
 
 import copy
-import importlib.util
-import statistics
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 import opdock
 from benchmarks import timing
-from benchmarks.results import BEST, OURS, Comparison
+from benchmarks.results import OURS, Comparison
 
 # The layers' sizes, then the batch and the tokens.
 _SHAPES = {
@@ -47,39 +44,4 @@ def patched_llama() -> Iterator[Comparison]:
         yield Comparison(f"{name}, {batch[0]}x{batch[1]} tokens", times, peaks)
 
 
-def _training(model: Any, tokens: Tensor) -> tuple[float, float, int]:
-    """The loss, the step's milliseconds and its bytes above the weights."""
-    parameters = list(model.parameters())
-
-    def step() -> Tensor:
-        loss: Tensor = model(input_ids=tokens, labels=tokens, use_cache=False).loss
-        torch.autograd.grad(loss, parameters)
-        return loss.detach()
-
-    return step().item(), statistics.median(timing.device_times_ms(step, 10)), timing.peak_bytes(step)
-
-
-def training_step() -> Iterator[Comparison]:
-    import transformers
-    from transformers.models.llama import modeling_llama
-
-    sizes, batch = _SHAPES["4 layers of Llama 3 8B"]
-    fields: dict[str, Any] = dict(zip(_FIELDS, sizes, strict=True))
-    with torch.device("cuda"):
-        stock: Any = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128256, **fields)).bfloat16()
-        tokens = torch.randint(128256, batch)
-    patched = copy.deepcopy(stock.train())
-    opdock.integrations.transformers.patch(patched, strict=True)
-    models = {OURS: patched, "stock": stock, "compiled": torch.compile(stock, dynamic=False)}
-    results = {name: _training(model, tokens) for name, model in models.items()}
-    if importlib.util.find_spec("liger_kernel"):
-        with mock.patch.dict(vars(modeling_llama)):  # Liger replaces that module's globals
-            importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama(model=stock)
-            results["liger"] = _training(stock, tokens)
-    losses, times, peaks = (dict(zip(results, column, strict=True)) for column in zip(*results.values(), strict=True))
-    if not all(abs(loss - losses[OURS]) < 2e-3 * losses[OURS] for loss in losses.values()):
-        raise AssertionError(f"training step: the losses differ: {losses}")
-    yield Comparison("training step, 4 layers of Llama 3 8B and its vocabulary", times, peaks, targets={BEST: 1.08})
-
-
-ROWS = {"patched llama": patched_llama, "training step": training_step}
+ROWS = {"patched llama": patched_llama}

@@ -15,6 +15,7 @@ from torch import Tensor
 import opdock
 from benchmarks.harness import Workload
 from benchmarks.llm import random
+from benchmarks.peers import load, optional
 from opdock.ops import moe
 
 _BYTES = torch.bfloat16.itemsize
@@ -29,6 +30,7 @@ class Shape(NamedTuple):
 
 
 FINE, COARSE = Shape(16384, 2048, 768, 128, 8), Shape(8192, 4096, 14336, 8, 2)
+_NARROW = Shape(24576, 1536, 256, 128, 8)
 
 
 def choices(tokens: int, top_k: int, experts: int, *, skewed: bool = False) -> Tensor:
@@ -62,6 +64,24 @@ def _layer(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return layer
 
 
+def _for_sonicmoe(x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, weights: Tensor) -> list[Tensor]:
+    """Its default layout, in which the gate's rows alternate with up's, and the routing as three lists."""
+    interleaved = gate_up.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+    tokens = torch.arange(x.shape[0], dtype=torch.int32, device=x.device).repeat_interleave(expert_ids.shape[1])
+    routing = weights.float().flatten(), tokens, expert_ids.int().flatten()
+    return [x, *routing, interleaved.permute(1, 2, 0), down.permute(1, 2, 0)]
+
+
+def _sonicmoe(function: Callable[..., Any], *inputs: Tensor) -> Any:
+    *routed, gate_up, down = inputs
+    stream, swiglu = torch.cuda.current_stream().cuda_stream, load("sonicmoe.enums:ActivationType.SWIGLU")
+    return function(*routed, gate_up, None, down, None, down.shape[2], stream, swiglu)[0]
+
+
+def _for_liger(x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, weights: Tensor) -> list[Tensor]:
+    return [x, gate_up, down, expert_ids.int(), weights]
+
+
 def _experts(
     name: str, shape: Shape, target: float | None = None, *, skewed: bool = False, train: bool = True
 ) -> Workload:
@@ -76,6 +96,9 @@ def _experts(
     matrix = 3 * hidden * inner
     used = choices(tokens, top_k, experts, skewed=skewed).unique().numel()
     peers = {"aten": _layer(torch._grouped_mm), "compile": _compiled(_layer(torch._grouped_mm))}
+    if shape in (FINE, _NARROW):  # each tunes itself for a minute or more on every new shape
+        peers |= optional("sonicmoe", "sonicmoe:moe_general_routing_inputs", _sonicmoe)
+        peers |= optional("liger", "liger_kernel.ops.fused_moe:LigerFusedMoEFunction.apply")
     return Workload(
         f"experts {name}" + ", forward" * (not train),
         inputs,
@@ -85,7 +108,9 @@ def _experts(
         least_bytes=(2 * used + experts if train else used) * matrix * _BYTES,
         target=target,
         flops=(6 if train else 2) * tokens * top_k * matrix,
-        other_targets={"aten": 1.6} if target and shape == FINE else {},
+        eager_only=("liger",),
+        other_targets={"compile": 1.15, "aten": 1.6} if target and shape == FINE else {},
+        conversions={"sonicmoe": _for_sonicmoe, "liger": _for_liger},
     )
 
 
@@ -181,15 +206,19 @@ def _beside_megablocks(name: str, shape: Shape) -> Workload:
     return Workload(f"{name} fine, forward", inputs, ours, exact, {"megablocks": theirs}, least)
 
 
-def workloads() -> Iterator[Workload]:
+def permutations() -> Iterator[Workload]:
     for permutation, target in ((_gather, 1.4), (_scatter, 2.3)):
         yield permutation("fine", FINE, target)
         yield permutation("fine, skewed", FINE, skewed=True)
         yield permutation("fine, 16 tokens", FINE._replace(tokens=16))
     if _megablocks():
         yield from (_beside_megablocks(name, FINE) for name in ("padded_scatter", "binned_gather", "binned_scatter"))
-    for name, shape, target in (("fine", FINE, 1.15), ("coarse", COARSE, 1.0)):
-        yield _experts(name, shape, target)
+
+
+def workloads() -> Iterator[Workload]:
+    yield _experts("narrow", _NARROW, 1.0)
+    for name, shape in (("fine", FINE), ("coarse", COARSE)):
+        yield _experts(name, shape, 1.0)
         yield _experts(f"{name}, skewed", shape, skewed=True)
         yield _experts(f"{name}, 16 tokens", shape._replace(tokens=16))
         yield _experts(f"{name}, 16 tokens", shape._replace(tokens=16), train=False)

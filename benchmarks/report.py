@@ -2,9 +2,10 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 
-from benchmarks.results import OURS, Comparison, Figure, Run
+from benchmarks.results import OURS, Comparison, Figure, Group, Run, load
 from tools.pages import DOCS, table, with_sections
 
 PAGE, RUNS = DOCS / "performance.md", DOCS / "performance"
@@ -40,27 +41,31 @@ def _figures(rows: Sequence[Figure]) -> str:
     return table(("what", OURS, "beside it", "target"), cells)
 
 
+def _group(name: str, group: Group) -> str:
+    device, *rest = (f"{key} {value}" if key != "device" else value for key, value in group.machine.items())
+    parts = [f"### {name}", f"On {device}: {', '.join(rest)}."]
+    if compared := [_cells(result) for result in group.results if isinstance(result, Comparison)]:
+        used = [any(column) for column in zip(*compared, strict=True)]
+        parts.append(table(list(compress(_HEADER, used)), [list(compress(row, used)) for row in compared]))
+    if figures := [result for result in group.results if isinstance(result, Figure)]:
+        parts.append(_figures(figures))
+    return "\n\n".join(parts)
+
+
 def markdown(run: Run) -> str:
-    device, *rest = (f"{key} {value}" if key != "device" else value for key, value in run.machine.items())
-    compared: list[Sequence[str]] = []
-    for group, results in run.groups.items():
-        if rows := [_cells(result) for result in results if isinstance(result, Comparison)]:
-            compared += [[f"**{group}**", *[""] * (len(_HEADER) - 1)], *rows]
-    figures = [result for results in run.groups.values() for result in results if isinstance(result, Figure)]
-    parts = [f"`{run.command}` on {device}: {', '.join(rest)}."]
-    return "\n\n".join(parts + [table(_HEADER, compared)] * bool(compared) + [_figures(figures)] * bool(figures))
+    return "\n\n".join(_group(name, group) for name, group in run.items())
 
 
 def page() -> str:
     """The page, with each run's tables in the section that has its file's name."""
-    return with_sections(PAGE, {path.stem: markdown(Run.load(path)) for path in sorted(RUNS.glob("*.json"))})
+    return with_sections(PAGE, {path.stem: markdown(load(path)) for path in sorted(RUNS.glob("*.json"))})
 
 
 def draw(run: Run, path: Path) -> None:
     """A bar for each row that has a target, to its speed-up over the fastest peer."""
     import matplotlib.pyplot as plt
 
-    rows = [row for results in run.groups.values() for row in results if isinstance(row, Comparison) and row.targets]
+    rows = [row for group in run.values() for row in group.results if isinstance(row, Comparison) and row.targets]
     ratios, places = [min(row.speedups.values()) for row in rows], range(len(rows))
     with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS, "font.size": 9}):
         figure, axes = plt.subplots(figsize=(9, 0.22 * len(rows) + 0.9), layout="constrained")
@@ -72,7 +77,7 @@ def draw(run: Run, path: Path) -> None:
         axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
         axes.set(xlim=(min(*ratios, 1) / 1.7, max(ratios) * 1.6), ylim=(len(rows) - 0.3, -0.7))
         axes.set_yticks(places, [row.name for row in rows])
-        axes.set_xlabel(f"speed-up over the fastest peer, {run.machine['device']}\norange: a missed target")
+        axes.set_xlabel("speed-up over the fastest peer\norange: a missed target")
         axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
@@ -83,4 +88,4 @@ if __name__ == "__main__":
     options = parser.parse_args()
     PAGE.write_text(page(), encoding="utf-8")
     if options.chart:
-        draw(Run.load(RUNS / "gpu.json"), RUNS / "gpu.svg")
+        draw(load(RUNS / "gpu.json"), RUNS / "gpu.svg")

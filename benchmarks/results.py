@@ -59,26 +59,29 @@ Result = Comparison | Figure
 
 
 @dataclass
-class Run:
+class Group:
+    """Results from one process on one machine."""
+
     machine: dict[str, Any]
-    command: str
-    groups: dict[str, list[Result]] = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
 
-    def save(self, path: Path) -> None:
-        """One line for each result, so that a new run's diff can be read."""
-        lines = [
-            json.dumps({"group": group, **asdict(result)}, ensure_ascii=False)
-            for group, results in self.groups.items()
-            for result in results
-        ]
-        head = f'"machine": {json.dumps(self.machine)},\n"command": {json.dumps(self.command)}'
-        path.write_text(f'{{{head},\n"results": [\n' + ",\n".join(lines) + "\n]}\n", encoding="utf-8")
 
-    @staticmethod
-    def load(path: Path) -> "Run":
-        stored = json.loads(path.read_text(encoding="utf-8"))
-        run = Run(stored["machine"], stored["command"])
-        for fields in stored["results"]:
-            results = run.groups.setdefault(fields.pop("group"), [])
-            results.append(Comparison(**fields) if "ms" in fields else Figure(**fields))
-        return run
+Run = dict[str, Group]
+
+
+def save(run: Run, path: Path) -> None:
+    """One line for each result, so that a new run's diff can be read."""
+    groups = [
+        f'{json.dumps(name)}: {{"machine": {json.dumps(group.machine)}, "results": [\n'
+        + ",\n".join(json.dumps(asdict(result), ensure_ascii=False) for result in group.results)
+        + "\n]}"
+        for name, group in run.items()
+    ]
+    path.write_text("{\n" + ",\n".join(groups) + "\n}\n", encoding="utf-8")
+
+
+def load(path: Path) -> Run:
+    return {
+        name: Group(group["machine"], [Comparison(**row) if "ms" in row else Figure(**row) for row in group["results"]])
+        for name, group in json.loads(path.read_text(encoding="utf-8")).items()
+    }

@@ -1,20 +1,23 @@
 """The benchmark command runs. Its times are not judged here."""
 
+import dataclasses
 import json
 
 import pytest
 import torch
 
-from benchmarks import gnn, graph, graph_data, harness
+from benchmarks import gnn, graph, graph_data, harness, jobs, peers
 from support.pages import ROOT
 
 
 def test_the_rows_that_need_no_gpu(site, monkeypatch):
     monkeypatch.chdir(ROOT)
+    (site.folder / "rows.json").write_text('{"Graphs": {"machine": {"device": "another"}, "results": []}}')
     result = site.python("-m", "benchmarks", "dispatch", "--json", site.folder / "rows.json")
     assert result.returncode == 0, result.stderr
-    rows = json.loads((site.folder / "rows.json").read_text())["results"]
+    rows = json.loads((site.folder / "rows.json").read_text())["Host costs"]["results"]
     assert [row["name"] for row in rows] == ["dispatch of rms_norm", "dispatch of rope"]
+    assert json.loads((site.folder / "rows.json").read_text())["Graphs"]["machine"] == {"device": "another"}
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
@@ -35,3 +38,35 @@ def test_one_wrong_index_among_many_is_an_error():
     indices = torch.arange(100_000)
     assert harness.relative_error([indices], [indices]) == 0
     assert harness.relative_error([indices.clamp(min=1)], [indices]) == 1
+
+
+def shrunk(job):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 48, "vocab_size": 64, "head_dim": 8}
+    return dataclasses.replace(job, config=job.config | sizes | {"moe_intermediate_size": 8}, batch=(2, 8))
+
+
+@pytest.mark.thorough(only="512|Llama|30B")
+@pytest.mark.parametrize("job", jobs.TRAINING, ids=lambda job: job.name)
+def test_a_training_jobs_contenders_agree_on_a_tiny_model(job):
+    rows = list(jobs.training(shrunk(job), "cpu", "aot_eager"))
+    assert [(set(row.speedups), row.unable) for row in rows] == [
+        ({"stock", "compile by layer"}, {}),
+        *[({"patched and eager", "compile by layer"}, {})] * job.also_compiled,
+    ]
+
+
+def test_generation_agrees_on_a_tiny_model():
+    (row,) = jobs.generation(shrunk(jobs.GENERATION), "cpu", new_tokens=3)
+    assert set(row.speedups) == {"stock"}
+
+
+@pytest.mark.parametrize("scales", [(1.01, 1, 1), (1, 1, 0), (1, torch.nan, 1)])
+def test_another_loss_or_a_lost_gradient_stops_a_job(scales):
+    ours = torch.tensor(3.0), torch.ones(4), torch.ones(4)
+    with pytest.raises(AssertionError, match="peer differs from opdock"):
+        jobs.require_same_step("peer", tuple(x * scale for x, scale in zip(ours, scales, strict=True)), ours)
+
+
+def test_a_peer_takes_part_only_where_it_is_installed():
+    assert peers.optional("absent", "no_such_package.kernels:f") == {}
+    assert peers.optional("present", "math:hypot", lambda f, x: f(x, 4))["present"](3) == 5

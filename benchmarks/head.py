@@ -1,0 +1,120 @@
+"""The workloads of a language model's head and loss, in bf16, with Llama 3's and Qwen3's vocabularies."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from benchmarks.harness import Workload
+from benchmarks.llm import CLASSES, peers, random, widened
+from benchmarks.peers import LIGER_CUTE, optional
+from opdock.ops import llm
+
+_TOKENS, _BYTES, _IGNORED = 16384, torch.bfloat16.itemsize, -100
+_LLAMA, _QWEN = (4096, CLASSES), (1024, 151936)
+_QUACK_CHUNK = 8192  # rows. Its default of 4096 fails where the width is 4096 too.
+_TRL_CHUNK = 32768  # classes, as in its trainers
+
+
+def _plain_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(widened(logits), target)
+
+
+def plain_head(x: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+    return F.cross_entropy(widened(F.linear(x, weight)), target, reduction=reduction)
+
+
+def _exact_per_token(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    """In eight parts, as all the logits would not fit in fp64."""
+    parts = zip(x.chunk(8), target.chunk(8), strict=True)
+    return torch.cat([checkpoint(plain_head, rows, weight, ids, "none", use_reentrant=False) for rows, ids in parts])
+
+
+def _exact_mean(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return _exact_per_token(x, weight, target).sum() / (target != _IGNORED).sum()
+
+
+def _inputs(hidden: int, classes: int, ignored: float = 0) -> list[Tensor]:
+    target = torch.randint(classes, (_TOKENS,), device="cuda")
+    target[torch.rand(_TOKENS, device="cuda") < ignored] = _IGNORED
+    return [random(_TOKENS, hidden).requires_grad_(), (random(classes, hidden) / 128).requires_grad_(), target]
+
+
+def _trl_per_token(function: Any, x: Tensor, weight: Tensor, target: Tensor) -> Any:
+    """Without its entropy and other extras, which opdock does not compute."""
+    return -function(x, weight, None, target, 1.0, _TRL_CHUNK, None, 1.0, ())[0]
+
+
+def _trl_mean(function: Any, x: Tensor, weight: Tensor, target: Tensor) -> Any:
+    """Its trainers drop the ignored rows first."""
+    kept = (target != _IGNORED).nonzero()[:, 0]
+    return _trl_per_token(function, x[kept], weight, target[kept]).mean()
+
+
+_trl = partial(optional, "trl", "trl.kernels:ChunkedLogProbFunction.apply")
+
+
+def _cross_entropy(rows: int) -> Workload:
+    def inputs() -> list[Tensor]:
+        return [random(rows, CLASSES).requires_grad_(), torch.randint(CLASSES, (rows,), device="cuda")]
+
+    others = peers(_plain_entropy, "cross_entropy") | optional("quack", "quack:cross_entropy")
+    others |= optional("liger cute", f"{LIGER_CUTE}:LigerCrossEntropyFunction.apply", lambda f, *x: f(*x, None)[0])
+    name, least = f"cross_entropy {rows}x{CLASSES}", 2 * rows * CLASSES * _BYTES
+    on_the_host = "liger", "liger cute"
+    return Workload(name, inputs, llm.cross_entropy, _plain_entropy, others, least, 1.0, eager_only=on_the_host)
+
+
+def _mean_loss(hidden: int, classes: int, ignored: float = 0) -> Workload:
+    others = peers(plain_head, "fused_linear_cross_entropy") | _trl(_trl_mean)
+    others |= optional(
+        "quack", "quack.linear_cross_entropy:chunked_linear_cross_entropy", lambda f, *x: f(*x, _QUACK_CHUNK)
+    )
+    others |= optional(
+        "liger cute", f"{LIGER_CUTE}.fused_linear_cross_entropy_sm90:liger_fused_linear_cross_entropy_sm90"
+    )
+    is_main = (hidden, classes) == _LLAMA and not ignored
+    if "liger" in others and is_main:
+        others |= optional(
+            "liger fp32",
+            "liger_kernel.transformers.functional:liger_fused_linear_cross_entropy",
+            lambda f, *x: f(*x, accum_dtype=torch.float32),
+        )
+    return Workload(
+        f"fused_linear_cross_entropy {_TOKENS}x{hidden}x{classes}" + f", {ignored:.0%} ignored" * bool(ignored),
+        partial(_inputs, hidden, classes, ignored),
+        llm.fused_linear_cross_entropy,
+        _exact_mean,
+        others,
+        least_bytes=2 * (_TOKENS + classes) * hidden * _BYTES,
+        target=None if ignored else 1.0,
+        flops=round(6 * _TOKENS * (1 - ignored) * hidden * classes),
+        eager_only=[name for name in others if name != "compile"],
+        other_targets={"liger": 1.2} if is_main else {},
+    )
+
+
+def _per_token(hidden: int, classes: int) -> Workload:
+    compiled = torch.compile(partial(plain_head, reduction="none"), dynamic=False, fullgraph=True)
+    others = {"compile": compiled} | _trl(_trl_per_token)
+    others |= optional("liger cute", f"{LIGER_CUTE}:LigerFusedScaledCrossEntropySM90Function.apply")
+    return Workload(
+        f"fused_linear_cross_entropy {_TOKENS}x{hidden}x{classes}, per token",
+        partial(_inputs, hidden, classes),
+        partial(llm.fused_linear_cross_entropy, reduction="none"),
+        _exact_per_token,
+        others,
+        least_bytes=2 * (_TOKENS + classes) * hidden * _BYTES,
+        flops=6 * _TOKENS * hidden * classes,
+        eager_only=[name for name in others if name != "compile"],
+    )
+
+
+def workloads() -> Iterator[Workload]:
+    yield _cross_entropy(4096)
+    for shape in (_LLAMA, _QWEN):
+        yield from (_mean_loss(*shape), _mean_loss(*shape, ignored=0.7), _per_token(*shape))
