@@ -42,13 +42,15 @@ _PEERS = "liger-kernel", "quack-kernels", "sonic-moe", "trl"
 def on_a_gpu() -> dict[str, Benchmarks]:
     return {
         "Whole jobs": jobs.ROWS,
-        "Transformer ops": harness.by_name(*llm.workloads(), *llm_vocabulary.workloads()),
+        "Transformer ops": harness.by_name(*llm.workloads()),
         "Head and loss": harness.by_name(*head.workloads()),
         "Expert layers": harness.by_name(*moe.workloads()),
+        "Triton releases": releases.ROWS,
+        "More transformer ops": harness.by_name(*llm.more_workloads(), *llm_vocabulary.workloads()),
+        "More expert layers": harness.by_name(*moe.more_workloads()),
         "Routing": {**harness.by_name(*moe.permutations()), **moe_index.ROWS},
         "Graphs": graph.ON_A_GPU,
         "Models": {**models.ROWS, **gnn.ON_A_GPU},
-        "Triton releases": releases.ROWS,
         "Host costs": {**host.ON_A_GPU, **host.ON_ANY_MACHINE},
     }
 

@@ -107,7 +107,9 @@ def _rope(batch: int, tokens: int, q_heads: int, k_heads: int, dim: int, target:
         f"rope {batch}x{tokens}, {q_heads}+{k_heads} heads of {dim}",
         4 * batch * tokens * (q_heads + k_heads) * dim * _BYTES,
     )
-    others = peers(_plain_rope, "rope") | optional("liger cute", f"{LIGER_CUTE}:LigerRopeFunction.apply")
+    others = peers(_plain_rope, "rope")
+    if target:
+        others |= optional("liger cute", f"{LIGER_CUTE}:LigerRopeFunction.apply")
     return Workload(name, inputs, llm.rope, _plain_rope, others, least, target)
 
 
@@ -148,11 +150,15 @@ def _other_rotary_ops(batch: int, tokens: int, target: float) -> Iterator[Worklo
 
 
 def workloads() -> Iterator[Workload]:
+    """The ops of a Llama's layer, which QuACK and Liger's CuTe kernels have too."""
     yield _rms_norm(16384, 4096, target=1.3)
     yield _fused_add_rms_norm(16384, 4096, target=1.2)
     yield _glu("swiglu", _plain_swiglu, 16384, 14336, target=0.98)
-    yield _glu("geglu", _plain_geglu, 16384, 14336, target=0.98)
     yield _rope(4, 4096, 32, 8, 128, target=1.3)
+
+
+def more_workloads() -> Iterator[Workload]:
+    yield _glu("geglu", _plain_geglu, 16384, 14336, target=0.98)
     yield from _other_rotary_ops(4, 4096, target=1.2)
     # Other shapes, to show that the above are no lucky points.
     yield _rms_norm(524288, 128)

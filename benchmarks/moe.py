@@ -96,7 +96,7 @@ def _experts(
     matrix = 3 * hidden * inner
     used = choices(tokens, top_k, experts, skewed=skewed).unique().numel()
     peers = {"aten": _layer(torch._grouped_mm), "compile": _compiled(_layer(torch._grouped_mm))}
-    if shape in (FINE, _NARROW):  # each tunes itself for a minute or more on every new shape
+    if target and shape != COARSE:  # each tunes itself for a minute or more on every new shape
         peers |= optional("sonicmoe", "sonicmoe:moe_general_routing_inputs", _sonicmoe)
         peers |= optional("liger", "liger_kernel.ops.fused_moe:LigerFusedMoEFunction.apply")
     return Workload(
@@ -216,9 +216,12 @@ def permutations() -> Iterator[Workload]:
 
 
 def workloads() -> Iterator[Workload]:
-    yield _experts("narrow", _NARROW, 1.0)
+    yield from (_experts("fine", FINE, 1.0), _experts("narrow", _NARROW, 1.0))
+
+
+def more_workloads() -> Iterator[Workload]:
+    yield _experts("coarse", COARSE, 1.0)
     for name, shape in (("fine", FINE), ("coarse", COARSE)):
-        yield _experts(name, shape, 1.0)
         yield _experts(f"{name}, skewed", shape, skewed=True)
         yield _experts(f"{name}, 16 tokens", shape._replace(tokens=16))
         yield _experts(f"{name}, 16 tokens", shape._replace(tokens=16), train=False)

@@ -60,7 +60,7 @@ Result = Comparison | Figure
 
 @dataclass
 class Group:
-    """Results from one process on one machine."""
+    """Results that are measured and stored together, and their machine."""
 
     machine: dict[str, Any]
     results: list[Result] = field(default_factory=list)

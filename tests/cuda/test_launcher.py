@@ -239,3 +239,18 @@ def test_an_untried_triton_gets_cached_launches_only_if_they_pass_a_check(monkey
     assert kernel.launches == (["triton"] * 4 if fault else ["triton", "cached", "triton", "cached"])
     assert caplog.messages == [checked_launcher.note()] * bool(fault)
     assert (fault or "the direct C launcher is off") in checked_launcher.note()
+
+
+@known_triton
+def test_launches_that_share_code_are_those_that_triton_does_not_tell_apart():
+    from triton.backends.nvidia.compiler import CUDABackend
+    from triton.runtime.jit import native_specialize_impl as specialise
+
+    sizes = [sign * (2**power + step) for power in range(63) for step in (-1, 0, 1) for sign in (1, -1)]
+    seen = {}
+    for scalar in (*sizes, 2**63, 0.5, 1.0, 16.0, True, False):
+        variant = launcher.CachedLaunch(None, (1, 1, 1), (scalar,), {}, 4)._variant([], 0)
+        theirs = specialise(CUDABackend, scalar, False, True, True)
+        assert seen.setdefault(variant, theirs) == theirs, scalar
+    addresses = [launcher.Address(2**power, torch.float32) for power in range(4, 48)]
+    assert len({specialise(CUDABackend, address, False, True, True) for address in addresses}) == 1

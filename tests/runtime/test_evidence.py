@@ -1,5 +1,6 @@
 """Evidence, fitness and notes that depend on the chip."""
 
+import dataclasses
 import json
 
 import pytest
@@ -9,6 +10,9 @@ from typer.testing import CliRunner
 import opdock
 from opdock.cli import build_app
 from opdock.ops import llm
+from opdock.runtime.policy import AUTO, Policy
+from opdock.runtime.selection import announce, select
+from opdock.runtime.spec import find_spec
 from support.plugins import CODE, MANIFEST, served_by
 
 RAN_ON = 'ran_on = { model = ["a", "b"], compiler = ["1.0"] }\n'
@@ -87,8 +91,12 @@ def test_a_plugins_notes_reach_info_and_explain(site, answer, status):
 
 def test_a_plugin_that_cannot_run_costs_one_warning_for_all_its_ops(site, logged_warnings):
     manifest = MANIFEST.replace('"llm.swiglu"', '["llm.swiglu", "llm.geglu"]')
-    site.add("p", manifest, f"{CODE}\n@hookimpl\ndef opdock_probe():\n    return 'no compiler'")
+    site.add(
+        "p", manifest.replace('"cpu"', '"xpu"'), f"{CODE}\n@hookimpl\ndef opdock_probe():\n    return 'no compiler'"
+    )
+    site.add("elsewhere", manifest.replace('"cpu"', '"npu"') + "priority = -1")
     site.discover()
-    with opdock.use("p"):
-        assert [served_by(op) for op in (llm.swiglu, llm.geglu)] == ["reference"] * 2
-    assert logged_warnings() == ["ops on cpu fall back to the reference: p: the plugin is unavailable: no compiler"]
+    for op in (llm.swiglu, llm.geglu):  # as on an accelerator: a fallback on a plain CPU is silent
+        call = dataclasses.replace(find_spec(op).call((X, X), frozenset()), device=torch.device("xpu"))
+        announce(find_spec(op), select(find_spec(op), call, Policy(AUTO))[0], call, Policy(AUTO))
+    assert logged_warnings() == ["ops on xpu fall back to the reference: p: the plugin is unavailable: no compiler"]

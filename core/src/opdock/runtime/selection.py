@@ -54,7 +54,7 @@ def select(
     rejected: list[Rejection] = []
     chosen: tuple[Candidate, object] | None = None
     for plugin, claim in registry.claims_for(spec.name, plugins):
-        reason = _steered_away(plugin, claim, backend) or _outside_claim(claim, call) or veto
+        reason = _steered_away(plugin, claim, call, backend) or _outside_claim(claim, call) or veto
         reason = reason or (unproven or {}).get((plugin.name, claim.name))
         if reason is None and chosen:
             reason = f"ranks below {chosen[0].plugin.name}/{chosen[0].claim.name}"
@@ -107,9 +107,10 @@ def announce(spec: OpSpec, decision: Decision, call: Call, policy: Policy) -> No
         warn_once(key, f"{call.op} on {call.device.type} falls back to {decision.plugin}: {why}")
 
 
-def _steered_away(plugin: Plugin, claim: Claim, backend: str) -> str | None:
+def _steered_away(plugin: Plugin, claim: Claim, call: Call, backend: str) -> str | None:
     if backend == AUTO:
-        return "runs only when asked for by name" if claim.priority < 0 else None
+        is_opt_in = claim.priority < 0 and claim.device_type == call.device.type
+        return "runs only when asked for by name" if is_opt_in else None
     return None if backend in (plugin.name, f"{plugin.name}/{claim.name}") else f"{backend} was asked for"
 
 
