@@ -1,0 +1,114 @@
+"""Files that an earlier release stored, by stored/write.py. Every later release must load them and agree."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+import opdock
+from opdock.ops import graph
+from opdock.runtime.manifest import read_manifest
+
+FOLDER = Path(__file__).parent / "stored" / "e56b9a9"
+SRC, DST = torch.tensor([2, 0, 1, 0, 4, 3, 3]), torch.tensor([1, 1, 2, 2, 0, 3, 1])
+FUSED = "llm.fused_linear_cross_entropy"
+needs_writers_torch = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="torch 2.13 wrote the file, and an older one need not read it"
+)
+
+
+def values(name):
+    """The inputs, and the results of plain PyTorch or of the stock model."""
+    return torch.load(FOLDER / "values.pt")[name]
+
+
+def exported(name):
+    return torch.export.load(FOLDER / f"{name}.pt2").module()
+
+
+def ops_of(calls):
+    return {call.op for call in calls}
+
+
+@needs_writers_torch
+@pytest.mark.parametrize(
+    ("load", "sizes", "dtype"),
+    [
+        (lambda: pickle.loads((FOLDER / "graph.pickle").read_bytes()), (5, 5), torch.int64),
+        (lambda: torch.load(FOLDER / "graph.pt", weights_only=True), (6, 4), torch.int32),
+    ],
+    ids=["pickled", "saved"],
+)
+def test_a_graph(load, sizes, dtype):
+    g, x = load(), torch.randn(sizes[0], 3)
+    assert (g.num_src, g.num_dst) == sizes
+    torch.testing.assert_close(g.edges(), (SRC.to(dtype), DST.to(dtype)))
+    torch.testing.assert_close(graph.spmm(g, "copy_lhs", "sum", x), torch.zeros(sizes[1], 3).index_add(0, DST, x[SRC]))
+
+
+@needs_writers_torch
+@pytest.mark.parametrize(
+    ("family", "ops"),
+    [
+        ("llm", "embedding rms_norm rope swiglu cross_entropy fused_linear_cross_entropy tvd"),
+        ("moe", "route gather grouped_mm scatter experts"),
+        ("graph", "sddmm edge_softmax spmm segment_reduce"),
+    ],
+    ids=["llm", "moe", "graph"],
+)
+def test_an_exported_program(family, ops):
+    args, expected = values(family)
+    with opdock.record() as calls:
+        found = exported(family)(*([graph.Graph(SRC, DST, 5)] if family == "graph" else []), *args)
+    torch.testing.assert_close(found, expected)
+    assert ops_of(calls) >= {f"{family}.{op}" for op in ops.split()}
+
+
+@needs_writers_torch
+def test_an_exported_pyg_model():
+    pytest.importorskip("opdock.integrations.pyg.lookup")
+    args, expected = values("pyg")
+    with opdock.record() as calls:
+        torch.testing.assert_close(exported("pyg")(*args), expected)
+    assert "graph.spmm" in ops_of(calls)
+
+
+@needs_writers_torch
+def test_a_pickled_pyg_model():
+    pytest.importorskip("torch_geometric")
+    (x, edge_index), expected = values("pyg")
+    for layer in torch.load(FOLDER / "pyg.pt", weights_only=False):
+        with opdock.record() as calls:
+            x = layer(x, edge_index)
+        assert "graph.spmm" in ops_of(calls)
+    torch.testing.assert_close(x, expected)
+
+
+@needs_writers_torch
+@pytest.mark.parametrize("form", ["pickled", "exported"])
+def test_a_llama_trains(form):
+    pytest.importorskip("transformers", minversion="5.27")  # which wrote it
+    if form == "exported":
+        pytest.importorskip("opdock.integrations.transformers.loss")
+    ids, expected = values("llama")
+    model = exported("llama") if form == "exported" else torch.load(FOLDER / "llama.pt", weights_only=False)
+    with opdock.record() as calls:
+        out = model(ids, labels=ids.clone(), use_cache=False)
+    assert ops_of(calls) >= {FUSED, "llm.rope", "llm.swiglu", "llm.rms_norm"}
+    if form == "pickled":
+        torch.testing.assert_close(out.logits.log_softmax(-1), expected["logits"].log_softmax(-1))
+    out.loss.backward()
+    torch.testing.assert_close(out.loss, expected["loss"])
+    torch.testing.assert_close({name: p.grad for name, p in model.named_parameters()}, expected["gradients"])
+
+
+def test_a_manifest():
+    manifest = read_manifest(FOLDER / "opdock.toml")
+    claims = {(claim.op, claim.name): claim for claim in manifest.claims}
+    assert (manifest.device_type, manifest.notes, len(claims)) == ("musa", (), 34)
+    assert manifest.chips["mp_31"]["warp_size"] == 32
+    assert claims["graph.spmm", "triton"].priority == 10
+    fused = claims["llm.rms_norm", "rms_norm"]
+    assert (fused.dtypes, fused.evidence) == ((torch.float32, torch.float16, torch.bfloat16), "simulated")
+    assert (fused.requires, fused.limits) == ({"contiguous": True, "non_empty": True}, {"max_elements": 2**31 - 1})
