@@ -1,12 +1,15 @@
 """`opdock new-plugin`: its project installs, shows in `opdock info`, and passes its checks."""
 
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
+import opdock
 from opdock.cli import build_app
 from support.plugins import Site
 
@@ -34,6 +37,15 @@ def test_from_nothing_to_a_checked_plugin(tmp_path, pytestconfig, device, status
 
     tests = site.python("-m", "pytest", project, "-k", "plain or side_stream", *["--opdock-simulate"] * simulate)
     assert "16 passed" in tests.stdout and tests.returncode == 0, tests.stdout
+
+
+def test_it_runs_from_a_zip(tmp_path):
+    archive = shutil.make_archive(tmp_path / "core", "zip", Path(opdock.__file__).parents[1], "opdock")
+    script = "import opdock.cli; print(opdock.cli.__file__); opdock.cli.build_app()()"
+    arguments = "new-plugin", "acme", "--device", "cpu", "--out", tmp_path / "out"
+    result = Site(Path(archive)).python("-c", script, *arguments)
+    assert result.returncode == 0 and result.stdout.startswith(archive), result.stdout + result.stderr
+    assert 'device_type = "cpu"' in (tmp_path / "out/src/opdock_acme/opdock.toml").read_text()
 
 
 @pytest.mark.parametrize("name", ["", "Acme", "2fast", "a b", "../up", "a--b", "-x", "a\n", 'a"', "reference", "cuda"])

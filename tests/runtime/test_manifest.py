@@ -5,9 +5,10 @@ import re
 import pytest
 import torch
 
+import opdock
 from opdock.plugin import PluginError
 from opdock.runtime.manifest import Claim, read_manifest
-from support.plugins import MANIFEST
+from support.plugins import CODE, MANIFEST, served_by
 
 # Version 1 of the format with every key. Every later release must read this text in the same way.
 VERSION_1 = """
@@ -50,16 +51,60 @@ def test_version_1_opens_whole(read):
     assert (manifest.chips, manifest.notes) == ({"default": {"cores": 20}}, ())
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_files_saved_on_windows(read, encoding):
     assert read(VERSION_1.replace("\n", "\r\n"), encoding) == read(VERSION_1)
 
 
-def test_an_unknown_key_is_skipped_with_a_note(read):
-    manifest = read("vendor = 'us'\n" + MANIFEST + "priorty = 3")
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "cp1252"])
+def test_another_encoding_is_an_error_that_names_utf_8(read, encoding):
+    with pytest.raises(PluginError, match=r"opdock\.toml is .* UTF-8"):
+        read("# Société\n" * (encoding == "cp1252") + VERSION_1, encoding)
+
+
+def test_text_about_the_plugin_costs_no_kernel(read):
+    manifest = read("vendor = 'us'\nname = 'acme'\ndescription = 'fast'\nversion = '1'\n" + MANIFEST)
     assert manifest.claims == read(MANIFEST).claims
     assert "unknown key 'vendor'" in manifest.notes[0]
-    assert "kernel 1: skipped an unknown key 'priorty' (did you mean 'priority'?)" in manifest.notes[1]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        ("", "require = { contiguous = true }", "key 'require' (did you mean 'requires'?)"),
+        ("", "limit = { max_width = 2 }", "key 'limit' (did you mean 'limits'?)"),
+        ("", "determinstic = false", "key 'determinstic' (did you mean 'deterministic'?)"),
+        ("", "ran_no = { cores = [2] }", "key 'ran_no' (did you mean 'ran_on'?)"),
+        ("", "priorty = -1\nlayout = 'dense'", "key 'layout'"),
+        ("", "contiguous = true", "key 'contiguous', which belongs in a kernel's `requires`"),
+        ("", "requires = { contigous = true }", "key in `requires` 'contigous'"),
+        ("", "[requires]\ncontiguous = true", "top-level key 'requires', which belongs in a [[kernels]] table"),
+        ("", "[kernel.requires]\ncontiguous = true", "top-level key 'kernel' (did you mean 'kernels'?)"),
+        ("deterministic = false", "", "top-level key 'deterministic'"),
+        ("Require = 'contiguous'", "", "top-level key 'Require'"),
+    ],
+)
+def test_a_kernel_never_serves_without_a_misspelt_condition(site, logged_warnings, before, after, message):
+    site.add("p", before + MANIFEST + after, CODE.replace("silu(gate)", "silu(gate.as_strided(gate.shape, (2, 1)))"))
+    site.discover()
+    assert served_by(x=torch.randn(2, 4).t()) == "reference"
+    (warning,), (note,) = logged_warnings(), opdock.plugins()[0].notes
+    assert message in note and note in warning
+    assert not opdock.supports("llm.swiglu", "cpu")
+    with opdock.use("p/fast", strict=True), pytest.raises(opdock.FallbackError, match=re.escape(message)):
+        served_by()
+
+
+def test_a_misspelt_key_costs_only_its_own_kernel(site, logged_warnings):
+    second = MANIFEST[MANIFEST.index("[[") :].replace("swiglu", "geglu")
+    site.add("p", MANIFEST + second + "limit = { max_width = 2 }")
+    site.discover()
+    assert (served_by(), logged_warnings()) == ("p", [])
+
+
+def test_a_misspelt_kernels_table_is_named(read):
+    (note,) = read(MANIFEST.replace("[[kernels]]", "[[kernel]]")).notes
+    assert "'kernel' (did you mean 'kernels'?)" in note
 
 
 @pytest.mark.parametrize("section", ["requires", "limits"])

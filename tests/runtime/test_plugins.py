@@ -1,6 +1,7 @@
 """Discovery, lazy loading, and each way in which a plugin can be broken."""
 
 import json
+import shutil
 import sys
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import opdock
 from opdock.ops import llm
 from opdock.testing.conformance.cases import find_cases
-from support.plugins import CODE, MANIFEST, served_by
+from support.plugins import CODE, MANIFEST, Site, served_by
 
 
 def hook(name, body, arguments=""):
@@ -29,7 +30,7 @@ BROKEN = {
     "not a package name": ({"value": "some.module:attribute"}, "expected the name of a package"),
     "no manifest": ({"manifest": None}, "cannot read the manifest"),
     "bad toml": ({"manifest": "api_version = = 1"}, "is not valid TOML"),
-    "not text": ({"manifest": b"\x80\x81"}, "is not valid TOML"),
+    "not text": ({"manifest": b"\x80\x81"}, "save it as UTF-8"),
     "newer api": ({"manifest": MANIFEST.replace("= 1", "= 2")}, "`api_version` is 2; expected 1"),
     "bad dtype": ({"manifest": MANIFEST.replace("float32", "fp32")}, "kernel 1: `dtypes` is ['fp32']; expected"),
     "kernel claimed twice": ({"manifest": MANIFEST + MANIFEST[MANIFEST.index("[[") :]}, "already has a kernel named"),
@@ -171,6 +172,23 @@ def test_a_package_inside_another_is_found_without_importing_either(site):
     assert opdock.capabilities(plugin="nested")
     assert outer not in sys.modules
     assert served_by() == "nested"
+
+
+@pytest.mark.parametrize("parents", ["", "zipped_space.inner."], ids=["top-level", "in a namespace package"])
+def test_a_plugin_in_a_zip_is_found_without_importing_it(site, tmp_path_factory, monkeypatch, parents):
+    source = Site(tmp_path_factory.mktemp("source"))
+    package, bare = source.add("zipped"), source.add("bare", None)
+    (source.folder / f"{package}-1.2.dist-info/entry_points.txt").write_text(
+        f"[opdock.plugins]\nzipped = {parents}{package}"
+    )
+    (source.folder / package).rename(source.folder / "moved")
+    shutil.move(source.folder / "moved", source.folder.joinpath(*parents.split("."), package))
+    monkeypatch.syspath_prepend(shutil.make_archive(site.folder / "plugins", "zip", source.folder))
+    site.discover()
+    assert opdock.capabilities(plugin="zipped")
+    assert not {package, "zipped_space"} & set(sys.modules)
+    assert (served_by(), info_of("zipped").status) == ("zipped", "ready")
+    assert f"plugins.zip/{bare}/opdock.toml: no such file" in info_of("bare").reason.lower()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import keyword
 import re
 import shlex
+from importlib import resources
 from pathlib import Path
 from string import Template
 from typing import Annotated
@@ -13,7 +14,7 @@ import typer
 from opdock.cli.shared import stop
 from opdock.runtime import discovery, registry
 
-_TEMPLATES = Path(__file__).with_name("template")
+_TEMPLATES = resources.files("opdock.cli") / "template"
 
 
 def new_plugin(
@@ -74,5 +75,5 @@ def _render(name: str, device: str) -> dict[str, str]:
         f"src/{package}/swiglu.py": "swiglu.py",
         "tests/test_plugin.py": "test_plugin.py",
     }
-    texts = {path: (_TEMPLATES / f"{source}.in").read_text("utf-8") for path, source in sources.items()}
+    texts = {path: (_TEMPLATES / f"{source}.in").read_text(encoding="utf-8") for path, source in sources.items()}
     return {path: Template(text).substitute(values) for path, text in texts.items()}

@@ -1,15 +1,22 @@
 """Finds installed plugins and reads their manifests, importing none of them."""
 
+from __future__ import annotations
+
 import importlib.metadata
 import importlib.util
+import os
+import pkgutil
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from opdock.runtime import environment
 from opdock.runtime.errors import PluginError, unknown_name
 from opdock.runtime.loading import Plugin
 from opdock.runtime.manifest import NAME, Manifest, read_manifest
+
+if TYPE_CHECKING:
+    from importlib.abc import Traversable
 
 GROUP = "opdock.plugins"
 RESERVED = ("auto", "reference")
@@ -64,12 +71,18 @@ def _entry_points() -> Iterator[tuple[str, str, str, str]]:
             yield from ((point.name.lower(), point.value, name, version) for point in points)
 
 
-def _manifest_path(package: str) -> Path:
+def _manifest_path(package: str) -> Traversable:
+    """In a folder or a zip. `importlib.resources.files` would import the package, so its loader is asked instead."""
     top, *inner = parts = package.split(".")
     if not all(part.isidentifier() for part in parts):
         raise PluginError(f"the entry point's value is {package!r}; expected the name of a package")
     spec = importlib.util.find_spec(top)  # with a dotted name it would import the parents
-    if spec is None or not spec.submodule_search_locations:
-        raise PluginError(f"the entry point names {package!r}, which is not an installed package")
-    paths = [Path(folder, *inner, "opdock.toml") for folder in spec.submodule_search_locations]
-    return next((path for path in paths if path.exists()), paths[0])
+    if spec and inner:
+        parents = (os.path.join(folder, *inner[:-1]) for folder in spec.submodule_search_locations or ())
+        specs = (finder.find_spec(package) for finder in map(pkgutil.get_importer, parents) if finder)
+        spec = next((found for found in specs if found and found.has_location), None)
+    if spec is None or not (spec.has_location and spec.submodule_search_locations):
+        raise PluginError(f"the entry point names {package!r}, which is not an installed package with an __init__.py")
+    loader: Any = spec.loader
+    folder: Traversable = loader.get_resource_reader(package).files()
+    return folder / "opdock.toml"

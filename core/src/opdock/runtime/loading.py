@@ -1,7 +1,6 @@
 """One plugin and its state. Its code is imported only when needed, and whatever that code raises stays here."""
 
 import contextlib
-import dataclasses
 import importlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -78,8 +77,7 @@ class Plugin:
             if self._package is None or self._simulator or self.is_ruled_out:
                 return
             self._simulator, self._stands_in = simulator, simulator.name != self.manifest.device_type
-            claims = tuple(dataclasses.replace(claim, device_type=simulator.name) for claim in self.manifest.claims)
-            self.manifest = dataclasses.replace(self.manifest, device_type=simulator.name, claims=claims)
+            self.manifest = self.manifest.on(simulator.name)
             self._status, self.reason, self._chips, self._streams = None, "", {}, None
             caches.invalidate()
 

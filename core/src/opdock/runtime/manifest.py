@@ -1,12 +1,13 @@
 """opdock.toml: what a plugin claims, read without importing it. docs/plugins.md describes each key."""
 
-import codecs
+from __future__ import annotations
+
+import difflib
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -17,6 +18,9 @@ if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
+
+if TYPE_CHECKING:
+    from importlib.abc import Traversable
 
 API_VERSION = 1
 EVIDENCE = ("hardware", "compiled", "simulated")
@@ -42,6 +46,7 @@ class Claim:
     limits: Mapping[str, int] = field(default_factory=dict)
     ran_on: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # chip fact -> the values that `hardware` covers
     first_use_sample: str = "first"
+    why_skipped: str = ""
 
     def evidence_on(self, chip: Chip) -> str:
         return UNTRIED if self.why_untried(chip) else self.evidence
@@ -69,6 +74,12 @@ class Manifest:
     chips: Mapping[str, Chip] = field(default_factory=dict)
     claims: tuple[Claim, ...] = ()
     notes: tuple[str, ...] = ()  # what was skipped, and why
+    skipped: tuple[Claim, ...] = ()  # these never run; they are kept to tell a call why
+
+    def on(self, device_type: str) -> Manifest:
+        """The same kernels, for another type of device."""
+        claims, skipped = (tuple(replace(c, device_type=device_type) for c in of) for of in (self.claims, self.skipped))
+        return replace(self, device_type=device_type, claims=claims, skipped=skipped)
 
 
 @dataclass(frozen=True)
@@ -135,47 +146,71 @@ _CONDITION_KEYS = {
 }
 
 
-def read_manifest(path: Path) -> Manifest:
+def read_manifest(path: Traversable) -> Manifest:
     try:
-        data = path.read_bytes()
-        encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        table = tomllib.loads(data.decode(encoding))
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise PluginError(f"cannot read the manifest {path}: {error.strerror}") from error
+        raise PluginError(f"cannot read the manifest {path}: {error.strerror or 'no such file'}") from error
+    except UnicodeDecodeError as error:
+        raise PluginError(f"{path} is in another encoding than UTF-8; save it as UTF-8 ({error})") from error
     except ValueError as error:
-        raise PluginError(f"{path} is not valid TOML: {error}") from error
-    notes: list[str] = []
-    values = _read_table(table, _PLUGIN_KEYS, str(path), notes)
+        raise PluginError(f"{path} is not valid TOML in UTF-8: {error}") from error
+    values = _read_table(table, _PLUGIN_KEYS, str(path))
+    unknown = [key for key in table if key not in _PLUGIN_KEYS]
+    remarks = [key for key in unknown if _is_remark(key, table[key])]
+    notes = [f"{path}: skipped an {unknown_name('key', key, _PLUGIN_KEYS)}" for key in remarks]
+    strays = [_stray(key) for key in unknown if key not in remarks]
     claims: dict[tuple[str, str], Claim] = {}
     for number, entry in enumerate(values["kernels"], start=1):
-        for claim in read_claims(entry, values["device_type"], f"{path}, kernel {number}", notes):
+        for claim in read_claims(entry, values["device_type"], f"{path}, kernel {number}", strays):
             if claims.setdefault((claim.op, claim.name), claim) is not claim:
                 raise PluginError(f"{path}, kernel {number}: {claim.op} already has a kernel named {claim.name!r}")
-    return Manifest(values["device_type"], values["chips"], tuple(claims.values()), tuple(notes))
+    skipped = tuple(claim for claim in claims.values() if claim.why_skipped)
+    notes += dict.fromkeys(claim.why_skipped for claim in skipped)
+    if not claims:
+        notes += [f"{path}: {DROPPED} for an {stray}" for stray in strays]
+    usable = tuple(claim for claim in claims.values() if not claim.why_skipped)
+    return Manifest(values["device_type"], values["chips"], usable, tuple(notes), skipped)
 
 
-def read_claims(entry: Mapping[str, Any], device_type: str, where: str, notes: list[str]) -> list[Claim]:
-    """The claims of one [[kernels]] table. What is skipped is added to `notes`."""
-    _read_table({"device_type": device_type}, {"device_type": _DEVICE_TYPE}, where, notes)
-    values = _read_table(entry, _KERNEL_KEYS, where, notes)
+def read_claims(entry: Mapping[str, Any], device_type: str, where: str, strays: Sequence[str] = ()) -> list[Claim]:
+    """The claims of one [[kernels]] table. `strays` describes the manifest's unknown keys outside any such table.
+
+    An unknown key may be a condition, misspelt or from a later release, without which the kernel gives wrong values.
+    So each claim then has a `why_skipped`.
+    """
+    _read_table({"device_type": device_type}, {"device_type": _DEVICE_TYPE}, where)
+    values = _read_table(entry, _KERNEL_KEYS, where)
+    unknown = [*strays, *(_stray(key, in_kernel=True) for key in entry if key not in _KERNEL_KEYS)]
     for section, rules in _CONDITION_KEYS.items():
-        for key in values[section].keys() - rules.keys():
-            # Running a kernel without a condition that it relies on could give wrong values.
-            notes.append(f"{where}: {DROPPED} for an {unknown_name(f'key in `{section}`', key, rules)}")
-            return []
-        _read_table(values[section], rules, f"{where}, `{section}`", notes)
+        unknown += [unknown_name(f"key in `{section}`", key, rules) for key in values[section] if key not in rules]
+        _read_table(values[section], rules, f"{where}, `{section}`")
     op = values.pop("op")
     values["dtypes"] = tuple(vars(torch)[name] for name in values["dtypes"])
+    values["why_skipped"] = f"{where}: {DROPPED} for an {'; and an '.join(unknown)}" if unknown else ""
     return [Claim(name, device_type=device_type, **values) for name in ([op] if isinstance(op, str) else op)]
 
 
-def _read_table(table: Mapping[str, Any], rules: Mapping[str, _Rule], where: str, notes: list[str]) -> dict[str, Any]:
-    unknown = [key for key in table if key not in rules]
+def _is_remark(key: str, value: Any) -> bool:
+    """Whether an unknown top-level key is text about the plugin, such as its vendor, and so no kernel's condition."""
+    optional = [name for name, rule in _KERNEL_KEYS.items() if rule.default is not _MISSING]
+    conditions = [*optional, *_CONDITION_KEYS["requires"], *_CONDITION_KEYS["limits"]]
+    return isinstance(value, str) and not difflib.get_close_matches(key.lower(), conditions, cutoff=0.75)
+
+
+def _stray(key: str, *, in_kernel: bool = False) -> str:
+    kind, known = ("key", _KERNEL_KEYS) if in_kernel else ("top-level key", _PLUGIN_KEYS)
+    homes = {"a [[kernels]] table": _KERNEL_KEYS} | {f"a kernel's `{s}`": keys for s, keys in _CONDITION_KEYS.items()}
+    home = next((home for home, keys in homes.items() if key in keys), None)
+    return f"unknown {kind} {key!r}, which belongs in {home}" if home else unknown_name(kind, key, known)
+
+
+def _read_table(table: Mapping[str, Any], rules: Mapping[str, _Rule], where: str) -> dict[str, Any]:
     for key, rule in rules.items():
         if key in table and not rule.accepts(table[key]):
             raise PluginError(f"{where}: `{key}` is {table[key]!r}; expected {rule.expected}")
         if key not in table and rule.default is _MISSING:
+            unknown = [key for key in table if key not in rules]
             strays = f" (unknown keys here: {', '.join(unknown)})" if unknown else ""
             raise PluginError(f"{where}: `{key}` is missing{strays}; expected {rule.expected}")
-    notes.extend(f"{where}: skipped an {unknown_name('key', key, rules)}" for key in unknown)
     return {key: table.get(key, rule.default) for key, rule in rules.items()}

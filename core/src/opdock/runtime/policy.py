@@ -90,7 +90,8 @@ def _check_backend(where: str, backend: Any) -> str:
     if not isinstance(backend, str):
         raise TypeError(f"{where}: the backend is {backend!r}; expected a name such as 'reference' or 'plugin/kernel'")
     known = {AUTO, registry.REFERENCE, *(plugin.name for plugin in registry.installed)}
-    known |= {f"{plugin.name}/{claim.name}" for plugin in registry.installed for claim in plugin.manifest.claims}
+    for plugin in registry.installed:
+        known |= {f"{plugin.name}/{claim.name}" for claim in (*plugin.manifest.claims, *plugin.manifest.skipped)}
     if _normal(backend) not in known:
         raise ValueError(f"{where}: {unknown_name('plugin or kernel', backend, known)}")
     return _normal(backend)

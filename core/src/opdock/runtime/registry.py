@@ -77,15 +77,14 @@ def register_kernel(
         "requires": dict(requires or {}),
         "limits": dict(limits or {}),
     }
-    notes: list[str] = []
     try:
         discovery.check_plugin_name(library)
-        claims = read_claims(entry, device_type, f"register_kernel({spec.name})", notes)
+        claims = read_claims(entry, device_type, f"register_kernel({spec.name})")
         implementation = check_kernel(spec, kernel, name)
     except PluginError as error:
         raise ValueError(str(error)) from None
-    if notes:
-        raise ValueError(notes[0])
+    if claims[0].why_skipped:
+        raise ValueError(claims[0].why_skipped)
     key = spec.name, claims[0].name, device_type
     with _lock:
         plugin = next((plugin for plugin in installed if plugin.name == library), None)

@@ -64,6 +64,12 @@ def select(
         else:
             chosen = outcome
     rejected += [
+        Rejection(plugin.name, claim.name, _why_skipped(plugin, claim, call, backend))
+        for plugin in plugins
+        for claim in plugin.manifest.skipped
+        if claim.op == spec.name
+    ]
+    rejected += [
         Rejection(plugin.name, "", _not_ready(plugin))
         for plugin in plugins
         if not plugin.manifest.device_type  # its manifest could not be read, so it might have served
@@ -134,6 +140,13 @@ def _outside_claim(claim: Claim, call: Call) -> str | None:
     if claim.requires.get("non_empty") and any(meta.numel == 0 for meta in tensors):
         return _EMPTY
     return None
+
+
+def _why_skipped(plugin: Plugin, claim: Claim, call: Call, backend: str) -> str:
+    if plugin.is_ruled_out:
+        return _not_ready(plugin)
+    reason = _steered_away(plugin, claim, call, backend) or _outside_claim(claim, call)
+    return reason or f"set aside: {claim.why_skipped}"
 
 
 def _not_ready(plugin: Plugin) -> str:

@@ -1,6 +1,5 @@
 """Plans for a chip that a manifest names, on a machine that need not have it."""
 
-import dataclasses
 import functools
 from dataclasses import dataclass
 
@@ -33,8 +32,7 @@ class _Planner(Plugin):
     absence = "cannot be planned on this machine"
 
     def __init__(self, plugin: Plugin, chip: str) -> None:
-        claims = tuple(dataclasses.replace(claim, device_type=NOWHERE.type) for claim in plugin.manifest.claims)
-        manifest = dataclasses.replace(plugin.manifest, claims=claims)
+        manifest = plugin.manifest.on(NOWHERE.type)
         super().__init__(plugin.name, plugin.version, manifest, plugin._package)
         self._facts = manifest.chips[chip]
 

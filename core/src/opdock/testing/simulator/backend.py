@@ -8,13 +8,14 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
+from importlib import resources
 from pathlib import Path
 
 import torch
 
 DEVICES = 2  # kDevices in backend.cpp
 
-_SOURCE = Path(__file__).with_name("backend.cpp")
+_SOURCE = resources.files("opdock.testing.simulator") / "backend.cpp"
 _INT = ctypes.c_int64
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, _INT, _INT, ctypes.POINTER(_INT))
 
@@ -66,17 +67,17 @@ def _built() -> Path:
     target = cache / f"simulator-{hashlib.sha256(identity).hexdigest()[:16]}.so"
     if not target.exists():
         cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as folder:
-            _compile(root, Path(folder, target.name))
+        with tempfile.TemporaryDirectory(dir=cache) as folder, resources.as_file(_SOURCE) as source:
+            _compile(root, source, Path(folder, target.name))
             Path(folder, target.name).replace(target)  # other processes may be building it too
     return target
 
 
-def _compile(root: Path, target: Path) -> None:
+def _compile(root: Path, source: Path, target: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     flags = ["-std=c++20", "-shared", "-fPIC", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
     paths = [f"-I{root / 'include'}", f"-L{root / 'lib'}", "-Xlinker", "-rpath", "-Xlinker", str(root / "lib")]
-    command = [*compiler, *flags, str(_SOURCE), *paths, "-lc10", "-ltorch_cpu", "-o", str(target)]
+    command = [*compiler, *flags, str(source), *paths, "-lc10", "-ltorch_cpu", "-o", str(target)]
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     except FileNotFoundError:
