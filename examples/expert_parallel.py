@@ -65,6 +65,7 @@ def main() -> None:
         layer.zero_grad()
         loss.backward()
         total = loss.detach()
+        assert layer.router.weight.grad is not None
         dist.all_reduce(layer.router.weight.grad)
         dist.all_reduce(total)
         with torch.no_grad():

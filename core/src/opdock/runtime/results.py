@@ -61,7 +61,7 @@ def conform(
 
 def _laid_out_as(tensor: Tensor, meta: TensorMeta) -> bool:
     strides = zip(meta.shape, tensor.stride(), meta.strides, strict=True)
-    return tensor.storage_offset() == 0 and all(size == 1 or found == wanted for size, found, wanted in strides)
+    return not tensor.storage_offset() and all(size == 1 or found == wanted for size, found, wanted in strides)
 
 
 def _show(meta: TensorMeta, device: torch.device) -> str:

@@ -87,5 +87,5 @@ def _plan_glu(call: Call, chip: Chip) -> bool | Refusal:
 
 def _follows(up: Tensor, gate: Tensor, width: int) -> bool:
     memory = gate.untyped_storage()
-    starts_next = up.storage_offset() - gate.storage_offset() == width
+    starts_next = bool(up.storage_offset() - gate.storage_offset() == width)
     return starts_next and up.untyped_storage() is memory
