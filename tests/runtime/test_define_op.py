@@ -115,6 +115,25 @@ def test_an_old_kernel_with_a_backward_survives_a_new_tensor_parameter():
     assert (gradients, [call.plugin for call in calls]) == ([2, 3], ["old", "reference"])
 
 
+def test_an_old_backward_gets_its_residual_after_a_new_tensor_parameter():
+    @opdock.define_op(
+        "mylib.shifted_square",
+        residuals={"doubled": like("x")},
+        forward=lambda call, x, bias: (x * x + (0 if bias is None else bias), 2 * x),
+    )
+    def shifted_square(x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return x * x + (0 if bias is None else bias)
+
+    def backward(plan, grad, x, doubled):
+        return (grad * doubled,)
+
+    kernel = Kernel(lambda call, chip: None, lambda plan, x: (x * x, 2 * x), backward)
+    opdock.register_kernel(shifted_square, kernel, name="old", device_type="cpu", dtypes=[torch.float32])
+    x = torch.tensor([3.0], requires_grad=True)
+    with opdock.use("old", strict=True):
+        assert torch.autograd.grad(shifted_square(x), x)[0] == 6
+
+
 def test_defaults_are_data_and_never_code():
     text = '"); raise SystemExit # {x}\\'
 

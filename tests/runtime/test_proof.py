@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import opdock
 from opdock.ops import llm
-from opdock.plugin import HostStreams, Kernel, Refusal
+from opdock.plugin import CompileError, HostStreams, Kernel, Refusal
 from support import faults
 from support.cases import check_call, with_grad
 from support.plugins import CODE, MANIFEST, served_by
@@ -83,6 +83,95 @@ def test_a_wrong_backward_never_trains(add_swiglu, fresh_compiler, compiled):
     assert served_by() == "p"
     check_call("llm.swiglu", with_grad("llm.swiglu", {"gate": torch.randn(5), "up": torch.randn(5)}), function=function)
     assert "`grad_gate` is wrong" in opdock.plugins()[0].notes[0]
+
+
+def register(fault, **claims):
+    opdock.register_kernel(*fault(), name="p", device_type="cpu", dtypes=[torch.float32], **claims)
+
+
+@pytest.mark.parametrize(
+    ("fault", "why"),
+    [
+        (faults.writes_to_an_input, "its forward wrote to `gate`"),
+        (faults.writes_before_an_input, "it wrote beside `gate`"),
+        (faults.writes_to_its_saved_inputs, "its backward wrote to `gate`, `up`"),
+        (faults.writes_to_the_incoming_gradient, "its backward wrote to `grad_out`"),
+        (faults.writes_to_a_residual, "its backward wrote to `rstd`"),
+    ],
+)
+def test_a_kernel_that_writes_to_what_it_is_given_never_serves(scratch_registry, logged_warnings, fault, why):
+    register(fault)
+    tensors = [torch.randn(8, requires_grad=True) for _ in range(3)]
+    before = [tensor.clone() for tensor in tensors]
+    with opdock.record() as calls:
+        (llm.rms_norm if "rstd" in why else llm.swiglu)(*tensors[:2]).backward(tensors[2])
+    assert [call.plugin for call in calls] == ["reference"]
+    assert all(map(torch.equal, tensors, before))
+    (warning,) = logged_warnings()
+    assert why in warning
+
+
+def test_a_copy_made_for_the_kernel_hides_no_write(scratch_registry):
+    @opdock.define_op("proof.negate")
+    def negate(x: torch.Tensor) -> torch.Tensor:
+        return -x
+
+    kernel = Kernel(lambda call, chip: None, lambda plan, x: (x.neg_(),))
+    claims = {"device_type": "cpu", "dtypes": [torch.float32], "requires": {"contiguous": True}}
+    opdock.register_kernel(negate, kernel, name="p", **claims)
+    x = torch.ones(2, 3)
+    assert (negate(x.t()).sum(), negate(x).sum(), x.sum()) == (-6, -6, 6)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "checkpoint", "reentrant checkpoint"])
+@pytest.mark.parametrize(
+    ("fault", "evidence"),
+    [
+        (faults.returns_no_residual, "simulated"),
+        (faults.saves_another_residual, "simulated"),
+        (faults.backward_does_not_compile, "simulated"),
+        (faults.backward_does_not_compile, "hardware"),
+    ],
+)
+def test_a_kernel_that_fails_in_training_serves_inference(
+    scratch_registry, logged_warnings, fault, evidence, reentrant
+):
+    def twice(x, weight):
+        return llm.rms_norm(llm.rms_norm(x, weight), weight)
+
+    register(fault, evidence=evidence)
+    x, weight, grad = torch.randn(3, 8), torch.randn(8), torch.randn(3, 8)
+    wide = [tensor.double().requires_grad_() for tensor in (x, weight)]
+    exact = F.rms_norm(F.rms_norm(wide[0], [8], wide[1], 1e-6), [8], wide[1], 1e-6)
+    expected = [tensor.float() for tensor in (exact, *torch.autograd.grad(exact, wide, grad.double()))]
+    for _ in range(2):
+        leaves = [tensor.clone().requires_grad_() for tensor in (x, weight)]
+        out = twice(*leaves) if reentrant is None else checkpoint(twice, *leaves, use_reentrant=reentrant)
+        out.backward(grad)
+        torch.testing.assert_close([out, *(leaf.grad for leaf in leaves)], expected)
+        with opdock.use("p", strict=True):
+            torch.testing.assert_close(twice(x, weight), expected[0])
+    assert opdock.supports(llm.rms_norm, "cpu") and opdock.explain(llm.rms_norm, *leaves).plugin == "reference"
+    (warning,) = logged_warnings()
+    assert "in float32 training" in warning
+
+
+@pytest.mark.parametrize("evidence", ["simulated", "hardware"])
+def test_a_kernel_that_fails_in_one_dtype_serves_the_others(add_swiglu, logged_warnings, evidence):
+    def forward(plan, gate, up):
+        if gate.dtype == torch.bfloat16:
+            raise CompileError("no bf16 here")
+        return faults.swiglu(plan, gate, up)
+
+    add_swiglu("p", forward, evidence=evidence, dtypes=[torch.float32, torch.bfloat16])
+    half = torch.zeros(4, dtype=torch.bfloat16)
+    served = [served_by(x=x) for x in (half, half.float(), half.clone().requires_grad_())]
+    assert (served, len(logged_warnings())) == (["reference", "p", "reference"], 1)
+    assert [opdock.supports(llm.swiglu, "cpu", dtype) for dtype in (None, torch.float32, half.dtype)] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_running_out_of_memory_is_no_verdict(add_swiglu):

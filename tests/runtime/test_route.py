@@ -132,12 +132,13 @@ def test_a_kernel_that_fails_to_compile_is_set_aside_with_one_warning(add_swiglu
     for size in (2, 2, 3):
         arguments = trainable(size)
         check_call("llm.swiglu", arguments if when == "backward" else {k: v.detach() for k, v in arguments.items()})
-    why = "set aside: it failed to compile: ptxas died"
+    training = when == "backward"
+    why = f"set aside: it failed to compile in float32{' training' * training}: ptxas died"
     assert logged_warnings() == [f"llm.swiglu on cpu falls back to reference: p/default: {why}"]
     assert opdock.plugins()[0].notes == (f"default for llm.swiglu is {why}",)
-    assert not opdock.supports(llm.swiglu, "cpu")
+    assert opdock.supports(llm.swiglu, "cpu") == training
     with opdock.use(strict=True), pytest.raises(opdock.FallbackError, match="ptxas died"):
-        served_by()
+        llm.swiglu(**trainable(2))
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("out of memory"), RuntimeError("illegal memory access")])

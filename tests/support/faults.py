@@ -110,6 +110,22 @@ def writes_to_an_input():
     return gated(lambda plan, gate, up: (gate.copy_(swiglu(plan, gate, up)[0]).clone(),), None)
 
 
+def writes_before_an_input():
+    def forward(plan, gate, up):
+        gate.as_strided((1,), (1,), gate.storage_offset() - 1).zero_()
+        return swiglu(plan, gate, up)
+
+    return gated(forward)
+
+
+def writes_to_its_saved_inputs():
+    def backward(plan, grad_out, gate, up):
+        grad_gate, grad_up = swiglu_backward(plan, grad_out, gate, up)
+        return gate.copy_(grad_gate), up.copy_(grad_up)
+
+    return gated(backward=backward)
+
+
 def writes_to_the_incoming_gradient():
     def backward(plan, grad_out, gate, up):
         grad_gate, grad_up = swiglu_backward(plan, grad_out, gate, up)
@@ -123,6 +139,17 @@ def writes_to_a_residual():
         gradients = rms_norm_backward(plan, grad_y, x, weight, rstd)
         rstd.zero_()
         return gradients
+
+    return norm(backward=backward)
+
+
+def returns_no_residual():
+    return norm(lambda plan, x, weight, eps: rms_norm(plan, x, weight, eps)[:1], None)
+
+
+def backward_does_not_compile():
+    def backward(plan, grad_y, x, weight, rstd):
+        raise CompileError("no such instruction")
 
     return norm(backward=backward)
 

@@ -1,6 +1,6 @@
 """Binds a kernel to its plan, adding only what it needs from core, so that the usual call goes straight to it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,18 +22,19 @@ def bind(spec: OpSpec, call: Call, candidate: Candidate | None, plan: Any) -> tu
     if candidate:
         implementation = candidate.implementation
         kernel = implementation.kernel
-        forward = _adapt(partial(kernel.forward, plan), candidate, call, implementation.forward_arity, len(spec.names))
+        taken: Sequence[int] = range(implementation.forward_arity)
+        forward = _adapt(partial(kernel.forward, plan), candidate, call, taken, len(spec.names))
         if kernel.backward and call.needs_grad:
-            given = len(spec.output_names) + len(spec.saves)
-            backward = _adapt(partial(kernel.backward, plan), candidate, call, implementation.backward_arity, given)
+            taken = implementation.backward_takes
+            backward = _adapt(partial(kernel.backward, plan), candidate, call, taken, len(spec.backward_names))
     if check := spec.index_check(call):
         forward = partial(_after, check, forward)
     return forward, backward
 
 
-def _adapt(step: Step, candidate: Candidate, call: Call, arity: int, given: int) -> Step:
-    if arity < given:
-        step = partial(_with_first, step, arity)
+def _adapt(step: Step, candidate: Candidate, call: Call, taken: Sequence[int], given: int) -> Step:
+    if len(taken) < given:
+        step = partial(_with_only, step, taken)
     requires = candidate.claim.requires
     if requires.get("contiguous") or requires.get("alignment"):
         step = partial(_with_copies, step, requires)
@@ -48,8 +49,8 @@ def _after(check: Step, step: Step, *args: Any) -> Any:
     return step(*args)
 
 
-def _with_first(step: Step, count: int, *args: Any) -> Any:
-    return step(*args[:count])
+def _with_only(step: Step, positions: Sequence[int], *args: Any) -> Any:
+    return step(*[args[position] for position in positions])
 
 
 def _with_copies(step: Step, requires: Mapping[str, Any], *args: Any) -> Any:

@@ -17,7 +17,7 @@ class Implementation:
 
     kernel: Kernel
     forward_arity: int
-    backward_arity: int
+    backward_takes: tuple[int, ...]  # positions in (*output gradients, *saved)
 
 
 def check_kernel(spec: OpSpec, kernel: object, label: str) -> Implementation:
@@ -34,14 +34,15 @@ def check_kernel(spec: OpSpec, kernel: object, label: str) -> Implementation:
             f"{where}: forward takes (plan, {', '.join(taken)}); expected (plan, {', '.join(spec.names)})"
         )
     if kernel.backward is None:
-        return Implementation(kernel, len(taken), 0)
+        return Implementation(kernel, len(taken), ())
 
     unknown = {parameter.name for parameter in later}
-    expected = [*(f"grad_{name}" for name in spec.output_names), *(name for name in spec.saves if name not in unknown)]
+    positions = tuple(position for position, name in enumerate(spec.backward_names) if name not in unknown)
+    expected = [spec.backward_names[position] for position in positions]
     found = _positional_names(kernel.backward, f"{where}: backward")[1:]
     if len(found) != len(expected):
         raise PluginError(f"{where}: backward takes (plan, {', '.join(found)}); expected (plan, {', '.join(expected)})")
-    return Implementation(kernel, len(taken), len(found))
+    return Implementation(kernel, len(taken), positions)
 
 
 def _positional_names(function: Callable[..., Any], where: str) -> tuple[str, ...]:

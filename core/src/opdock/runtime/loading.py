@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import pluggy
@@ -17,6 +17,7 @@ from opdock.runtime.kernel import Chip, Refusal
 from opdock.runtime.manifest import Claim, Manifest
 from opdock.runtime.spec import CATALOGUE
 from opdock.runtime.streams import Streams
+from opdock.runtime.variant import Variant
 
 Status = Literal["ready", "unavailable", "broken", "disabled"]
 ABSENT = "cannot run on this machine"
@@ -42,9 +43,9 @@ class Plugin:
         self.name, self.version, self.manifest = name, version, manifest
         self.reason = ""
         self.implementations: dict[tuple[str, str, str], Implementation] = {}
-        self.set_aside: dict[tuple[str, str], str] = {}  # (op, kernel name) -> why
+        self.set_aside: dict[Variant, str] = {}  # and why
         self.absent: dict[str, str] = {}  # kernel name -> what this machine lacks for it
-        self.proven: set[Hashable] = set()
+        self.proven: set[Variant] = set()
         self._simulator: Any = None
         self._stands_in = False  # the simulated device has another type than the plugin's own
         self._loading = False
@@ -61,6 +62,10 @@ class Plugin:
             caches.invalidate()
         self.reason, self._status = reason, status
         self.implementations, self._kernels = {}, {}
+
+    def why_set_aside(self, variant: Variant) -> str | None:
+        """A failure in inference rules out training too, which runs the same forward. The reverse does not hold."""
+        return self.set_aside.get(variant) or self.set_aside.get(variant._replace(training=False))
 
     def forget_other_threads(self) -> None:
         """After a fork. An import that another thread had begun can never be finished in this process."""

@@ -1,4 +1,5 @@
-"""The first-use proof: a kernel without `hardware` evidence must match fp64 on a small sample before it serves a call.
+"""The first-use proof: a kernel without `hardware` evidence must match fp64 on a small sample, and write to no
+tensor that it is given, before it serves a call.
 
 A proof runs on a thread of its own, so that the caller's modes, autocast and saved-tensor hooks never see it, and
 draws from a private generator, so that the caller's random numbers stay as they were.
@@ -14,7 +15,7 @@ from concurrent.futures import Future
 import torch
 
 from opdock.runtime import caches, forks, loading, registry, samples, torch_private
-from opdock.runtime.call import Call, TensorMeta, dtype_name, span
+from opdock.runtime.call import Call, TensorMeta, span
 from opdock.runtime.decision import Decision, record
 from opdock.runtime.environment import log, warn_once
 from opdock.runtime.policy import Policy
@@ -48,7 +49,7 @@ def select_proven(spec: OpSpec, call: Call, policy: Policy) -> tuple[Decision, C
         decision, candidate = select(spec, call, policy, unproven=postponed)
         if candidate is None or decision.evidence == "hardware":
             return decision, candidate, not postponed
-        kernel, variant = (spec.name, _backend(candidate)), _variant(call, candidate)
+        kernel, variant = (spec.name, _backend(candidate)), candidate.variant(call)
         if variant in candidate.plugin.proven or kernel in _waived:
             return decision, candidate, not postponed
         if kernel in _proving.chain:
@@ -74,11 +75,6 @@ def _backend(candidate: Candidate) -> str:
     return f"{candidate.plugin.name}/{candidate.claim.name}"
 
 
-def _variant(call: Call, candidate: Candidate) -> Hashable:
-    """Each kind of chip and each dtype is other code, and so is training."""
-    return call.op, candidate.claim.name, call.device.type, repr(candidate.chip), call.dtype, bool(call.needs_grad)
-
-
 def _reason_to_wait(device: torch.device, candidate: Candidate) -> str | None:
     if torch_private.tracing():
         return TRACING
@@ -101,7 +97,7 @@ def _is_being_imported(function: object) -> bool:
 
 def _prove(spec: OpSpec, call: Call, candidate: Candidate) -> bool:
     """Whether there is a verdict. Without one, a call of another shape tries again."""
-    plugin, name, variant = candidate.plugin, candidate.claim.name, _variant(call, candidate)
+    plugin, variant = candidate.plugin, candidate.variant(call)
     chain, outcome = (*_proving.chain, (spec.name, _backend(candidate))), Future[str | None]()
 
     def work() -> None:
@@ -114,7 +110,7 @@ def _prove(spec: OpSpec, call: Call, candidate: Candidate) -> bool:
             outcome.set_exception(error)
 
     with _locks.setdefault((plugin.name, variant), threading.Lock()):
-        if variant in plugin.proven or (spec.name, name) in plugin.set_aside:
+        if variant in plugin.proven or plugin.why_set_aside(variant):
             return True
         threading.Thread(target=work, name="opdock-proof", daemon=True).start()
         try:
@@ -124,7 +120,7 @@ def _prove(spec: OpSpec, call: Call, candidate: Candidate) -> bool:
             warn_once((plugin.name, variant), message)
             return False
         if fault:
-            plugin.set_aside[spec.name, name] = f"it failed its first-use proof in {dtype_name(call.dtype)}: {fault}"
+            plugin.set_aside[variant] = f"it failed its first-use proof in {variant}: {fault}"
             caches.invalidate()
         else:
             plugin.proven.add(variant)
@@ -140,7 +136,10 @@ def _fault(spec: OpSpec, call: Call, candidate: Candidate) -> str | None:
     except Exception as error:  # not the kernel's doing
         raise _NoProof(error) from error
     try:
-        return trial.mismatch(trial.run().results, exact)
+        run = trial.run()
+        if changed := trial.changed(run):
+            return f"it wrote beside {', '.join(changed)}"
+        return trial.mismatch(run.results, exact)
     except _DEVICE_FAULTS:
         raise
     except Exception as error:
@@ -165,7 +164,8 @@ def _small_trial(spec: OpSpec, call: Call, candidate: Candidate) -> Trial:
         drawn = iter(sorted(drawn, key=lambda labelled: -sum(samples.elements(labelled[1]))))
     for _, sample in itertools.chain(drawn, like_the_call()):
         if 0 < max(samples.elements(sample)) <= _SMALL:
-            trial = Trial(spec, sample, call.device, _backend(candidate), spec.gradient_of if call.needs_grad else ())
+            trainable = spec.gradient_of if call.needs_grad else ()
+            trial = Trial(spec, sample, call.device, _backend(candidate), trainable, read_only=True)
             if trial.refusal is None and trial.call.dtype == call.dtype:
                 return trial
     raise LookupError("the op has no small sample that the kernel takes")

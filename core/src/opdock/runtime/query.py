@@ -74,7 +74,7 @@ def info(plugin: Plugin) -> PluginInfo:
             if c.op not in CATALOGUE
         ),
         *(f"{kernel} {ABSENT}: {why}" for kernel, why in plugin.absent.items()),
-        *(f"{kernel} for {op} is set aside: {why}" for (op, kernel), why in plugin.set_aside.items()),
+        *(f"{v.kernel} for {v.op} is set aside: {why}" for v, why in plugin.set_aside.items()),
         *turned_off,
     ]
     return PluginInfo(plugin.name, plugin.version, manifest.device_type, status, plugin.reason, tuple(notes))
@@ -156,19 +156,24 @@ def chip_notes(claim: Claim, chip: Chip) -> list[str]:
 
 
 def supports(op: Op, device: str | torch.device, dtype: torch.dtype | None = None) -> bool:
-    """Whether a ready plugin, the reference aside, has a kernel for this."""
+    """Whether a ready plugin, the reference aside, has a kernel for this. One that fails only in training counts."""
     device_type = _device_type(device)
     _check_dtype(dtype)
     # Reading a chip's facts may initialise the device, so the kernels that need them are asked last.
     claims = sorted(registry.claims_for(find_spec(op).name), key=lambda pair: "chip" in pair[1].requires)
     return any(
         claim.device_type == device_type
-        and (dtype is None or dtype in claim.dtypes)
+        and any(dtype in (None, usable) for usable in _usable_dtypes(plugin, claim))
         and plugin.implementation(claim) is not None
-        and (claim.op, claim.name) not in plugin.set_aside
         and not ("chip" in claim.requires and claim.why_unfit(_chip(plugin, device) or {}))
         for plugin, claim in claims
     )
+
+
+def _usable_dtypes(plugin: Plugin, claim: Claim) -> set[torch.dtype]:
+    kernel = claim.op, claim.name, claim.device_type
+    failed = [v for v in plugin.set_aside.copy() if (v.op, v.kernel, v.device_type) == kernel and not v.training]
+    return set(claim.dtypes) - {variant.dtype for variant in failed}
 
 
 def explain(op: Op | Target, /, *args: Any, **kwargs: Any) -> Decision:

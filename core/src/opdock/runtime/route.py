@@ -85,8 +85,8 @@ class Route:
     def _set_aside(self, error: CompileError) -> None:
         if self._candidate is None:
             raise error
-        claim = self._candidate.claim
-        self._candidate.plugin.set_aside[claim.op, claim.name] = f"it failed to compile: {error}"
+        variant = self._candidate.variant(self.call)
+        self._candidate.plugin.set_aside[variant] = f"it failed to compile in {variant}: {error}"
         caches.invalidate()
         self._choose()
 

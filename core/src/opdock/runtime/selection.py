@@ -19,6 +19,7 @@ from opdock.runtime.manifest import Claim
 from opdock.runtime.policy import AUTO, Policy, check_environment
 from opdock.runtime.registry import REFERENCE
 from opdock.runtime.spec import OpSpec
+from opdock.runtime.variant import Variant
 
 # For these two reasons the reference runs, but no speed is lost.
 _EMPTY = "core serves empty inputs for it"
@@ -33,6 +34,9 @@ class Candidate:
     claim: Claim
     implementation: Implementation
     chip: Chip
+
+    def variant(self, call: Call) -> Variant:
+        return Variant.of(call, self.claim, self.chip)
 
 
 def select(
@@ -162,7 +166,7 @@ def _plan(spec: OpSpec, call: Call, plugin: Plugin, claim: Claim) -> tuple[Candi
         return Refusal(_not_ready(plugin))
     if why := claim.why_unfit(chip):
         return Refusal(f"{plugin.absence}: {why}")
-    if why := plugin.set_aside.get((claim.op, claim.name)):
+    if plugin.set_aside and (why := plugin.why_set_aside(Variant.of(call, claim, chip))):
         return Refusal(f"set aside: {why}")
     for parameter in spec.parameters[implementation.forward_arity :]:
         if call[parameter.name] != parameter.default:

@@ -80,6 +80,11 @@ class OpSpec:
         return tuple(f"grad_{group[0]}" for group in self.differentiable)
 
     @cached_property
+    def backward_names(self) -> tuple[str, ...]:
+        """What backward takes."""
+        return *(f"grad_{name}" for name in self.output_names), *self.saves
+
+    @cached_property
     def saved_positions(self) -> tuple[int, ...]:
         """Where each saved tensor stands in (*arguments, *outputs, *residuals)."""
         return tuple(map((*self.names, *self.output_names, *self.residuals).index, self.saves))

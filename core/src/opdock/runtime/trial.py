@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from torch import Tensor
 from opdock.runtime import accuracy, torch_private
 from opdock.runtime.binding import bind
 from opdock.runtime.call import TensorMeta
+from opdock.runtime.errors import PluginError
 from opdock.runtime.policy import Policy
 from opdock.runtime.registry import REFERENCE
 from opdock.runtime.results import conform
-from opdock.runtime.samples import Arguments, Placed, maker
-from opdock.runtime.selection import select
+from opdock.runtime.samples import Arguments, Placed, bits, maker
+from opdock.runtime.selection import Candidate, select
 from opdock.runtime.spec import OpSpec
 
 
@@ -27,10 +29,20 @@ class Run:
 
 
 class Trial:
-    """`backend` is "plugin/kernel" or "reference". `trainable` names the inputs to differentiate, where they can be."""
+    """`backend` is "plugin/kernel" or "reference". `trainable` names the inputs to differentiate, where they can be.
+
+    With `read_only`, a kernel that writes to a tensor that it is given raises PluginError. That waits for the device.
+    """
 
     def __init__(
-        self, spec: OpSpec, sample: Arguments, device: torch.device, backend: str, trainable: Iterable[str]
+        self,
+        spec: OpSpec,
+        sample: Arguments,
+        device: torch.device,
+        backend: str,
+        trainable: Iterable[str],
+        *,
+        read_only: bool = False,
     ) -> None:
         self.spec, self.sample = spec, sample
         named = dict(zip(spec.names, sample, strict=True))
@@ -42,7 +54,8 @@ class Trial:
         decision, self.candidate = select(spec, self.call, Policy(backend))
         reasons = (r.reason for r in decision.rejected if f"{r.plugin}/{r.kernel}" == backend)
         self.refusal = None if self.candidate or backend == REFERENCE else next(reasons, "it has no such kernel")
-        self._forward, self._backward = bind(spec, self.call, self.candidate, decision.plan)
+        candidate = _read_only(spec, self.candidate) if self.candidate and read_only else self.candidate
+        self._forward, self._backward = bind(spec, self.call, candidate, decision.plan)
         self.grads = self.make_grads(maker(self.call.dtype, seed=1))
 
     def make_grads(self, make: Callable[..., Tensor]) -> tuple[Tensor, ...]:
@@ -74,8 +87,32 @@ class Trial:
             results |= step("backward", self._backward, (*incoming.values, *saved), spec.gradient_metas(call))
         return Run({name: tensor for name, tensor in results.items() if tensor is not None}, arguments, incoming)
 
+    def changed(self, run: Run) -> list[str]:
+        """The inputs and incoming gradients that `run` wrote to, or beside."""
+        inputs = [f"`{self.spec.names[position]}`" for position in run.arguments.changed()]
+        return inputs + [f"the gradient of `{self.spec.output_names[position]}`" for position in run.grads.changed()]
+
     def exact(self, sample: Arguments | None = None, grads: Sequence[Tensor] | None = None) -> dict[str, Tensor]:
         return accuracy.exact_results(self.spec, sample or self.sample, self.call.needs_grad, grads or self.grads)
 
     def mismatch(self, found: dict[str, Tensor], exact: dict[str, Tensor]) -> str | None:
         return accuracy.first_mismatch(self.spec, self.call.dtype, found, exact)
+
+
+def _read_only(spec: OpSpec, candidate: Candidate) -> Candidate:
+    """The kernel's own functions are watched, because a copy made for its `requires` would hide a write."""
+    implementation = candidate.implementation
+    kernel, saved = implementation.kernel, [spec.backward_names[position] for position in implementation.backward_takes]
+    forward = partial(_watched, "forward", kernel.forward, spec.names)
+    backward = partial(_watched, "backward", kernel.backward, saved) if kernel.backward else None
+    kernel = replace(kernel, forward=forward, backward=backward)
+    return replace(candidate, implementation=replace(implementation, kernel=kernel))
+
+
+def _watched(step: str, function: Callable[..., Any], names: Sequence[str], plan: Any, *args: Any) -> Any:
+    tensors = {name: value for name, value in zip(names, args, strict=False) if isinstance(value, Tensor)}
+    before = {name: bits(tensor) for name, tensor in tensors.items()}
+    returned = function(plan, *args)
+    if written := [f"`{name}`" for name, tensor in tensors.items() if not torch.equal(bits(tensor), before[name])]:
+        raise PluginError(f"its {step} wrote to {', '.join(written)}")
+    return returned

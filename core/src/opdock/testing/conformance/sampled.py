@@ -77,11 +77,9 @@ def require_own_backward(trial: Trial) -> None:
 
 
 def inputs(target: Target, label: str) -> None:
-    seen, spec = _observe(target, label), target.spec
+    seen = _observe(target, label)
     changed = [f"`{name}`" for name, (tensor, copy) in seen.saved.items() if not same_bits(tensor, copy)]
-    for run in (seen.first, seen.second):
-        changed += [f"`{spec.names[position]}`" for position in run.arguments.changed()]
-        changed += [f"the gradient of `{spec.output_names[position]}`" for position in run.grads.changed()]
+    changed += seen.trial.changed(seen.first) + seen.trial.changed(seen.second)
     if changed:
         fail(f"it wrote to or beside {', '.join(dict.fromkeys(changed))}")
 
