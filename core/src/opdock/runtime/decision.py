@@ -72,6 +72,17 @@ def record() -> Iterator[Calls]:
         _own.reset(token)
 
 
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Keep the ops that core runs for its own checks out of the user's recordings."""
+    token = _own.set(())
+    try:
+        with record():
+            yield
+    finally:
+        _own.reset(token)
+
+
 def note(decision: Decision) -> None:
     open_now = recordings.copy()
     for calls in [open_now[key] for key in _own.get() if key in open_now] or open_now.values():

@@ -44,6 +44,9 @@ def define_op(
 ) -> Callable[[_Function], _Function]:
     """Turn a typed function in plain PyTorch into an op that plugins can serve. Only `name` is required.
 
+    The function must be pure. A call raises RuntimeError if it is random, writes to a tensor that it did not make, or
+    uses a tensor that requires a gradient and is not an argument.
+
     Args:
         name: "family.name", in lower case.
         check: raises `call.error(...)` for bad shapes, dtypes and values. Types and devices are checked already.

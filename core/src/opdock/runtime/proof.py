@@ -16,7 +16,7 @@ import torch
 
 from opdock.runtime import caches, forks, loading, registry, samples, torch_private
 from opdock.runtime.call import Call, TensorMeta, span
-from opdock.runtime.decision import Decision, record
+from opdock.runtime.decision import Decision, unrecorded
 from opdock.runtime.environment import log, warn_once
 from opdock.runtime.policy import Policy
 from opdock.runtime.selection import TRACING, Candidate, select
@@ -103,8 +103,8 @@ def _prove(spec: OpSpec, call: Call, candidate: Candidate) -> bool:
     def work() -> None:
         _proving.chain = chain
         try:
-            # The ops that the kernel calls stay out of the user's recordings. The caller may be autograd's own thread.
-            with record(), torch.autograd.set_multithreading_enabled(False):
+            # The caller may be autograd's own thread.
+            with unrecorded(), torch.autograd.set_multithreading_enabled(False):
                 outcome.set_result(_fault(spec, call, candidate))
         except BaseException as error:
             outcome.set_exception(error)

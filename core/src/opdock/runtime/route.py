@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from opdock.runtime import caches, torch_private
+from opdock.runtime import caches, purity, torch_private
 from opdock.runtime.binding import Step, bind
 from opdock.runtime.call import Call, TensorMeta
 from opdock.runtime.decision import note, recordings
@@ -65,6 +65,24 @@ class Route:
         self.trusted_backward: Step | None = None
         self._checked_forward = self._checked("forward", forward, spec.result_metas(call))
         self._checked_backward = self._checked("backward", backward, self._gradients)
+        if not spec.is_built_in:
+            kernel = self._candidate.implementation.kernel if self._candidate else None
+            if kernel is None or spec.outputs:  # otherwise meta tensors have shown what the reference does
+                self._check_purity_first("forward", serves=kernel is None)
+            if spec.backward and not (kernel and kernel.backward):
+                self._check_purity_first("backward", serves=True)
+
+    def _check_purity_first(self, name: str, *, serves: bool) -> None:
+        """The check then takes itself out, so that later calls do not pass through it."""
+        attribute = f"_checked_{name}"
+        step = getattr(self, attribute)
+
+        def first(*args: Any) -> Any:
+            purity.check(self.spec, self.call, name, args, serves=serves)
+            setattr(self, attribute, step)
+            return step(*args)
+
+        setattr(self, attribute, first)
 
     def _checked(self, name: str, step: Step, expected: Sequence[tuple[str, TensorMeta | None]]) -> Step:
         """`step` with its results checked and mended. A plugin's kernel that needs no mending is checked only once."""

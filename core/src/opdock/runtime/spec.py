@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.runtime import environment, torch_private
+from opdock.runtime import effects, environment, torch_private
 from opdock.runtime.call import Call, RowAccess, TensorMeta, argument_error
 from opdock.runtime.errors import unknown_name
 from opdock.runtime.results import as_tuple
@@ -61,6 +61,11 @@ class OpSpec:
     needs_kernel: bool
     capturable: bool
     dtypes: tuple[torch.dtype, ...]
+
+    @cached_property
+    def is_built_in(self) -> bool:
+        """Core's tests hold its own ops to be pure. Any other op is checked as it is used."""
+        return str(self.reference.__module__).startswith("opdock.")
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -163,7 +168,9 @@ class OpSpec:
     def _infer(self, metas: Sequence[Any]) -> tuple[TensorMeta, ...]:
         with torch_private.without_user_modes():
             args = [meta.empty(torch.device("meta")) if isinstance(meta, TensorMeta) else meta for meta in metas]
-            return tuple(TensorMeta.contiguous(output.shape, output.dtype) for output in self.run_reference(args))
+            run, given = partial(self.run_reference, args), dict(zip(self.names, args, strict=True))
+            outputs = run() if self.is_built_in else effects.run_watched(self.name, run, given)
+            return tuple(TensorMeta.contiguous(output.shape, output.dtype) for output in outputs)
 
     def _gradient(self, call: Call, group: tuple[str, ...]) -> TensorMeta | None:
         wanted: list[TensorMeta] = [call[name] for name in group if name in call.needs_grad]

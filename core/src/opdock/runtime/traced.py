@@ -40,6 +40,10 @@ class TracedOp:
         self._forward_op = _define(f"{name}__forward", f"{header}, {arguments}", results)
         _implement(self._forward_op, self._forward, self._fake_forward)
         torch_private.register_autograd(_library, self._forward_op, self._gradients, self._save)
+        if spec.outputs and not spec.is_built_in:
+            # Tracing never runs this reference. If a call with unused results were dropped, no check would see it.
+            torch.fx.node.has_side_effect(self.op)
+            torch.fx.node.has_side_effect(self._forward_op)
 
         if spec.differentiable:
             tensors = [f"Tensor? opdock_tensor{i}" for i in range(outputs + len(spec.saves))]

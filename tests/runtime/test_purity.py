@@ -1,0 +1,198 @@
+"""A library's op that is random, writes to its inputs or hides a parameter is refused, however it is run."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+import opdock
+from opdock.ops import llm
+from opdock.plugin import Kernel, like
+from opdock.runtime import effects
+
+pytestmark = pytest.mark.usefixtures("scratch_registry", "fresh_compiler")
+DECLARED = {"outputs": {"out": like("x")}}  # so the reference never runs on meta tensors
+both_ways = pytest.mark.parametrize("options", [{}, DECLARED], ids=["inferred", "declared"])
+_numbers = itertools.count()
+
+
+def define(body, **options):
+    def op(x: Tensor, cache: Tensor, training: bool = True) -> Tensor:
+        return body(x, cache) if training else x * cache
+
+    return opdock.define_op(f"purity.op{next(_numbers)}", **options)(op)
+
+
+def arguments():
+    return torch.randn(4, 4, requires_grad=True), torch.ones(4, 4)
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, cache):
+        return self.function(x, cache)
+
+
+def exported(function):
+    return lambda *args: torch.export.export(Calling(function), args).module()(*args)
+
+
+LANES = {
+    "eager": lambda function: function,
+    "inference": torch.inference_mode(),
+    "compiled": lambda function: torch.compile(function, fullgraph=True, backend="aot_eager"),
+    "exported": exported,
+}
+
+
+@both_ways
+@pytest.mark.parametrize("lane", LANES)
+def test_dropout_is_refused(lane, options):
+    op = define(lambda x, cache: F.dropout(x), **options)
+    assert op(*arguments(), training=False).shape == (4, 4)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"purity\.op\d+ is random or keeps state: it calls aten\."):
+            LANES[lane](op)(*arguments())
+
+
+@both_ways
+@pytest.mark.parametrize("lane", LANES)
+def test_a_write_is_refused_even_if_the_result_is_unused(lane, options):
+    op, (x, cache) = define(lambda x, cache: cache.add_(x) * 2, **options), arguments()
+
+    def step(x, cache):
+        op(x, cache)
+        return cache + x
+
+    with pytest.raises(RuntimeError, match=r"purity\.op\d+ writes to `cache`, with aten\.add_"):
+        LANES[lane](step)(x.detach(), cache)
+    assert cache.eq(1).all()
+
+
+STATE, TEMPERATURE, GENERATOR = torch.zeros(()), torch.ones((), requires_grad=True), torch.Generator()
+
+
+def attention(x, dropout_p):
+    return F.scaled_dot_product_attention(*[x[None, None]] * 3, dropout_p=dropout_p)[0, 0]
+
+
+IMPURE = {
+    "a view": (lambda x, cache: x + cache.t()[0].zero_(), "writes to `cache`"),
+    "data": (lambda x, cache: x + cache.data.zero_(), "writes to `cache`"),
+    "out": (lambda x, cache: x + torch.neg(cache, out=cache), "writes to `cache`"),
+    "no copy": (lambda x, cache: x.float().contiguous().relu_(), "writes to `x`"),
+    "its shape": (lambda x, cache: x + cache.t_(), "writes to `cache`"),
+    "batch norm": (lambda x, cache: F.batch_norm(x, cache[0], cache[1], training=True), "writes to `cache`"),
+    "a global": (lambda x, cache: x + STATE.add_(1), "writes to a tensor from outside the op"),
+    "a parameter": (lambda x, cache: x * TEMPERATURE, "requires a gradient but is not an argument"),
+    "noise": (lambda x, cache: x + torch.randn(x.shape, device=x.device), "it calls aten.randn"),
+    "attention dropout": (lambda x, cache: attention(x, 0.5), "is random"),
+    "a kept generator": (lambda x, cache: x * torch.rand((), generator=GENERATOR), "two runs"),
+    "python": (lambda x, cache: x * (random.random() < 0.8), "two runs"),
+    "numpy": (lambda x, cache: x * (np.random.rand() < 0.8), "two runs"),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("fault", IMPURE)
+def test_each_kind_of_effect_is_named(fault, options):
+    random.seed(0)
+    np.random.seed(0)
+    (body, message), (x, cache) = IMPURE[fault], arguments()
+    with pytest.raises(RuntimeError, match=message):
+        define(body, **options)(x, cache)
+    assert cache.eq(1).all() and STATE == 0
+
+
+@both_ways
+def test_an_effect_at_one_size_alone_is_refused(options):
+    op = define(lambda x, cache: F.dropout(x, training=len(x) > 4) * cache, **options)
+    assert op(torch.ones(4), torch.ones(4)).eq(1).all()
+    with pytest.raises(RuntimeError, match="is random"):
+        op(torch.ones(5), torch.ones(5))
+
+
+def test_a_write_that_bypasses_torch_is_refused():
+    op, (x, cache) = define(lambda x, cache: cache.numpy().fill(0) or x + 1, **DECLARED), arguments()
+    with pytest.raises(RuntimeError, match="writes to `cache`"):
+        op(x, cache)
+    assert cache.eq(1).all()
+
+
+@both_ways
+def test_a_kernel_does_not_hide_the_write(options):
+    op = define(lambda x, cache: x + cache.zero_(), **options)
+    kernel = Kernel(lambda call, chip: None, lambda plan, x, cache: (x + cache.zero_(),))
+    opdock.register_kernel(op, kernel, name="p", device_type="cpu", dtypes=[torch.float32], evidence="hardware")
+    with pytest.raises(RuntimeError, match="writes to `cache`"):
+        op(*arguments())
+
+
+@pytest.mark.parametrize("lane", ["eager", "compiled"])
+def test_a_backward_that_writes_to_a_saved_input_is_refused(lane):
+    op = define(torch.mul, backward=lambda call, grad, x, cache: (cache.mul_(grad), None))
+    x, cache = arguments()
+    with pytest.raises(RuntimeError, match="its backward writes to `cache`"):
+        LANES[lane](op)(x, cache).backward(torch.zeros(4, 4))
+    assert cache.eq(1).all()
+
+
+PURE = {
+    "its own tensors": lambda x, cache: (x * cache).add_(torch.tensor(1.0).mul_(2)).t().mul_(3),
+    "the shape of its own view": lambda x, cache: x * cache.data[0].unsqueeze_(1),
+    "no dropout": lambda x, cache: F.dropout(attention(x, 0.0), training=False) + F.rrelu(x),
+    "its own seed": lambda x, cache: x * torch.rand(4, generator=torch.Generator().manual_seed(7)).to(x.device),
+    "a detached parameter": lambda x, cache: x * TEMPERATURE.detach(),
+    "batch norm": lambda x, cache: F.batch_norm(x, cache[0], cache[1]),
+    "another op": lambda x, cache: llm.swiglu(x, cache),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("kind", PURE)
+def test_a_pure_op_runs(kind, options):
+    body, (x, cache), grad = PURE[kind], arguments(), torch.randn(4, 4)
+    op, state = define(body, **options), torch.get_rng_state()
+    with torch.inference_mode():
+        torch.testing.assert_close(op(x, cache), body(x, cache))
+    found, expected = checkpoint(op, x, cache, use_reentrant=False), body(x, cache)
+    torch.testing.assert_close(*((out, torch.autograd.grad(out, x, grad)) for out in (found, expected)))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@both_ways
+@pytest.mark.parametrize("lane", ["compiled", "exported"])
+def test_a_pure_op_traces(lane, options):
+    body, (x, cache) = PURE["its own tensors"], arguments()
+    outs = LANES[lane](define(body, **options))(x, cache), body(x, cache)
+    torch.testing.assert_close(*((out, torch.autograd.grad(out.sum(), x)) for out in outs))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="no dispatch mode lets Dynamo compile")
+def test_an_op_may_call_compiled_code():
+    double = torch.compile(lambda x: 2 * x, fullgraph=True, backend="eager")
+    assert define(lambda x, cache: double(cache), **DECLARED)(*arguments()).eq(2).all()
+
+
+def test_a_cached_call_is_not_checked_and_no_check_is_recorded():
+    runs = []
+    op = define(lambda x, cache: runs.append(len(x)) or llm.swiglu(x, cache), **DECLARED)
+    with opdock.record() as calls:
+        for size in (2, 2, 3, 3):
+            op(torch.ones(size), torch.ones(size))
+    assert (runs, len(calls)) == ([2, 2, 2, 2, 3, 3, 3], 8)
+
+
+def test_built_in_ops_are_not_watched(monkeypatch):
+    watched = []
+    monkeypatch.setattr(effects, "run_watched", lambda who, *rest: watched.append(who))
+    llm.swiglu(*arguments()).sum().backward()
+    assert watched == []
