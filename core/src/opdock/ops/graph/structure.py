@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from opdock.ops.graph import ids
+from opdock.ops.graph import ids, storing
 from opdock.ops.graph.grouping import DST, SRC, Grouping, group
 from opdock.ops.graph.keeping import Kept, is_keepable
 from opdock.ops.graph.neighbours import edges_into
@@ -17,7 +17,6 @@ from opdock.runtime import environment, torch_private
 from opdock.runtime.call import argument_error, dtype_name
 from opdock.runtime.signature import check_choice
 
-_FORMAT = 1  # of a pickle
 _PUBLIC_NAME = "opdock.ops.graph.Graph"  # pickles and exported programs hold it
 _LEAVES = ("edges", "by_src", "src_offsets", "by_dst", "dst_offsets")
 
@@ -145,17 +144,10 @@ class Graph:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        sizes, id_dtype = (self.num_src, self.num_dst), dtype_name(self._id_dtype)
-        return {"format": _FORMAT, "edges": self._edge_list(), "num_nodes": sizes, "id_dtype": id_dtype}
+        return storing.state_of(self._edge_list(), (self.num_src, self.num_dst), self._id_dtype)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("format") != _FORMAT:
-            raise ValueError(f"Graph: the pickle has format {state.get('format')}; expected {_FORMAT}. Upgrade opdock")
-        edges = state["edges"]
-        if edges.is_inference():
-            with torch_private.outside_inference():
-                edges = edges.clone()
-        self._fill(Kept(edges), state["num_nodes"], getattr(torch, state["id_dtype"]), [None, None])
+        self._fill(*storing.read_state(state), [None, None])
 
     def _derived(self, edges: Tensor, sizes: tuple[int, int], groupings: list[Kept | None]) -> Graph:
         return object.__new__(Graph)._fill(Kept(edges), sizes, self._id_dtype, groupings)
