@@ -1,6 +1,8 @@
 """Files that an earlier release stored, by stored/write.py. Every later release must load them and agree."""
 
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -67,7 +69,6 @@ def test_an_exported_program(family, ops):
 
 @needs_writers_torch
 def test_an_exported_pyg_model():
-    pytest.importorskip("opdock.integrations.pyg.lookup")
     args, expected = values("pyg")
     with opdock.record() as calls:
         torch.testing.assert_close(exported("pyg")(*args), expected)
@@ -112,3 +113,17 @@ def test_a_manifest():
     fused = claims["llm.rms_norm", "rms_norm"]
     assert (fused.dtypes, fused.evidence) == ((torch.float32, torch.float16, torch.bfloat16), "simulated")
     assert (fused.requires, fused.limits) == ({"contiguous": True, "non_empty": True}, {"max_elements": 2**31 - 1})
+
+
+LOAD = """
+import sys, torch, opdock
+programs = {name: torch.export.load(f"{sys.argv[1]}/{name}.pt2") for name in ("llm", "moe", "graph", "pyg")}
+args, expected = torch.load(f"{sys.argv[1]}/values.pt")["pyg"]
+torch.testing.assert_close(programs["pyg"].module()(*args), expected)
+assert not {"torch_geometric", "transformers"} & sys.modules.keys()
+"""
+
+
+@needs_writers_torch
+def test_exported_programs_load_after_importing_opdock_alone():
+    subprocess.run([sys.executable, "-c", LOAD, FOLDER], check=True)

@@ -14,9 +14,10 @@ pytest.importorskip("torch_geometric")
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from opdock.integrations.pyg import graphs
+from opdock.integrations import pyg
+from opdock.ops.graph import edge_index as graphs
 from opdock.ops.graph import structure
 from support.pyg import EDGES, LAYERS, NODES, WIDTH, Stack, assert_same, edges, floats, outcome, twins, weights
 from support.tracers import TRACERS
@@ -136,6 +137,19 @@ def test_a_minibatch_and_its_graph_are_freed_at_once(sorts):
         gc.enable()
 
 
+def test_unpatch_frees_the_graphs_of_live_batches(sorts):
+    (_, patched), other, batches = stack("sage", "gcn"), stack("sage"), [edges() for _ in range(20)]
+    for edge_index in batches:
+        outcome(patched, floats(NODES, WIDTH), edge_index)
+    pending = other[1](x := floats(NODES, WIDTH), edge_index := edges())
+    assert sum(table() is not None for table in sorts) == 82
+    pyg.unpatch(patched)
+    assert [table() for table in sorts[:80]] == [None] * 80
+    gradients = [torch.autograd.grad(out.sum(), x) for out in (pending, other[0](x, edge_index))]
+    torch.testing.assert_close(*gradients)
+    assert_same(*other, x, edge_index)
+
+
 def test_nothing_is_pickled():
     (_, patched), edge_index = stack("gcn", "gat"), edges()
     before = len(pickle.dumps((patched, edge_index)))
@@ -171,10 +185,15 @@ def test_checkpointing(options, sorts):
     assert len(sorts) == 2
 
 
+class Watching(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **kwargs or {})
+
+
 def test_a_dispatch_mode_does_not_sort_again(sorts):
     pair, edge_index = stack("sage", "sage"), edges()
     x = floats(NODES, WIDTH)
-    with FlopCounterMode(display=False):
+    with Watching():
         torch.testing.assert_close(*(model(x, edge_index) for model in pair))
     assert len(sorts) == 2
 

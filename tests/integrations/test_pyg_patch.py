@@ -107,6 +107,12 @@ LOAD = """
 import sys, torch, opdock
 opdock.integrations.pyg.patch, opdock.integrations.dgl.ops.u_mul_e_sum
 assert "torch_geometric" not in sys.modules and "dgl" not in sys.modules
+import torch_geometric.nn as gnn
+class GINConv(gnn.GINConv):
+    def forward(self, x, edge_index): return x
+    def message(self, x_j): return -x_j
+gnn.GINConv = GINConv  # before opdock first reads PyG's names
+assert not opdock.integrations.pyg.patch(GINConv(torch.nn.Identity())).replaced
 model, inputs, expected = torch.load(sys.argv[1], weights_only=False)
 with opdock.record() as calls:
     torch.testing.assert_close(model(*inputs), expected)

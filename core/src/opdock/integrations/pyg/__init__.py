@@ -5,7 +5,8 @@ from typing import Any
 from torch import nn
 
 from opdock.integrations import patching
-from opdock.integrations.patching import Entry, Report, unpatch
+from opdock.integrations.patching import Entry, Report
+from opdock.ops.graph import edge_index
 
 __all__ = ["Report", "patch", "unpatch"]
 
@@ -29,6 +30,12 @@ def patch(model: nn.Module) -> Report:
     if not replaced and not skipped:
         skipped.append(Entry("", type(model).__name__, "", "holds no message passing layer"))
     return Report(tuple(replaced), tuple(skipped))
+
+
+def unpatch(model: nn.Module) -> None:
+    """Give every module of `model` its own code back, and free the sorted graphs."""
+    patching.unpatch(model)
+    edge_index.forget()
 
 
 def _restore(stock: Any) -> nn.Module:

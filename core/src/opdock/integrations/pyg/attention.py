@@ -5,14 +5,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.nn import GATConv, GATv2Conv
-from torch_geometric.utils import add_self_loops
+from torch_geometric.nn.conv import gat_conv, gatv2_conv
 
 from opdock.integrations.pyg import coverage
 from opdock.integrations.pyg.convolutions import aggregated, ends
-from opdock.integrations.pyg.graphs import Layout
-from opdock.integrations.pyg.lookup import find
 from opdock.ops.graph import Graph, edge_softmax, sddmm
+from opdock.ops.graph.edge_index import Layout
+from opdock.ops.graph.lookup import find
 from opdock.runtime import torch_private
 
 
@@ -21,8 +20,8 @@ def gat(
 ) -> Any:
     layout = _layout(layer, x, edge_index, edge_attr, size)
     if layout is None:
-        return GATConv.forward(layer, x, edge_index, edge_attr, size, return_attention_weights)
-    graph, edge_attr = _edges(layer, edge_index, None if layer.lin_edge is None else edge_attr, layout)
+        return layer.opdock_stock.forward(layer, x, edge_index, edge_attr, size, return_attention_weights)
+    graph, edge_attr = _edges(gat_conv, layer, edge_index, None if layer.lin_edge is None else edge_attr, layout)
     sources, roots = ends(x)
     residual = None if layer.res is None or roots is None else layer.res(roots)
 
@@ -45,8 +44,8 @@ def gat(
 def gat_v2(layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, return_attention_weights: Any = None) -> Any:
     layout = _layout(layer, x, edge_index, edge_attr, None)
     if layout is None or ends(x)[1] is None or (edge_attr is not None and layer.lin_edge is None):
-        return GATv2Conv.forward(layer, x, edge_index, edge_attr, return_attention_weights)
-    graph, edge_attr = _edges(layer, edge_index, edge_attr, layout)
+        return layer.opdock_stock.forward(layer, x, edge_index, edge_attr, return_attention_weights)
+    graph, edge_attr = _edges(gatv2_conv, layer, edge_index, edge_attr, layout)
     sources, roots = ends(x)
     residual = None if layer.res is None else layer.res(roots)
 
@@ -69,14 +68,16 @@ def _layout(layer: Any, x: Any, edge_index: Any, edge_attr: Any, size: Any) -> L
     return layout if coverage.is_edge_data(edge_attr, edge_index) else None
 
 
-def _edges(layer: Any, edge_index: Tensor, edge_attr: Tensor | None, layout: Layout) -> tuple[Graph, Tensor | None]:
-    """The graph to attend over, and a row of attributes for each of its edges."""
+def _edges(
+    home: Any, layer: Any, edge_index: Tensor, edge_attr: Tensor | None, layout: Layout
+) -> tuple[Graph, Tensor | None]:
+    """The graph to attend over, and a row of attributes for each of its edges. `home` is the layer's module in PyG."""
     graph, _, kept, _ = find(edge_index, layout, positions=layout.loops and edge_attr is not None)
     if edge_attr is None:
         return graph, None
     if kept is not None:
         others = edge_index.index_select(1, kept), edge_attr.index_select(0, kept)
-        edge_attr = add_self_loops(*others, fill_value=layer.fill_value, num_nodes=layout.num_loops)[1]
+        edge_attr = home.add_self_loops(*others, fill_value=layer.fill_value, num_nodes=layout.num_loops)[1]
     return graph, edge_attr[:, None] if edge_attr.ndim == 1 else edge_attr
 
 
@@ -95,13 +96,13 @@ def _scores(rows: Tensor, *vectors: Tensor) -> list[Tensor]:
         return [(rows * vector).sum(-1) for vector in vectors]
     blocks = torch.stack(vectors) * torch.eye(heads, dtype=dtype, device=rows.device)[:, :, None]
     with torch_private.without_autocast():
-        scores = F.linear(rows.flatten(1).to(dtype), blocks.view(len(vectors) * heads, -1))
+        scores = rows.flatten(1).to(dtype) @ blocks.view(len(vectors) * heads, -1).T
     return [scores] if len(vectors) == 1 else [part.contiguous() for part in scores.split(heads, 1)]
 
 
 def _attend(layer: Any, graph: Graph, logits: Tensor, values: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
     """The layer's result, and the weights after dropout."""
-    weights = F.dropout(edge_softmax(graph, logits), layer.dropout, layer.training)
+    weights = F.dropout(edge_softmax(graph, logits), p=layer.dropout, training=layer.training)
     out = aggregated(layer, graph, values, weights[:, :, None])
     out = out.flatten(1) if layer.concat or layer.heads == 1 else out.mean(1)
     for term in (residual, layer.bias):

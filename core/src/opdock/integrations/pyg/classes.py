@@ -1,28 +1,27 @@
 """The allow-list of PyG's classes, and their patched subclasses."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch_geometric
 from torch import nn
-from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, GINConv, GraphConv, MessagePassing, SAGEConv
+from torch_geometric.nn import MessagePassing
 
 from opdock.integrations import patching
-from opdock.integrations.pyg import attention, convolutions, coverage
+from opdock.integrations.pyg import attention, convolutions, coverage, originals
 
 _RELEASES = ("2.8",)  # the forwards here compute what these releases' do
 _SUMS, _ATTENDS = "graph.spmm", "graph.sddmm, graph.edge_softmax, graph.spmm"
-_LAYERS: dict[Any, tuple[str, Callable[..., Any]]] = {
-    GCNConv: (_SUMS, convolutions.gcn),
-    SAGEConv: (_SUMS, convolutions.sage),
-    GINConv: (_SUMS, convolutions.gin),
-    GraphConv: (_SUMS, convolutions.graph_conv),
-    GATConv: (_ATTENDS, attention.gat),
-    GATv2Conv: (_ATTENDS, attention.gat_v2),
+_LAYERS: dict[str, tuple[str, Callable[..., Any]]] = {
+    "GCNConv": (_SUMS, convolutions.gcn),
+    "SAGEConv": (_SUMS, convolutions.sage),
+    "GINConv": (_SUMS, convolutions.gin),
+    "GraphConv": (_SUMS, convolutions.graph_conv),
+    "GATConv": (_ATTENDS, attention.gat),
+    "GATv2Conv": (_ATTENDS, attention.gat_v2),
 }
-_UNKNOWN = f"not exactly one of {', '.join(stock.__name__ for stock in _LAYERS)}"
+_UNKNOWN = f"not exactly one of {', '.join(_LAYERS)}"
 
 
 def inspect_module(module: nn.Module) -> tuple[str, str] | None:
@@ -30,27 +29,41 @@ def inspect_module(module: nn.Module) -> tuple[str, str] | None:
     if not isinstance(module, MessagePassing):
         return None
     stock = patching.stock_class(module)
-    ops = _LAYERS[stock][0] if stock in _LAYERS else ""
+    ops = _LAYERS[stock.__name__][0] if _is_known(stock) else ""
     if ops and "forward" in vars(module) and stock is type(module):
         return ops, "another library has set this module's forward; patch the model before that"
-    return ops, class_obstacle(stock) or coverage.layer_obstacle(module)
+    return ops, class_obstacle(stock) or coverage.layer_obstacle(module, stock)
 
 
 def class_obstacle(stock: Any) -> str:
     """Why this class cannot be patched as it stands now, or an empty string."""
-    if stock not in _LAYERS:
+    if not _is_known(stock):
         return _UNKNOWN
     if ".".join(torch_geometric.__version__.split(".")[:2]) not in _RELEASES:
         return f"PyG is {torch_geometric.__version__}; the patch is for {' and '.join(_RELEASES)}"
-    for name in ("forward", *coverage.STEPS):
-        method = getattr(stock, name)
-        if not inspect.isfunction(method) or not method.__globals__["__name__"].startswith("torch_geometric."):
-            return f"another library has replaced its class's {name}"
-    return ""
+    originals.remember_layer(stock)
+    for kind in coverage.REDUCERS:
+        originals.remember_aggregation(kind)
+    name = originals.replaced_in_class(stock)
+    return f"another library has replaced its class's {name}" if name else ""
+
+
+def _is_known(stock: Any) -> bool:
+    """By where it is defined, as another library may have put its own class under PyG's name."""
+    return stock.__name__ in _LAYERS and bool(stock.__module__.startswith("torch_geometric.nn.conv."))
 
 
 def _build(stock: Any, restore: Callable[[Any], nn.Module]) -> type[nn.Module]:
-    patched: Any = patching.subclass(stock, patching.with_signature_of(stock.forward, _LAYERS[stock][1]), restore)
+    on_graph_ops = _LAYERS[stock.__name__][1]
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if coverage.layer_obstacle(self, stock):
+            return super(patched, self).forward(*args, **kwargs)
+        return on_graph_ops(self, *args, **kwargs)
+
+    # The compiler limits the programs that it keeps for one code object, so each class has its own.
+    forward.__code__ = forward.__code__.replace(co_name=on_graph_ops.__name__)
+    patched: Any = patching.subclass(stock, patching.with_signature_of(stock.forward, forward), restore)
     patched._set_jittable_templates = _generate_as_stock
     return patched  # type: ignore[no-any-return]
 
@@ -66,3 +79,4 @@ def _generate_as_stock(layer: Any, *args: Any, **kwargs: Any) -> None:
         layer._set_jittable_templates(*args, **kwargs)
     finally:
         layer.__class__ = patched
+    originals.remember_layer(layer.opdock_stock)

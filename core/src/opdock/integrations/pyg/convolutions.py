@@ -5,13 +5,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.nn import GCNConv, GINConv, GraphConv, SAGEConv
-from torch_geometric.nn.conv.gcn_conv import gcn_norm
+from torch_geometric.nn.conv import gcn_conv
 
-from opdock.integrations.pyg import coverage, graphs
-from opdock.integrations.pyg.graphs import Layout
-from opdock.integrations.pyg.lookup import find
+from opdock.integrations.pyg import coverage
 from opdock.ops.graph import Graph, sddmm, spmm
+from opdock.ops.graph.edge_index import Layout, apply
+from opdock.ops.graph.lookup import find
 
 
 def aggregated(layer: Any, graph: Graph, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
@@ -34,7 +33,7 @@ def aggregated(layer: Any, graph: Graph, x: Tensor, weight: Tensor | None = None
 def _over_edges(layer: Any, edge_index: Tensor, layout: Layout, x: Tensor, weight: Tensor | None = None) -> Tensor:
     if torch.compiler.is_compiling():
         return aggregated(layer, find(edge_index, layout).graph, x, weight)
-    return graphs.apply(lambda graph: aggregated(layer, graph, x, weight), edge_index, layout)
+    return apply(lambda graph: aggregated(layer, graph, x, weight), edge_index, layout)
 
 
 def ends(x: Any) -> tuple[Tensor, Tensor | None]:
@@ -49,11 +48,11 @@ def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Any:
     loops = normalises and layer.add_self_loops and not layer.cached
     layout = coverage.layout_of(layer, x, edges, loops=loops) if isinstance(x, Tensor) else None
     if layout is None or not coverage.is_edge_weight(weight, edges):
-        return GCNConv.forward(layer, x, edge_index, edge_weight)
+        return layer.opdock_stock.forward(layer, x, edge_index, edge_weight)
 
     if normalises and layer.cached:  # it runs once, and leaves what PyG's own forward would
         options = layer.improved, layer.add_self_loops, layer.flow, x.dtype
-        layer._cached_edge_index = edges, weight = gcn_norm(edges, weight, x.shape[0], *options)
+        layer._cached_edge_index = edges, weight = gcn_conv.gcn_norm(edges, weight, x.shape[0], *options)
         normalises = False
     if not normalises:
         graph = find(edges, layout).graph
@@ -78,19 +77,19 @@ def _normalised(edge_index: Tensor, weight: Tensor, layout: Layout, loop_weight:
 
 def sage(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Any:
     if (layout := coverage.layout_of(layer, x, edge_index, size)) is None:
-        return SAGEConv.forward(layer, x, edge_index, size)
+        return layer.opdock_stock.forward(layer, x, edge_index, size)
     sources, roots = ends(x)
     if layer.project and hasattr(layer, "lin"):
-        sources = F.relu(layer.lin(sources))
+        sources = layer.lin(sources).relu()
     out = layer.lin_l(_over_edges(layer, edge_index, layout, sources))
     if roots is not None and layer.root_weight:
         out = out + layer.lin_r(roots)
-    return F.normalize(out, dim=-1) if layer.normalize else out
+    return F.normalize(out, p=2.0, dim=-1) if layer.normalize else out
 
 
 def gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Any:
     if (layout := coverage.layout_of(layer, x, edge_index, size)) is None:
-        return GINConv.forward(layer, x, edge_index, size)
+        return layer.opdock_stock.forward(layer, x, edge_index, size)
     sources, roots = ends(x)
     out = _over_edges(layer, edge_index, layout, sources)
     if roots is None:
@@ -104,7 +103,7 @@ def gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Any:
 def graph_conv(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None, size: Any = None) -> Any:
     layout = coverage.layout_of(layer, x, edge_index, size)
     if layout is None or not coverage.is_edge_weight(edge_weight, edge_index):
-        return GraphConv.forward(layer, x, edge_index, edge_weight, size)
+        return layer.opdock_stock.forward(layer, x, edge_index, edge_weight, size)
     sources, roots = ends(x)
     out = layer.lin_rel(_over_edges(layer, edge_index, layout, sources, edge_weight))
     return out if roots is None else out + layer.lin_root(roots)

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
 from torch_geometric.nn.aggr import MaxAggregation, MeanAggregation, MinAggregation, SumAggregation
 
-from opdock.integrations.pyg.graphs import Layout
+from opdock.integrations.pyg import originals
+from opdock.ops.graph.edge_index import Layout
 from opdock.ops.graph.reducing import Reduce
 from opdock.runtime import torch_private
 
@@ -16,13 +18,12 @@ REDUCERS: dict[type, Reduce] = {
     MaxAggregation: "max",
     MinAggregation: "min",
 }
-STEPS = ("propagate", "message", "aggregate", "update", "edge_updater", "edge_update")  # what a patched layer skips
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-def layer_obstacle(layer: Any) -> str:
+def layer_obstacle(layer: Any, stock: Any) -> str:
     """Why this layer must run its own code as it stands now, or an empty string. Every call asks."""
-    aggregation, own = layer.aggr_module, layer.__dict__
+    aggregation = layer.aggr_module
     if type(aggregation) not in REDUCERS:
         return "its aggregation is not sum, mean, max or min"
     if layer.explain:
@@ -44,13 +45,12 @@ def layer_obstacle(layer: Any) -> str:
         or aggregation._forward_hooks
         or aggregation._backward_pre_hooks
         or aggregation._backward_hooks
-        or "forward" in aggregation.__dict__
     ):
         return "it has a hook on a step of message passing"
-    for name in STEPS:
-        method = getattr(layer, name)  # read first: the compiler guards on that, and not on `own`
-        if name in own and not _is_inherited(layer, name, method):
-            return f"its {name} has been replaced"
+    if name := originals.replaced(layer, stock):
+        return f"its {name} has been replaced"
+    if name := originals.replaced(aggregation, type(aggregation)):
+        return f"its aggregation's {name} has been replaced"
     # Only the generated `propagate`, which comes with `collect`, reads sources from the first of a pair in this flow.
     if layer.flow != "source_to_target" and not (layer.flow == "target_to_source" and hasattr(layer, "collect")):
         return "PyG could not generate its propagate for this flow"
@@ -59,7 +59,7 @@ def layer_obstacle(layer: Any) -> str:
 
 def layout_of(layer: Any, x: Any, edge_index: Any, size: Any = None, *, loops: bool = False) -> Layout | None:
     """How this call reads `edge_index`, or None if it is not covered. `x` is a tensor or a pair."""
-    if not _is_edge_list(edge_index) or layer_obstacle(layer) or _needs_aten_ops():
+    if not _is_edge_list(edge_index) or _has_global_hooks() or _needs_aten_ops():
         return None
     if not isinstance(x, (tuple, list)):
         if not _is_table(x, edge_index):
@@ -92,9 +92,10 @@ def is_edge_weight(weight: Any, edge_index: Tensor) -> bool:
     return weight is None or (is_edge_data(weight, edge_index) and weight.shape[1:] in ((), (1,)))
 
 
-def _is_inherited(layer: Any, name: str, method: Any) -> bool:
-    """Whether the method is the class's. When an explanation ends, PyG binds that one to the layer."""
-    return getattr(method, "__func__", None) is getattr(type(layer), name) and method.__self__ is layer
+def _has_global_hooks() -> bool:
+    """Hooks on every module, which PyG's call of the aggregation would run."""
+    forward = len(torch_module._global_forward_pre_hooks) + len(torch_module._global_forward_hooks)
+    return forward + len(torch_module._global_backward_pre_hooks) + len(torch_module._global_backward_hooks) > 0
 
 
 def _is_edge_list(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Graph ops. Data on edges is always in the order of the edge ids."""
 
+from opdock.ops.graph import lookup as lookup  # registers the op that an exported PyG model holds
 from opdock.ops.graph.aggregate import spmm
 from opdock.ops.graph.buckets import reduce_by_degree
 from opdock.ops.graph.coo import Coo, coo_row_entries, coo_row_nnz, coo_slice_rows, coo_sort

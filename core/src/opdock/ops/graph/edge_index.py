@@ -1,4 +1,4 @@
-"""The graphs made from an `edge_index`: shared by every layer, and kept for as long as that tensor lives.
+"""The graphs made from PyG's `edge_index`: shared by every layer, and kept for as long as that tensor lives.
 
 A tensor's version misses writes through `.data`, NumPy or a raw kernel, and an inference tensor has none. So each use
 compares the ids with a private copy, and the tensor's identity only says which copy to try.
@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from opdock.ops.floats import working_dtype
-from opdock.ops.graph import Graph
 from opdock.ops.graph.ids import check_ranges
 from opdock.ops.graph.keeping import Kept, is_keepable
+from opdock.ops.graph.structure import Graph
 from opdock.runtime import torch_private
 
 
@@ -96,6 +96,11 @@ _by_tensor: dict[int, tuple[weakref.ref[Tensor], _Snapshot]] = {}
 _newest: weakref.WeakValueDictionary[_Kind, _Snapshot] = weakref.WeakValueDictionary()
 
 
+def forget() -> None:
+    """Free every graph. One that is needed again is sorted again."""
+    _by_tensor.clear()
+
+
 def derive(edge_index: Tensor, layout: Layout, norm: torch.dtype | None, positions: bool) -> Derived:
     if torch_private.dispatch_modes():
         # A mode must see the same ops whether or not the graph is new: selective checkpointing replays them in order.
@@ -139,7 +144,7 @@ def _snapshot_of(edge_index: Tensor) -> _Snapshot:
     if not is_keepable(edge_index):
         return _Snapshot(edge_index)
     key, kind, held = id(edge_index), _kind(edge_index), _by_tensor
-    own = held[key][1] if key in held else None
+    _, own = held.get(key, (None, None))
     if own is not None and own.matches(edge_index):
         return own
     snapshot = _newest.get(kind)

@@ -1,18 +1,20 @@
-"""Finds a layer's graph. In compiled code an opaque op does so on each run, which spares that code the sort too."""
+"""Finds a PyG layer's graph. In compiled code a custom op does so on each run, which spares that code the sort too.
+
+Exported programs hold that op, so `import opdock` registers it, and its name and schema must never change.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opdock.integrations.pyg import graphs
-from opdock.integrations.pyg.graphs import Derived, Layout
 from opdock.ops.graph import structure
+from opdock.ops.graph.edge_index import Derived, Layout, derive
 
 
 def find(edge_index: Tensor, layout: Layout, *, norm: torch.dtype | None = None, positions: bool = False) -> Derived:
     if not torch.compiler.is_compiling():
-        return graphs.derive(edge_index, layout, norm, positions)
+        return derive(edge_index, layout, norm, positions)
     # The compiler merges equal calls, and then loses a size that depends on the data. It never merges two `empty`s.
     apart = torch.empty(0, device=edge_index.device) if layout.loops else None
     tensors = _tensors(edge_index, *layout, norm, positions, apart)
@@ -36,7 +38,7 @@ def _tensors(
     apart: Tensor | None,
 ) -> list[Tensor]:
     """The graph's five tensors and then the rest. They are copies, as compiled code reuses an op's results' memory."""
-    graph, *rest = graphs.derive(edge_index, Layout(num_src, num_dst, flipped, loops), norm, positions)
+    graph, *rest = derive(edge_index, Layout(num_src, num_dst, flipped, loops), norm, positions)
     found = [*structure._flatten(graph)[0], *rest]
     return [tensor.clone(memory_format=torch.contiguous_format) for tensor in found if tensor is not None]
 
