@@ -1,11 +1,16 @@
 """`opdock port`."""
 
 import json
+import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
+import opdock_musa
 from opdock.cli import build_app
 
 SOURCE = "cudaFree(p);\n#if CUDA_VERSION\n#endif\n"
@@ -52,6 +57,24 @@ def test_in_place_then_check_passes():
     port("src", "--in-place")
     assert Path("src/k/a.cu").read_text() == PORTED
     port("src", "--check")
+
+
+SIGNALLED = """
+import os, signal, sys, typer
+sys.path.insert(0, "plugin.zip")
+from opdock_musa import commands
+assert "plugin.zip" in commands.__file__
+os.fsync = lambda file: signal.raise_signal(signal.SIGTERM)  # once a temporary file is written
+typer.run(commands.port)
+"""
+
+
+def test_from_a_zip_it_ports_until_sigterm_and_leaves_no_file():
+    shutil.make_archive("plugin", "zip", Path(opdock_musa.__file__).parents[1], "opdock_musa")
+    before = sorted(Path("src").rglob("*"))
+    done = subprocess.run([sys.executable, "-c", SIGNALLED, "src", "--in-place"], capture_output=True, check=False)
+    assert done.returncode == 128 + signal.SIGTERM, done.stderr
+    assert sorted(Path("src").rglob("*")) == before and Path("src/k/a.cu").read_text() == SOURCE
 
 
 def test_mappings_and_overwrite():

@@ -12,6 +12,10 @@ from opdock_musa.port.text import MAX_SOURCE_BYTES
 
 STABLE = "torch::headeronly::DeviceType::PrivateUse1"
 QUIET = {
+    "Windows' header": r"#include <[[ATen\cuda\CUDAContext.h|torch_musa/csrc/aten/musa/MUSAContext.h]]>",
+    "escaped header": r'#include "[[c10\\cuda\\CUDAMacros.h|c10/musa/MUSAMacros.h]]"',
+    "loosely spelt header": "#include <[[ ./c10/cuda/CUDAMacros.h |c10/musa/MUSAMacros.h]]>",
+    "a splice after UTF-8": "// 表\\ \ncudaFree(p);",
     "keys over lines": "STABLE_TORCH_LIBRARY_IMPL(\n  ns,\n  [[CUDA|PrivateUse1]], // key\n  lib) {}",
     "keys past comments": "TORCH_LIBRARY_IMPL /* a */ (a, /* CUDA, */ [[CUDA|PrivateUse1]] /* b */, m) {}",
     "keys in a macro": "#define IMPL(ns) TORCH_LIBRARY_IMPL(ns, \\\n  [[CUDA|PrivateUse1]], m)\n",
@@ -160,6 +164,13 @@ WARNED = {
     "own name beside MUSA's": ("f(musaError); int [[cuda|musa]]Error = 0; g([[cuda|musa]]Error);", "throughout"),
     "own name that is MUSA's": ("int musaFree(void* p) {\nreturn [[cuda|musa]]Free(p); }", "declares that name"),
     "Shift JIS": ('f("\udc95\\", cudaSuccess);', "UTF-8"),
+    "Shift JIS before a backslash": ('f("\udc95\\\\\\", cudaSuccess);', "UTF-8"),
+    "ISO 2022": ('f("\x1b$B0"\x1b(B", cudaSuccess);', "UTF-8"),
+    "header in another case": ("#include <aten/Cuda/cudacontext.h>", "spell it as they do"),
+    "header by its whole path": ("#include </usr/local/cuda/include/cuda_runtime.h>", "spell it as they do"),
+    "header that looks like a comment": ("#include <c10//cuda/CUDAMacros.h>", "could not be read"),
+    "own header with backslashes": (r'#include "kernels\add.h"', "write /"),
+    "source in a string": ('compile(R"(__global__ void k() {})");', "holds CUDA source"),
     "device string": ('torch::Device d("cuda:0");', '"cuda:0"'),
     "cuda()": ("y = x.cuda();", ".cuda()"),
     "own is_cuda": ("struct A { bool is_cuda() const; };\nf(x.is_cuda());", "is_cuda"),
@@ -196,6 +207,12 @@ def test_warns_with_file_and_line(case, words, line_end):
     assert ported.text == side(case.replace("\n", line_end), 2)
     (warning,) = ported.warnings
     assert (warning.file, warning.line) == ("k.cu", case.count("\n") + 1) and words in warning.message
+
+
+@pytest.mark.parametrize("ending", ["表", "表 ", "表\t\r", "縺表"])  # the last one's first three bytes are valid UTF-8
+def test_each_shift_jis_comment_that_may_hide_a_line_is_warned_about(ending):
+    ported = port_twice(f"// あ {ending}\ncudaFree(p);\n// あ\n// {ending}\ncudaFree(q);".encode("shift_jis"))
+    assert [warning.line for warning in ported.warnings if "UTF-8" in warning.message] == [1, 4]
 
 
 def test_an_outside_file_of_cases():

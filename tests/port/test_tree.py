@@ -1,5 +1,6 @@
 """Porting a folder loses no file and changes none that it should not."""
 
+import contextlib
 import errno
 import os
 import shutil
@@ -14,7 +15,7 @@ from opdock_musa.port import PortError, port_tree, tree, writing
 from opdock_musa.port.text import MAX_SOURCE_BYTES
 
 CUDA, MUSA = b"cudaFree(p);\r\n", b"musaFree(p);\r\n"
-FILES = {"a.cu": CUDA, "sub/b.CUH": CUDA, "setup.py": CUDA}
+FILES = {"a.cu": CUDA, "sub/b.CUH": CUDA, "notes.md": CUDA}
 
 
 def make(root, files):
@@ -59,20 +60,20 @@ def test_sources_are_ported_and_the_rest_is_copied(src, out):
     others = {"native.mu": CUDA, "blob.bin": bytes(range(256)), ".hidden": CUDA, "plain.h": b"int a;", "\udcff \n": b""}
     make(src, others | {".git/x.h": CUDA})
     (src / "empty").mkdir()
-    (src / "setup.py").chmod(0o750)
+    (src / "notes.md").chmod(0o750)
     (src / "a.cu").chmod(0o400)
     before = contents(src)
     report = port_tree(src, out)
     assert (report.changed, report.warnings) == (("a.cu", "sub/b.CUH"), ())
-    assert set(report.unchanged) == {*others, "setup.py"}
-    assert contents(out) == others | {"a.cu": MUSA, "sub/b.CUH": MUSA, "setup.py": CUDA, "sub": None, "empty": None}
-    assert [stat.S_IMODE((out / name).stat().st_mode) for name in ("setup.py", "a.cu")] == [0o750, 0o400]
+    assert set(report.unchanged) == {*others, "notes.md"}
+    assert contents(out) == others | {"a.cu": MUSA, "sub/b.CUH": MUSA, "notes.md": CUDA, "sub": None, "empty": None}
+    assert [stat.S_IMODE((out / name).stat().st_mode) for name in ("notes.md", "a.cu")] == [0o750, 0o400]
     assert contents(src) == before
 
 
 def test_one_file(src, out, refused):
     assert port_tree(src / "a.cu", out).changed == ("a.cu",) and contents(out) == {"a.cu": MUSA}
-    assert "suffix" in port_tree(src / "setup.py").warnings[0].message
+    assert "suffix" in port_tree(src / "notes.md").warnings[0].message
     refused("overlaps", src / "a.cu", src, overwrite=True)
 
 
@@ -147,12 +148,12 @@ def test_links_stay_inside_and_special_files_are_not_opened(src, out, tmp_path, 
 def test_in_place_keeps_modes_and_touches_only_what_changes(src, tmp_path):
     (src / "a.cu").chmod(0o540)
     (tmp_path / "other name").hardlink_to(src / "a.cu")
-    for name in ("a.cu", "setup.py"):
+    for name in ("a.cu", "notes.md"):
         os.utime(src / name, (1, 1))
     port_tree(src, in_place=True)
-    assert contents(src) == {"a.cu": MUSA, "sub": None, "sub/b.CUH": MUSA, "setup.py": CUDA}
+    assert contents(src) == {"a.cu": MUSA, "sub": None, "sub/b.CUH": MUSA, "notes.md": CUDA}
     assert stat.S_IMODE((src / "a.cu").stat().st_mode) == 0o540
-    assert (src / "setup.py").stat().st_mtime == 1 < (src / "a.cu").stat().st_mtime
+    assert (src / "notes.md").stat().st_mtime == 1 < (src / "a.cu").stat().st_mtime
     assert (tmp_path / "other name").read_bytes() == CUDA
 
 
@@ -185,6 +186,39 @@ def test_a_failure_between_files_leaves_each_whole_and_a_second_run_finishes(src
     assert port_tree(src, in_place=True).changed == ("sub/b.CUH",)
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_the_next_run_clears_what_a_killed_one_left(src, out, monkeypatch, in_place):
+    make(src, {".opdock-notes": b"mine"})
+    expected = contents(src) | {"a.cu": MUSA, "sub/b.CUH": MUSA}
+    with monkeypatch.context() as killed:
+        killed.setattr(writing, "_staging", lambda: contextlib.nullcontext(writing._Stage()))
+        port_tree(src, out)
+        port_tree(src, in_place=True)
+    strays = sorted(contents(src).keys() - expected.keys())
+    assert len(strays) == 2 and len(list(out.rglob(".opdock-*"))) == 4
+    report = port_tree(src, None if in_place else out, in_place=in_place)
+    assert contents(src if in_place else out) == expected
+    assert [warning.file for warning in report.warnings] == ([] if in_place else strays)
+
+
+def test_one_file_in_place_clears_the_strays_beside_it(src):
+    expected = contents(src) | {"a.cu": MUSA}
+    port_tree(make(src, {".opdock-0123456789abcdef": MUSA}) / "a.cu", in_place=True)
+    assert contents(src) == expected
+
+
+def test_other_code_that_names_cuda_is_warned_about(src, out):
+    others = {"setup.py": b"import torch\r\nCUDAExtension()", "sub/CMakeLists.txt": b"find_package(CUDAToolkit)"}
+    report = port_tree(make(src, others | {"fish.py": b"barracuda"}), out)
+    assert [(warning.file, warning.line) for warning in report.warnings] == [("setup.py", 2), ("sub/CMakeLists.txt", 1)]
+    assert contents(out).items() >= others.items()
+
+
+def test_a_file_that_is_included_with_backslashes_is_source(src):
+    report = port_tree(make(src, {"a.cu": rb'#include "sub\ops.def"', "sub/ops.def": CUDA}))
+    assert report.changed == ("sub/b.CUH", "sub/ops.def") and "write /" in report.warnings[0].message
+
+
 def test_an_edit_made_during_the_port_is_kept(src, monkeypatch):
     write, expected = writing.write_in_place, contents(src) | {"sub/b.CUH": b"edited"}
     monkeypatch.setattr(writing, "write_in_place", lambda *args: (make(src, {"sub/b.CUH": b"edited"}), write(*args)))
@@ -205,7 +239,7 @@ def users_folder():
         os.seteuid(user)
 
 
-@pytest.mark.parametrize(("name", "mode"), [("a.cu", 0o200), ("setup.py", 0o200), ("sub", 0o300), ("sub", 0o500)])
+@pytest.mark.parametrize(("name", "mode"), [("a.cu", 0o200), ("notes.md", 0o200), ("sub", 0o300), ("sub", 0o500)])
 def test_a_missing_permission_changes_nothing(users_folder, name, mode):
     src = make(users_folder / "src", FILES)
     before = contents(users_folder)

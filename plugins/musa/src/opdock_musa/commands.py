@@ -1,7 +1,10 @@
 """`opdock port`."""
 
+import contextlib
 import dataclasses
 import json
+import signal
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -30,14 +33,15 @@ def port(
         _stop("expected one of --out DIR, --in-place, --diff and --check")
     mappings = _read_mappings(map_file) | dict(map(_split, pairs or ()))
     try:
-        report = port_tree(
-            src,
-            out if writes else None,
-            in_place=in_place and writes,
-            overwrite=overwrite,
-            mappings=mappings,
-            map_version=map_version,
-        )
+        with _cleaning_up_on_signals():
+            report = port_tree(
+                src,
+                out if writes else None,
+                in_place=in_place and writes,
+                overwrite=overwrite,
+                mappings=mappings,
+                map_version=map_version,
+            )
     except PortError as error:
         _stop(str(error))
 
@@ -59,6 +63,25 @@ def port(
         typer.echo(f"{summary}. Warnings: {len(report.warnings)}.", err=diff)
     if check and report.changed:
         raise typer.Exit(1)
+
+
+@contextlib.contextmanager
+def _cleaning_up_on_signals() -> Iterator[None]:
+    """By default these signals end the process where it stands. As exceptions, they let it remove its files."""
+    fatal = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is signal.SIG_DFL]
+
+    def leave(number: int, frame: object) -> NoReturn:
+        for each in fatal:
+            signal.signal(each, signal.SIG_IGN)  # a second one must not cut the cleaning short
+        raise SystemExit(128 + number)
+
+    for number in fatal:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _stop(message: str) -> NoReturn:

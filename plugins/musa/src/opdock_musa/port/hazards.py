@@ -12,6 +12,7 @@ _CUDA_STRING = re.compile(
     r'(?:\w*R"\w*\(|")(?:cuda(?::(?:\d*|%d|\{\}))?|(?:\S*/)?lib(?:cu(?:da|blas|sparse|solver|rand|fft|dnn)|nccl|nvrtc)'
     r'\w*\.so[\d.]*)(?:\)\w*)?"'
 )
+_CUDA_SOURCE = re.compile(r'(?s)\w*".*?__global__\s+void')
 _LOOKS_UP = re.compile(r"(?i)sym|proc_?addr|entry_?point|^(?:push|pop)_macro$")
 _NAMES_AS_STRINGS = frozenset(f'"{name}"' for name in names.GLOBALS)
 _UNCLOSED = re.compile(r'(?:u8|[uUL])?R"([^\s()\\]{0,16})\(')
@@ -42,6 +43,8 @@ def find_hazards(job: Job) -> None:
             job.warn(at, f"{words[at]} assumes a warp size of 32, but {_WARP}")
         elif _is_warp_size(words, at):
             job.warn(at, f"this looks like a hard-coded warp size, but {_WARP}")
+    for at in source.find(*(word for word in source.vocabulary if word[-1:] == '"' and _CUDA_SOURCE.match(word))):
+        job.warn(at, "this string holds CUDA source, and was left; port it by hand")
     for at in source.find(*source.vocabulary & _NAMES_AS_STRINGS):
         if (call := source.argument_of(at)) and _LOOKS_UP.search(words[call[0]]):
             job.warn(at, f"the string {words[at]} was left, so {words[call[0]]} still gets CUDA's name")

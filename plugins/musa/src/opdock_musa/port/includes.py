@@ -13,13 +13,18 @@ _LOOKS_FOREIGN = re.compile(r"cu(?:da|blas|sparse|solver|rand|fft)")  # in quote
 def port_includes(job: Job) -> None:
     words = job.source.words
     for at in job.source.headers:
-        path, quoted = words[at][1:-1], words[at][0] == '"'
+        path, quoted = names.plain_path(words[at][1:-1]), words[at][0] == '"'
         new = job.options.headers.get(path) or _port(job, at, path, quoted)
         if new and new != path:
             job.edits[at] = words[at][0] + new + words[at][-1]
+        elif "\\" in words[at] and not new:
+            job.warn(at, f"{words[at]} was left, and a compiler on Linux will not find it; write / for each backslash")
+    headers = set(job.source.headers)
     for directive in job.source.tokens.directives:
-        if directive.name in INCLUDES and is_name(macro := words[directive.start + 2]):
-            job.warn(directive.start, f"the header that {macro} names was not looked at; check that it is ported")
+        if directive.name in INCLUDES and directive.start + 2 not in headers:
+            word = words[directive.start + 2]
+            which = f"the header that {word} names" if is_name(word) else "this header could not be read, and"
+            job.warn(directive.start, f"{which} was not looked at; check that it is ported")
 
 
 def _port(job: Job, at: int, path: str, quoted: bool) -> str | None:
@@ -36,4 +41,6 @@ def _port(job: Job, at: int, path: str, quoted: bool) -> str | None:
         return new
     elif whose is None and (names.FOREIGN_HEADER.match(path) or (not quoted and _LOOKS_FOREIGN.match(path))):
         job.warn(at, f"no MUSA header is known for {path}; it was left")
+    elif whose is None and names.resembles_header(path):
+        job.warn(at, f"{path} was left; if it is CUDA's or torch's header, spell it as they do, with no folder before")
     return None

@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from pathlib import Path
+from importlib import resources
+from pathlib import PurePosixPath
 
 _PREFIXES = {"cu": "mu", "CU": "MU", "nv": "mt", "NV": "MT", "nccl": "mccl"}
 
@@ -24,7 +25,7 @@ def table(text: str) -> dict[str, str]:
     return names
 
 
-SDK = table(Path(__file__).with_name("sdk_names.txt").read_text("utf-8"))
+SDK = table(resources.files("opdock_musa.port").joinpath("sdk_names.txt").read_text("utf-8"))
 
 # torch's macros and C functions, which no namespace sets apart.
 TORCH_GLOBALS = table("""
@@ -102,10 +103,23 @@ _GENERATED = re.compile(
     r"(?:ATen/(?:native/(?:\w+/)?)?cuda/|c10/cuda/|cuda/std/)[\w/.-]+|THC/\w+\.cuh|torch/cuda\.h|ATen/CUDAFunctions\.h"
     r"|ATen/ops/\w+_cuda_dispatch\.h|thrust/system/cuda/[\w/.]+"
 )
+_HEADERS_IN_LOWER_CASE = frozenset(map(str.lower, HEADERS))
+_GENERATED_IN_ANY_CASE = re.compile(_GENERATED.pattern, re.IGNORECASE)
 FOREIGN_HEADER = re.compile(
     r"(?:cudnn\w*|cudss|cupti\w*|cutensor|cufile|cusparseLt|cuda_fp[46]|npp\w*|nv(?:rtc|ml|jpeg|shmemx?|ToolsExt))\.h$"
     r"|(?:cutlass|cute|nvtx3|nv)/|(?:ATen|c10|torch)/.*(?i:cuda|cudnn)"
 )
+
+
+def plain_path(path: str) -> str:
+    """A header's path without Windows' backslashes, doubled slashes, `.` or spaces around it."""
+    return str(PurePosixPath(path.strip().replace("\\", "/")))
+
+
+def resembles_header(path: str) -> bool:
+    """Whether it is a header that `header` knows, but for its case or the include folder in front."""
+    ending = path.lower().rpartition("include/")[2]
+    return ending in _HEADERS_IN_LOWER_CASE or _GENERATED_IN_ANY_CASE.fullmatch(ending) is not None
 
 
 def header(path: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from bisect import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import AnyStr, Generic
@@ -21,7 +22,11 @@ _WIDE = {
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 # In GBK, Big5 and Shift JIS a character's second byte may be a backslash's, which would escape a quote or a line end.
-_ENDS_IN_BACKSLASH = re.compile(r"[\udc81-\udcfe]\\(?=[\"'\r\n])")
+# Some of such a file's bytes pass for UTF-8, so any character outside ASCII may be the first byte.
+_ENDS_IN_BACKSLASH = re.compile(r"[^\x00-\x7f]\\+(?:[\"']|[ \t]*(?=[\r\n]))")
+_NOT_UTF_8 = re.compile("[\udc80-\udcff]")
+_SHIFTS = re.compile(r"\x1b\$")  # in ISO 2022, the characters after this are spelt with ASCII's bytes
+_LINE_END = re.compile(r"\r\n|\r|\n")
 
 
 @dataclass(frozen=True)
@@ -73,10 +78,22 @@ def port_bytes(
 
 def _port(name: str, job: Job) -> Ported[str]:
     text, notes = rewrite(job)
-    if not text.isascii() and (found := _ENDS_IN_BACKSLASH.search(text)):
-        message = "a character here may end in a backslash's byte, and hide code; convert the file to UTF-8 first"
-        notes.append((len(re.split("\r\n|\r|\n", text[: found.start()])), message))
+    notes += _encoding_notes(text)
     return Ported(text, tuple(PortWarning(name, line, message) for line, message in notes))
+
+
+def _encoding_notes(text: str) -> list[tuple[int, str]]:
+    """The lines on which a character's bytes may have been read as C++'s own."""
+    found = []
+    if not text.isascii() and _NOT_UTF_8.search(text):
+        found += [(match.start(), "may end in a backslash's byte") for match in _ENDS_IN_BACKSLASH.finditer(text)]
+    if shift := _SHIFTS.search(text):
+        found.append((shift.start(), "is in ISO 2022, whose bytes may pass for quotes"))
+    ends = [match.start() for match in _LINE_END.finditer(text)] if found else []
+    lines = dict.fromkeys((bisect(ends, at) + 1, fault) for at, fault in found)
+    return [
+        (line, f"a character here {fault}, and hide code; convert the file to UTF-8 first") for line, fault in lines
+    ]
 
 
 def _codec(data: bytes) -> tuple[str, str]:

@@ -3,12 +3,13 @@
 import functools
 import os
 import posixpath
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opdock_musa.port import diff, writing
+from opdock_musa.port import diff, names, writing
 from opdock_musa.port.job import Whose
 from opdock_musa.port.listing import NATIVE, Listing, list_file, list_tree
 from opdock_musa.port.options import Options, PortError, PortWarning, options
@@ -19,6 +20,10 @@ from opdock_musa.port.text import MAX_SOURCE_BYTES, check_size, parse, port_byte
 # Tokens take about twenty times a file's size. Past this much source, a file is lexed again rather than kept.
 _KEPT_BYTES = 16 << 20
 _COMPILED = (".cu", ".mu", ".c", ".cc", ".cpp", ".cxx")
+_OTHER_CODE = re.compile(
+    r"(?i)(?:^|/)(?:CMakeLists\.txt|(?:GNU)?Makefile|meson\.build|BUILD)$|\.(?:pyx?|cmake|mk|ba?ze?l|ptx)$"
+)
+_NAMES_CUDA = re.compile(rb"(?i)(?<![a-z])(?:cuda|nvcc|sm_\d\d)")
 
 
 @dataclass(frozen=True)
@@ -58,14 +63,18 @@ def port_tree(
         listing = list_tree(source) if source.is_dir() else list_file(source)
         tree = _Tree(listing)
         results, warnings = port_files(listing.sources(), tree.read, tree.included, tree.locate, chosen)
+        warnings += tree.unported(results)
     except OSError as error:
         raise PortError(f"cannot read the source: {error}. Nothing was changed") from error
-    if source.is_file() and not results:
+    if source.is_file() and not results and not warnings:
         warnings.append(PortWarning(source.name, 1, "this file was not ported, as its suffix is not that of CUDA C++"))
     changes = {name: pair for name, pair in sorted(results.items()) if pair[0] != pair[1]}
     if in_place:
         writing.write_in_place(listing, changes)
-    elif target is not None:
+    else:
+        message = "a port that was killed left this file; it was left out, and --in-place removes it"
+        warnings += [PortWarning(name, 1, message) for name in listing.strays]
+    if target is not None:
         writing.write_copy(listing, changes, target, overwrite)
     warnings = sorted(listing.warnings + warnings, key=lambda warning: (warning.file, warning.line))
     return Report(tuple(changes), tuple(sorted(listing.files.keys() - changes.keys())), tuple(warnings), changes)
@@ -94,7 +103,7 @@ def port_files(
             if not name.endswith(_COMPILED):
                 survey.add_header(source)
             for header in (source.words[at] for at in source.headers):
-                for other in included(name, header[1:-1], header[0] == '"'):
+                for other in included(name, names.plain_path(header[1:-1]), header[0] == '"'):
                     if other not in originals:
                         originals[other] = read(other)
                         pending.append(other)
@@ -146,6 +155,15 @@ class _Tree:
             data = file.read(min(os.fstat(file.fileno()).st_size, MAX_SOURCE_BYTES) + 1)
         check_size(name, len(data))
         return data
+
+    def unported(self, ported: Container[str]) -> Iterator[PortWarning]:
+        """The build files and other code that name CUDA, which the porter has no rules for."""
+        for name, status in self._listing.files.items():
+            if name not in ported and _OTHER_CODE.search(name) and status.st_size <= MAX_SOURCE_BYTES:
+                data = self.read(name)
+                if found := _NAMES_CUDA.search(data):
+                    message = "this file names CUDA, and was not ported, as it is not C++; change it by hand"
+                    yield PortWarning(name, len(data[: found.end()].splitlines()), message)
 
     def included(self, name: str, header: str, quoted: bool) -> list[str]:
         """A file with any suffix is source if a source includes it."""

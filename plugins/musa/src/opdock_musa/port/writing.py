@@ -3,13 +3,12 @@
 import contextlib
 import filecmp
 import os
-import secrets
 import shutil
 import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from opdock_musa.port.listing import Listing
+from opdock_musa.port.listing import Listing, strays_in, temporary_name
 from opdock_musa.port.options import PortError
 
 
@@ -21,11 +20,11 @@ class _Stage:
     def make_folder(self, path: Path, mode: int = 0o777) -> None:
         if not path.is_dir():
             self.make_folder(path.parent)
+            self.folders.append(path)  # first, as a signal may come between the two
             path.mkdir(mode)
-            self.folders.append(path)
 
     def beside(self, path: Path) -> Path:
-        self.moves.append((path.with_name(f".opdock-{secrets.token_hex(8)}"), path))
+        self.moves.append((path.with_name(temporary_name()), path))
         return self.moves[-1][0]
 
     def new_file(self, path: Path) -> Path:
@@ -74,6 +73,8 @@ def write_in_place(listing: Listing, changes: Mapping[str, tuple[bytes, bytes]])
         for name, (original, _) in changes.items():
             if (listing.root / name).read_bytes() != original:
                 raise PortError(f"{name!r} was edited during the port. Nothing was changed; run it again")
+        for name in listing.strays:
+            (listing.root / name).unlink(missing_ok=True)
 
 
 def write_copy(listing: Listing, changes: Mapping[str, tuple[bytes, bytes]], out: Path, overwrite: bool) -> None:
@@ -89,6 +90,9 @@ def write_copy(listing: Listing, changes: Mapping[str, tuple[bytes, bytes]], out
         for name in [*files, *links]:
             _check_replaceable(out / name, overwrite)
 
+        for folder in (out, *(out / name for name in listing.folders)):
+            for name in strays_in(folder):
+                (folder / name).unlink(missing_ok=True)
         stage.make_folder(out)
         for name in listing.folders:
             stage.make_folder(out / name, stat.S_IMODE((listing.root / name).stat().st_mode) | 0o700)
