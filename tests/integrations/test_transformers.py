@@ -282,7 +282,7 @@ def test_altered_modules_are_skipped_with_a_reason(alter, monkeypatch):
     torch.testing.assert_close(model(some_ids()).logits, expected, rtol=1e-4, atol=1e-5)
 
 
-def test_a_patch_sees_the_globals_of_its_time(monkeypatch):
+def test_a_new_attention_function_runs_beside_opdocks_rope(monkeypatch):
     patch(tiny())
     model, seen = tiny(), []
     model.set_attn_implementation("eager")

@@ -1,6 +1,7 @@
 """Patched models under DDP and FSDP2 on two processes, against the stock model on the whole batch."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import opdock
 from opdock.integrations.transformers import patch, unpatch
+from opdock.integrations.transformers.lazy_tensor import LazyTensor
 from support.language_models import some_ids, stock_and_patched
 from support.processes import run_ranks, serve
 
@@ -18,11 +20,11 @@ pytestmark = pytest.mark.xdist_group("transformers ranks")
 ENDS = {"llm.embedding", "llm.fused_linear_cross_entropy"}
 
 
-def curve(model, ids):
+def curve(model, ids, loss_of):
     """With SGD, as Adam would hide a gradient of the wrong size."""
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
     for _ in range(4):
-        loss = model(ids, labels=ids, use_cache=False).loss
+        loss = loss_of(model(ids, labels=ids, use_cache=False))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -30,18 +32,29 @@ def curve(model, ids):
     return torch.stack(losses)
 
 
-def assert_follows(stock, parallel, ops):
+def assert_follows_without_logits(stock, parallel):
+    with mock.patch.object(LazyTensor, "_read", side_effect=AssertionError("the logits or their gradient were read")):
+        assert_follows(stock, parallel, ENDS)
+
+
+def from_the_logits(output):
+    return output.logits.square().mean()
+
+
+def assert_follows(stock, parallel, ops, loss_of=lambda output: output.loss):
     with opdock.record() as calls:
-        losses = curve(parallel, some_ids()[dist.get_rank(), None])
+        losses = curve(parallel, some_ids()[dist.get_rank(), None], loss_of)
     dist.all_reduce(losses)
-    torch.testing.assert_close(losses / 2, curve(stock, some_ids()), rtol=1e-4, atol=0)
+    torch.testing.assert_close(losses / 2, curve(stock, some_ids(), loss_of), rtol=1e-4, atol=0)
     assert losses[-1] < 0.9 * losses[0]
     assert {call.op for call in calls} == {"llm.rms_norm", "llm.rope", "llm.swiglu"} | ops
 
 
 def ddp(**options):
     stock, patched = stock_and_patched(tie_word_embeddings=True)
-    assert_follows(stock, DistributedDataParallel(patched, **options), ENDS)
+    assert_follows_without_logits(stock, DistributedDataParallel(patched, **options))
+    stock, patched = stock_and_patched(tie_word_embeddings=True)
+    assert_follows(stock, DistributedDataParallel(patched, **options), ENDS, from_the_logits)
 
 
 def shard(model, *groups):
@@ -53,7 +66,17 @@ def shard(model, *groups):
 
 def fsdp(tied):
     stock, patched = stock_and_patched(tie_word_embeddings=tied)
-    assert_follows(stock, shard(patched), ENDS)
+    assert_follows_without_logits(stock, shard(patched))
+    stock, patched = stock_and_patched(tie_word_embeddings=tied)
+    both = ENDS | {"llm.cross_entropy"}  # the loss's gradient is formed, to be added to the other
+    assert_follows(stock, shard(patched), both, lambda output: output.loss + from_the_logits(output))
+
+
+def logits_whose_weight_fsdp_has_freed_are_an_error():
+    output = shard(stock_and_patched()[1])(some_ids(), labels=some_ids())
+    output.loss.backward()
+    with pytest.raises(RuntimeError, match=r"once FSDP has freed.*fused_loss=False"):
+        output.logits.sum()
 
 
 def fsdp_calls_a_head_that_is_sharded_by_itself():
@@ -84,6 +107,7 @@ SCENARIOS = {
     "fsdp": functools.partial(fsdp, tied=False),
     "fsdp with a tied head": functools.partial(fsdp, tied=True),
     "fsdp with a head of its own": fsdp_calls_a_head_that_is_sharded_by_itself,
+    "logits after fsdp's backward": logits_whose_weight_fsdp_has_freed_are_an_error,
     "patch after fsdp": a_patch_after_fsdp_leaves_both_ends_alone,
     "unpatch after fsdp": a_sharded_model_can_be_unpatched,
 }

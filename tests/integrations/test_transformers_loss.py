@@ -3,9 +3,7 @@
 import copy
 import functools
 import io
-import pickle
 
-import numpy
 import pytest
 import torch
 import transformers
@@ -71,7 +69,7 @@ def test_the_arguments_of_the_loss_are_kept(case):
 def test_labels_can_be_given_by_position():
     stock, patched = (model(IDS, None, None, None, None, LABELS) for model in stock_and_patched())
     torch.testing.assert_close(patched.loss, stock.loss)
-    assert "dropped" in repr(patched.logits)
+    assert patched.logits.is_unread
 
 
 @pytest.mark.parametrize("variant", ["tied", "bias", "frozen head", "frozen body", "float64"])
@@ -116,21 +114,28 @@ def test_bad_labels_are_an_error(labels, error, message):
 
 
 @pytest.mark.parametrize("setting", ["auto", True, False])
-def test_when_the_logits_are_dropped(setting):
+def test_training_and_evaluation_are_fused_alike_and_keep_their_logits(setting):
     stock, patched = stock_and_patched(fused_loss=setting)
     expected = stock(IDS, labels=LABELS)
-    for training, gradients in [(True, True), (True, False), (False, True), (False, False)]:
-        with torch.set_grad_enabled(gradients):
-            output = patched.train(training)(IDS, labels=LABELS)
-            torch.testing.assert_close(patched(IDS).logits, expected.logits, **CLOSE)
-        torch.testing.assert_close(output.loss, expected.loss)
-        assert torch.is_tensor(output.logits) != (training and gradients if setting == "auto" else setting)
+    for training in (True, False):
+        for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+            with mode(), opdock.record() as calls:
+                output = patched.train(training)(IDS, labels=LABELS)
+            torch.testing.assert_close((output.loss, output.logits), (expected.loss, expected.logits), **CLOSE)
+            assert (FUSED in {call.op for call in calls}) == bool(setting)
+
+
+@pytest.mark.parametrize("setting", ["auto", True])
+def test_a_compiled_evaluation_keeps_its_logits_unless_the_loss_is_always_fused(fresh_compiler, setting):
+    model = stock_and_patched(fused_loss=setting, num_hidden_layers=1)[1].eval()
+    output = torch.compile(model, fullgraph=True, backend="eager")(IDS, labels=LABELS, use_cache=False)
+    assert torch.is_tensor(output.logits) == (setting == "auto")
 
 
 def test_another_patch_changes_the_setting():
     model = tiny()
     stock_class = type(model)
-    for setting, fused in [(True, True), ("auto", False), (True, True), (False, False)]:
+    for setting, fused in [(True, True), (False, False), ("auto", True), (False, False)]:
         report = patch(model.eval(), fused_loss=setting)
         assert step(model)[1] == fused
         assert (FUSED in {entry.op for entry in report.replaced}) == bool(setting)
@@ -144,94 +149,11 @@ def test_the_loss_can_be_excluded(exclude):
     assert not step(model)[1]
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda logits: torch.tensor(logits.shape),
-        lambda logits: logits[..., :-1, :],
-        lambda logits: logits.float().softmax(-1),
-        lambda logits: 2 * logits,
-        lambda logits: torch.ones(1) + logits,
-        lambda logits: torch.cat([logits, logits]),
-        lambda logits: nn.functional.log_softmax(input=logits, dim=-1),
-        lambda logits: numpy.asarray(logits.detach()),
-        list,
-    ],
-)
-def test_dropped_logits_are_computed_if_used_and_a_copy_says_what_to_do(use):
-    stock, patched = (model(IDS, labels=LABELS).logits for model in stock_and_patched("Gemma2", num_hidden_layers=1))
-    torch.testing.assert_close(use(patched), use(stock), **CLOSE)
-    with pytest.raises((RuntimeError, AttributeError), match="fused_loss=False"):
-        use(copy.deepcopy(patched))
-
-
-def test_a_term_made_from_the_logits_trains():
-    gradients = []
-    for model in stock_and_patched():
-        output = model(IDS, labels=LABELS)
-        with torch.no_grad():
-            assert output.logits.argmax(-1).shape == IDS.shape
-        gradients.append(torch.autograd.grad(output.loss + output.logits.square().mean(), list(model.parameters())))
-    torch.testing.assert_close(gradients[1], gradients[0], **CLOSE)
-
-
-@pytest.mark.parametrize(
-    "written", [lambda weight: weight, lambda weight: weight.data], ids=["in place", "through data"]
-)
-def test_logits_are_never_computed_from_newer_weights(written):
-    model = stock_and_patched()[1]
-    output = model(IDS, labels=LABELS)
-    with torch.no_grad():
-        written(model.lm_head.weight).mul_(0.99)
-    with pytest.raises(RuntimeError, match=r"once the head or its input has changed.*fused_loss=False"):
-        output.logits.argmax(-1)
-
-
-class Squares(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, logits: logits.square().sum())
-
-
-@pytest.mark.parametrize(
-    "use", [Squares.apply, lambda logits: logits.register_hook(print), lambda logits: logits.retain_grad()]
-)
-def test_a_use_of_the_logits_that_would_lose_a_gradient_is_an_error(use):
-    with pytest.raises((RuntimeError, AttributeError), match="fused_loss=False"):
-        use(stock_and_patched(num_hidden_layers=1)[1](IDS, labels=LABELS).logits)
-
-
-def test_dropped_logits_pass_through_a_pytree_and_take_writes_as_a_tensor_does():
-    stock, patched = (model.bfloat16()(IDS, labels=LABELS, use_cache=False) for model in stock_and_patched())
-    logits = torch.utils._pytree.tree_map(lambda tensor: tensor, patched).logits  # as DDP may do
-    wide = logits.float()
-    logits.data = torch.zeros_like(stock.logits)
-    assert not patched.logits.any() and wide.any()
-
-
-def test_accelerate_widens_the_logits_without_computing_them():
-    from accelerate.utils import convert_to_fp32
-
-    model = stock_and_patched()[1]
-    with torch.autocast("cpu", torch.bfloat16):
-        output = model(IDS, labels=LABELS, use_cache=False)
-    logits = convert_to_fp32({"logits": output.logits})["logits"]
-    assert (output.logits.dtype, logits.dtype) == (torch.bfloat16, torch.float32)
-    model.lm_head.weight.data.zero_()
-    with pytest.raises(RuntimeError, match="has changed"):
-        logits.sum()
-
-
 def test_the_other_outputs_keep_their_places():
     options = {"labels": LABELS, "return_dict": False, "output_hidden_states": True}
     stock, patched = (model(IDS, **options) for model in stock_and_patched())
     assert (len(patched), type(patched[2])) == (len(stock), type(stock[2]))
     torch.testing.assert_close(patched[3], stock[3], **CLOSE)
-
-
-def test_an_output_without_logits_can_be_gathered_and_pickled():
-    output = stock_and_patched()[1](IDS, labels=LABELS, use_cache=False)
-    rest = {"logits": output.logits}  # DataParallel gathers tensors only from accelerators
-    for passed_on in (nn.parallel.gather([rest, rest], "cpu"), pickle.loads(pickle.dumps(rest)), copy.deepcopy(rest)):
-        assert type(passed_on["logits"]) is type(output.logits)
 
 
 class Twice(nn.Module):

@@ -87,7 +87,7 @@ def test_after_trainer_in_bfloat16_a_model_predicts_and_can_be_unpatched(tmp_pat
     assert trainer.predict(trainer.eval_dataset).predictions.shape == (6, 11, 50)
     trainer.accelerator.unwrap_model(patched, keep_fp32_wrapper=False)
     ids = some_ids()
-    assert not torch.is_tensor(patched.train()(ids, labels=ids).logits)
+    assert patched.train()(ids, labels=ids).logits.is_unread
     unpatch(patched)
     with opdock.record() as calls:
         assert patched(ids, labels=ids).logits.shape == (2, 11, 50)

@@ -4,6 +4,8 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from opdock.integrations import dropped_logits as dropped_logits  # loading an exported model needs its class
+
 if TYPE_CHECKING:
     from opdock.integrations import dgl, megablocks, pyg, transformers
 

@@ -16,6 +16,8 @@ any_autocast = torch._C._is_any_autocast_enabled
 deterministic = torch._C._get_deterministic_algorithms
 dispatch_modes = torch._C._len_torch_dispatch_stack
 jit_tracing = torch._C._is_tracing
+map_instances = _pytree.tree_map_only
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_autocast = torch._C._DisableAutocast
 
 _functorch_active = torch._C._are_functorch_transforms_active
@@ -114,3 +116,17 @@ def with_autograd() -> Iterator[None]:
     views = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
     with torch.inference_mode(False), views, torch.enable_grad():
         yield
+
+
+def wrapper_tensor(kind: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    """A contiguous tensor with no memory, whose every op goes to `kind.__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def version(tensor: Tensor) -> int:
+    """How often it has been written in place. An inference tensor does not count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def watches_gradient(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks) or tensor.retains_grad

@@ -5,6 +5,7 @@ process. So the patched class runs the same code object over a copy of those glo
 """
 
 import inspect
+import sys
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from opdock.integrations.transformers.layers import keeps_dtype
+from opdock.integrations.transformers.stock_code import StockCode, attribute, named_by
 from opdock.ops import llm
 from opdock.runtime.spec import find_spec
 
@@ -30,15 +32,24 @@ class Rotation:
     example: Callable[[Tensor, Tensor, Tensor], tuple[Any, Any]]  # from q, k and angles to arguments and their result
 
 
-def _rope(*, half_tables: bool) -> Rotation:
-    """With `half_tables`, a table has one column for each pair of features, and the whole head is rotated."""
+def _rope(*, half_tables: bool = False, partial: bool = False) -> Rotation:
+    """With `half_tables`, a table has one column for each pair of features. With `partial`, it may cover only some."""
+
+    def fits(q: Tensor, cos: Tensor, sin: Tensor) -> bool:
+        """Stock broadcasts other shapes, or raises."""
+        if q.ndim != 4 or cos.ndim != 3 or cos.shape != sin.shape or cos.shape[0] not in (1, q.shape[0]):
+            return False
+        width = cos.shape[2] * (2 if half_tables else 1)
+        return (
+            cos.shape[1] == q.shape[2] and width % 2 == 0 and (width <= q.shape[3] if partial else width == q.shape[3])
+        )
 
     def replace(stock_rope: _Function) -> _Function:
         def apply_rotary_pos_emb(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
             learns_tables = cos.requires_grad or sin.requires_grad
             if unsqueeze_dim != 1 or learns_tables or q.dtype != k.dtype or not keeps_dtype(q, cos):
                 return stock_rope(q, k, cos, sin, unsqueeze_dim)
-            if half_tables and q.shape[-1] != 2 * cos.shape[-1]:
+            if not fits(q, cos, sin) or cos.dtype != sin.dtype:
                 return stock_rope(q, k, cos, sin, unsqueeze_dim)
             return llm.rope(q, k, cos, sin, rotary_dim=q.shape[-1] if half_tables else cos.shape[-1])
 
@@ -56,6 +67,8 @@ def _replace_llama4(stock_rope: _Function) -> _Function:
     def apply_rotary_emb(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> Any:
         if freqs_cis.requires_grad or not freqs_cis.is_complex() or xq.dtype != xk.dtype:
             return stock_rope(xq, xk, freqs_cis)
+        if freqs_cis.ndim != 3 or freqs_cis.shape[1] != xq.shape[1]:  # stock broadcasts those
+            return stock_rope(xq, xk, freqs_cis)
         return llm.llama4_rope(xq, xk, freqs_cis)
 
     return apply_rotary_emb
@@ -66,7 +79,7 @@ def _llama4_example(q: Tensor, k: Tensor, angles: Tensor) -> tuple[Any, Any]:
     return arguments, find_spec(llm.llama4_rope).reference(*arguments)
 
 
-USUAL, HALF_TABLES = _rope(half_tables=False), _rope(half_tables=True)
+USUAL, PARTIAL, HALF_TABLES = _rope(), _rope(partial=True), _rope(half_tables=True)
 LLAMA4 = Rotation("llm.llama4_rope", "apply_rotary_emb", _replace_llama4, _llama4_example)
 
 
@@ -78,6 +91,12 @@ def obstacle(forward: Any, rotation: Rotation) -> str:
     if not _computes(inner.__globals__.get(rotation.name), rotation):
         return f"its module's {rotation.name} does not compute the usual rotation"
     return ""
+
+
+def stock_code(stock: Any, rotation: Rotation) -> StockCode:
+    module, inner = sys.modules[stock.__module__], inspect.unwrap(stock.forward)
+    copied = [name for name in named_by(inner) if name.owner is module]
+    return StockCode.of([attribute(module, rotation.name)], [attribute(stock, "forward"), *copied])
 
 
 def with_opdock_rope(forward: Any, rotation: Rotation) -> Callable[..., Any]:

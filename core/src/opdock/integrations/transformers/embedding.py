@@ -30,4 +30,4 @@ def plain_embedding(stock: Callable[..., Any]) -> Callable[..., Any]:
             return stock(self, input)
         return llm.embedding(input, weight, self.padding_idx)
 
-    return patching.with_signature_of(stock, forward)
+    return forward

@@ -1,5 +1,6 @@
 """Forwards for a layer's experts. Each keeps the stock code for a call that `moe.experts` would change."""
 
+import importlib
 import inspect
 import math
 from collections.abc import Callable
@@ -8,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from opdock.integrations.patching import with_signature_of
-from opdock.integrations.transformers.layers import gated_op
+from opdock.integrations.transformers.layers import activations, gated_op
 from opdock.integrations.transformers.plainness import defined_in, is_altered, is_ordinary, weight_obstacle
+from opdock.integrations.transformers.stock_code import Name, attribute
 from opdock.ops import llm, moe
 from opdock.runtime import torch_private
 from opdock.runtime.dispatch import autocast_dtype
@@ -18,7 +19,8 @@ from opdock.runtime.dispatch import autocast_dtype
 _Forward = Callable[..., Any]
 _SHARED = "transformers.integrations.moe"  # it wraps each family's forward, and holds the default gate
 # These all compute the family's own formula. Any other was asked for by name, and may do more, such as communicate.
-_IMPLEMENTATIONS = (None, "eager", "auto", "batched_mm", "grouped_mm")
+_REGISTERED = ("batched_mm", "grouped_mm")
+_IMPLEMENTATIONS = (None, "eager", "auto", *_REGISTERED)
 _GATE_NAMES = frozenset({"chunk", "act_fn", "clamp", "limit", "torch", "sigmoid", "alpha"})
 
 
@@ -30,11 +32,13 @@ class _Layer(NamedTuple):
     options: Any = None
 
 
-def _read(module: Any, gate: Any, gpt_oss: bool) -> _Layer:
+def _read(module: Any, gate: Any, registered: Any, gpt_oss: bool) -> _Layer:
     """Done on each call, as all of this may change after the patch. A parametrised weight is computed only once."""
     implementation = module.config._experts_implementation
     if implementation not in _IMPLEMENTATIONS:
         return _Layer(f"the model asks for the experts implementation {implementation!r}")
+    if implementation in _REGISTERED and not defined_in(registered[implementation], _SHARED):
+        return _Layer(f"another library has registered its own {implementation!r}")
     if type(module)._apply_gate is not gate or "_apply_gate" in module.__dict__:
         return _Layer("its gate has been overridden")
     layout = module.is_transposed, module.has_bias, not module.is_concatenated
@@ -66,7 +70,16 @@ def _read(module: Any, gate: Any, gpt_oss: bool) -> _Layer:
 
 def module_obstacle(module: Any, stock: Any, gpt_oss: bool) -> str:
     """Why this module's calls would all keep their own code as it stands now, or an empty string."""
-    return class_obstacle(stock, gpt_oss) or _read(module, stock._apply_gate, gpt_oss).obstacle
+    return _read(module, stock._apply_gate, _registered(), gpt_oss).obstacle
+
+
+def _registered() -> Any:
+    return importlib.import_module(_SHARED).ALL_EXPERTS_FUNCTIONS
+
+
+def stands_for(stock: Any) -> list[Name]:
+    shared = [attribute(importlib.import_module(_SHARED), f"{name}_experts_forward") for name in _REGISTERED]
+    return [attribute(stock, "forward"), attribute(stock, "_apply_gate"), *shared, *activations()]
 
 
 def class_obstacle(stock: Any, gpt_oss: bool) -> str:
@@ -97,21 +110,21 @@ def _product_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def gated_experts(stock: Any) -> _Forward:
-    own, gate = stock.forward, stock._apply_gate
+    own, gate, registered = stock.forward, stock._apply_gate, _registered()
 
     def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         activation = self.act_fn
         if not isinstance(activation, nn.Module) or is_altered(activation):
             return own(self, hidden_states, top_k_index, top_k_weights)
-        return _serve(own, self, _read(self, gate, False), hidden_states, top_k_index, top_k_weights)
+        return _serve(own, self, _read(self, gate, registered, False), hidden_states, top_k_index, top_k_weights)
 
-    return with_signature_of(own, forward)
+    return forward
 
 
 def gpt_oss_experts(stock: Any) -> _Forward:
-    own, gate = stock.forward, stock._apply_gate
+    own, gate, registered = stock.forward, stock._apply_gate, _registered()
 
     def forward(self: Any, hidden_states: Tensor, router_indices: Any = None, routing_weights: Any = None) -> Any:
-        return _serve(own, self, _read(self, gate, True), hidden_states, router_indices, routing_weights)
+        return _serve(own, self, _read(self, gate, registered, True), hidden_states, router_indices, routing_weights)
 
-    return with_signature_of(own, forward)
+    return forward

@@ -10,6 +10,7 @@ from torch import nn
 
 from opdock.integrations import patching
 from opdock.integrations.transformers import attention, embedding, experts, layers, loss
+from opdock.integrations.transformers.stock_code import StockCode, attribute, unless_changed
 
 OPS = ("llm.rms_norm", "llm.swiglu", "llm.geglu", "llm.rope", "llm.llama4_rope", "moe.experts", embedding.OP, loss.OP)
 # transformers' module name, and the prefix of its classes. Other families reuse these names with other meanings.
@@ -27,6 +28,14 @@ _TEXT_ONLY = {"llama4": "Llama4Text", "qwen2_vl": "Qwen2VL text"}  # their visio
 UNKNOWN = f"not a stock class of a known family ({', '.join((_FAMILIES | _TEXT_ONLY).values())})"
 
 
+def _own_code(stock: Any) -> StockCode:
+    return StockCode.of(attribute(stock, name) for name in ("forward", "_norm") if hasattr(stock, name))
+
+
+def _gated_code(stock: Any) -> StockCode:
+    return StockCode.of([attribute(stock, "forward"), *layers.activations()])
+
+
 @dataclass(frozen=True)
 class _Recipe:
     op: str  # empty for an MLP, whose activation decides
@@ -35,10 +44,12 @@ class _Recipe:
     names: frozenset[str] | None = None
     class_obstacle: Callable[[Any], str] = lambda stock: ""
     module_obstacle: Callable[[Any, Any], str] = lambda module, stock: ""
+    stock_code: Callable[[Any], StockCode] = _own_code
 
 
 def _recipe(op: str, build: Callable[[Any], Callable[..., Any]], names: str) -> _Recipe:
-    return _Recipe(op, lambda stock: build(stock.forward), frozenset(names.split()))
+    code = _own_code if op else _gated_code
+    return _Recipe(op, lambda stock: build(stock.forward), frozenset(names.split()), stock_code=code)
 
 
 def _norm(build: Callable[[Any], Callable[..., Any]]) -> _Recipe:
@@ -50,6 +61,7 @@ def _attention(rotation: attention.Rotation) -> _Recipe:
         rotation.op,
         lambda stock: attention.with_opdock_rope(stock.forward, rotation),
         class_obstacle=lambda stock: attention.obstacle(stock.forward, rotation),
+        stock_code=lambda stock: attention.stock_code(stock, rotation),
     )
 
 
@@ -61,6 +73,7 @@ def _experts(names: str, *, gpt_oss: bool) -> _Recipe:
         frozenset(f"{loop} dtype gate_up_proj down_proj {names}".split()),
         functools.partial(experts.class_obstacle, gpt_oss=gpt_oss),
         functools.partial(experts.module_obstacle, gpt_oss=gpt_oss),
+        lambda stock: StockCode.of(experts.stands_for(stock)),
     )
 
 
@@ -80,6 +93,7 @@ _USUAL_WITH_EXPERTS = _USUAL | {
 _SPECIAL = {
     "Gemma2RMSNorm": _recipe("llm.rms_norm", layers.gemma_norm, "_norm float weight type_as"),
     "Phi3MLP": _recipe("", layers.fused_gated_mlp, "gate_up_proj chunk activation_fn down_proj"),
+    "Phi3Attention": _attention(attention.PARTIAL),
     "GptOssRMSNorm": _norm(layers.gpt_oss_norm),
     "GptOssAttention": _attention(attention.HALF_TABLES),
     "GptOssExperts": _experts("device gate_up_proj_bias down_proj_bias _apply_gate", gpt_oss=True),
@@ -113,13 +127,23 @@ _RECIPES |= {
         module_obstacle=embedding.module_obstacle,
     ),
 }
-# This needs no list of names: the stock forward runs, and it would raise if it did anything else with the logits.
-_LOSS = _Recipe(loss.OP, loss.with_fused_loss, None, loss.class_obstacle, loss.module_obstacle)
+# This needs no list of names: the stock forward runs, and whatever it does with the logits counts.
+_LOSS = _Recipe(
+    loss.OP,
+    loss.with_fused_loss,
+    None,
+    loss.class_obstacle,
+    loss.module_obstacle,
+    lambda stock: StockCode.of(loss.stands_for(stock), [attribute(stock, "forward")]),
+)
 _RECIPES |= {(_source(family), f"{prefix}ForCausalLM"): _LOSS for family, prefix in _FAMILIES.items()}
 _RECIPES |= {
     (_source("llama4"), "Llama4ForCausalLM"): _LOSS,
     (_source("qwen2_vl"), "Qwen2VLForConditionalGeneration"): _LOSS,
 }
+
+
+_classes: dict[tuple[Any, ...], type[nn.Module]] = {}
 
 
 def _recipe_of(cls: type) -> _Recipe | None:
@@ -159,9 +183,7 @@ def _inspect_module(module: nn.Module, has_experts: bool) -> tuple[str, str] | N
         if (gated := layers.gated_op(type(activation))) is None:
             return "", f"no op has its activation, {type(activation).__name__}"
         op = gated.opdock_name  # type: ignore[attr-defined]
-    if isinstance(module, patching.Patched):
-        return op, recipe.module_obstacle(module, stock)
-    if "forward" in vars(module):
+    if "forward" in vars(module) and not isinstance(module, patching.Patched):
         return op, "another library has set this module's forward; patch the model before that"
     return op, class_obstacle(stock) or recipe.module_obstacle(module, stock)
 
@@ -181,19 +203,15 @@ def class_obstacle(stock: Any) -> str:
         return "another library has replaced its class's forward"
     if recipe.names is not None and not recipe.names.issuperset(inner.__code__.co_names):
         return "its forward differs in this release of transformers"
-    return recipe.class_obstacle(stock)
+    return recipe.class_obstacle(stock) or recipe.stock_code(stock).obstacle()
 
 
 def patched_class(stock: Any, restore: Callable[[Any], nn.Module]) -> type[nn.Module]:
-    """One class for all modules of a kind, while the stock forward and the globals it names stay the same."""
-    inner = inspect.unwrap(stock.forward)
-    named = tuple(id(inner.__globals__.get(name)) for name in inner.__code__.co_names)
-    return _build(stock, restore, stock.forward, named)
-
-
-@functools.cache
-def _build(stock: Any, restore: Callable[[Any], nn.Module], forward: Any, named: tuple[int, ...]) -> type[nn.Module]:
+    """One class for all modules of a kind, while the code that it stands for stays the same."""
     recipe = _RECIPES[stock.__module__, stock.__qualname__]
-    if recipe is _LOSS:  # transformers and peft find out what a model supports, and how to save it, from its module
-        return patching.subclass(stock, recipe.build(stock), restore, stock.__module__)
-    return patching.subclass(stock, recipe.build(stock), restore)
+    code = recipe.stock_code(stock)
+    if (key := (stock, code.key)) not in _classes:
+        # transformers and peft find out what a model supports, and how to save it, from its module.
+        source = stock.__module__ if recipe is _LOSS else patching.__name__
+        _classes[key] = patching.subclass(stock, unless_changed(code, stock, recipe.build(stock)), restore, source)
+    return _classes[key]

@@ -1,13 +1,14 @@
 """Forwards for norms and gated MLPs. Each keeps the stock arithmetic for a call that opdock's op would change."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from opdock.integrations.patching import with_signature_of
 from opdock.integrations.transformers.plainness import defined_in, is_altered
+from opdock.integrations.transformers.stock_code import Name, attribute
 from opdock.ops import llm
 
 _Forward = Callable[..., Any]
@@ -38,7 +39,7 @@ def llama_norm(stock: _Forward) -> _Forward:
             return llm.rms_norm(hidden_states, weight, self.variance_epsilon)
         return weight * llm.rms_norm(hidden_states, None, self.variance_epsilon)
 
-    return with_signature_of(stock, forward)
+    return forward
 
 
 def norm_before_experts(stock: _Forward) -> _Forward:
@@ -51,21 +52,21 @@ def norm_before_experts(stock: _Forward) -> _Forward:
             return llm.rms_norm(hidden_states, weight, self.variance_epsilon)
         return weight * llm.rms_norm(hidden_states, None, self.variance_epsilon)
 
-    return with_signature_of(stock, forward)
+    return forward
 
 
 def gpt_oss_norm(stock: _Forward) -> _Forward:
     def forward(self: Any, hidden_states: Tensor) -> Any:
         return llm.rms_norm(hidden_states, self.weight, self.variance_epsilon, casting="gemma")
 
-    return with_signature_of(stock, forward)
+    return forward
 
 
 def gemma_norm(stock: _Forward) -> _Forward:
     def forward(self: Any, x: Tensor) -> Any:
         return llm.rms_norm(x, self.weight, self.eps, offset=1.0, casting="gemma")
 
-    return with_signature_of(stock, forward)
+    return forward
 
 
 def llama4_obstacle(stock: Any) -> str:
@@ -86,11 +87,16 @@ def llama4_norm(stock: Any) -> _Forward:
             return llm.rms_norm(x, weight, getattr(self, eps))
         return weight * llm.rms_norm(x, None, getattr(self, eps))
 
-    return with_signature_of(stock.forward, forward)
+    return forward
 
 
 def gated_op(activation: type) -> Callable[[Tensor, Tensor], Tensor] | None:
     return _GATED_OPS.get((activation.__module__, activation.__name__))
+
+
+def activations() -> list[Name]:
+    """The forward of each activation that has an op."""
+    return [attribute(getattr(importlib.import_module(module), name), "forward") for module, name in _GATED_OPS]
 
 
 def _gate(activation: nn.Module, gate: Tensor, up: Tensor) -> Any:
@@ -105,14 +111,14 @@ def gated_mlp(stock: _Forward) -> _Forward:
     def forward(self: Any, x: Tensor) -> Any:
         return self.down_proj(_gate(self.act_fn, self.gate_proj(x), self.up_proj(x)))
 
-    return with_signature_of(stock, forward)
+    return forward
 
 
 def llama4_mlp(stock: _Forward) -> _Forward:
     def forward(self: Any, x: Tensor) -> Any:
         return self.down_proj(_gate(self.activation_fn, self.gate_proj(x), self.up_proj(x)))
 
-    return with_signature_of(stock, forward)
+    return forward
 
 
 def llama4_experts(stock: _Forward) -> _Forward:
@@ -123,7 +129,7 @@ def llama4_experts(stock: _Forward) -> _Forward:
         gate, up = (hidden_states.view(gate_up.shape[0], -1, self.hidden_size) @ gate_up).chunk(2, dim=-1)
         return (_gate(self.act_fn, gate, up) @ self.down_proj).flatten(0, 1)
 
-    return with_signature_of(stock, forward)
+    return forward
 
 
 def fused_gated_mlp(stock: _Forward) -> _Forward:
@@ -131,4 +137,4 @@ def fused_gated_mlp(stock: _Forward) -> _Forward:
         gate, up = self.gate_up_proj(hidden_states).chunk(2, dim=-1)
         return self.down_proj(_gate(self.activation_fn, gate, up))
 
-    return with_signature_of(stock, forward)
+    return forward

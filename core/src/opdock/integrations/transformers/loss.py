@@ -1,6 +1,6 @@
 """A causal language model's forward with its head and loss fused.
 
-The stock forward still runs, on a view of the model in which the head only notes its input and the loss function is
+The stock forward still runs, on a view of the model in which the head defers its product and the loss function is
 ours. So its arguments, its auxiliary loss and its output are those of whichever transformers is installed.
 """
 
@@ -8,6 +8,7 @@ import importlib
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +16,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opdock.integrations import patching
-from opdock.integrations.transformers.dropped import dropped_logits
-from opdock.integrations.transformers.plainness import defined_in, has_global_hooks, is_altered, weight_obstacle
+from opdock.integrations.dropped_logits import DROPPED
+from opdock.integrations.transformers.lazy_logits import DeferredHead, Projection
+from opdock.integrations.transformers.plainness import defined_in, is_altered, weight_obstacle
+from opdock.integrations.transformers.stock_code import Name, attribute
 from opdock.ops import llm
+from opdock.runtime import registry, torch_private
+from opdock.runtime.dispatch import autocast_dtype
 
 OP = "llm.fused_linear_cross_entropy"
 _SOURCE = "transformers.loss.loss_utils"
@@ -51,12 +56,23 @@ class _FusingModel(_View):
         self._softcap = model.config.final_logit_softcapping if capped else None
 
     def lm_head(self, hidden_states: Tensor) -> Any:
-        self._hidden_states = hidden_states
-        return dropped_logits(hidden_states, self._viewed.lm_head, self._softcap)
+        head, self._hidden_states, self._deferred = self._viewed.lm_head, hidden_states, None
+        if torch.compiler.is_compiling():
+            return DROPPED
+        if torch_private.tracing() or not all(map(torch_private.is_plain, (hidden_states, head.weight))):
+            projection = Projection(autocast_dtype(hidden_states) or hidden_states.dtype, self._softcap)
+            return projection(*(tensor for tensor in (hidden_states, head.weight, head.bias) if tensor is not None))
+        self._deferred = DeferredHead(hidden_states, head, self._softcap, is_captured=_is_capturing(head))
+        return self._deferred.logits
 
-    def loss_function(
+    def loss_function(self, logits: Any, *args: Any, **kwargs: Any) -> Any:
+        """Whatever the forward did with the logits must count, so they must be the head's own and untouched."""
+        if logits is DROPPED or (self._deferred is not None and self._deferred.is_untouched(logits)):
+            return self._fused_loss(*args, **kwargs)
+        return self._viewed.loss_function(logits, *args, **kwargs)
+
+    def _fused_loss(
         self,
-        logits: Any,
         labels: Tensor,
         vocab_size: int,
         num_items_in_batch: Any = None,
@@ -66,15 +82,13 @@ class _FusingModel(_View):
     ) -> Tensor:
         head, x = self._viewed.lm_head, self._hidden_states
         target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
-        loss = llm.fused_linear_cross_entropy(
-            x.flatten(0, -2),
-            head.weight,
-            target.flatten().to(x.device),
-            head.bias,
-            ignore_index=ignore_index,
-            reduction="mean" if num_items_in_batch is None else "sum",
-            softcap=self._softcap,
-        ).float()
+        target = target.flatten().to(x.device)
+        options: Any = {"ignore_index": ignore_index, "reduction": "mean" if num_items_in_batch is None else "sum"}
+        operands = x.flatten(0, -2), head.weight, target, head.bias
+        loss = llm.fused_linear_cross_entropy(*operands, softcap=self._softcap, **options)
+        if self._deferred is not None:
+            loss = self._deferred.as_loss_of_logits(loss, partial(_loss_of_logits, **options), target)
+        loss = loss.float()
         if num_items_in_batch is None:
             return loss
         # The count is 0 if every label is ignored, and so is the sum.
@@ -83,34 +97,28 @@ class _FusingModel(_View):
         return loss / (num_items_in_batch or 1)
 
 
-class _Stock:
-    """The code that the fused loss stands for, as it was when `class_obstacle` vouched for it."""
+def _loss_of_logits(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
+    return llm.cross_entropy(logits.flatten(0, -2), target, **options)
 
-    def __init__(self) -> None:
-        self.source = importlib.import_module(_SOURCE)
-        self.loss, self.entropy = self.source.ForCausalLMLoss, self.source.fixed_cross_entropy
-        self.linear = nn.Linear.forward
 
-    def obstacle(self, model: Any, capped: bool) -> str:
-        """Asked on each call, as all of this may change after the patch."""
-        head = model.lm_head
-        if type(head) is not nn.Linear:
-            return f"its head is a {type(head).__module__}.{type(head).__name__}, not a plain nn.Linear"
-        if is_altered(head) or has_global_hooks() or nn.Linear.forward is not self.linear:
-            return "its head has a hook or another forward"
-        for parameter in (head.weight, head.bias):
-            if parameter is not None and (reason := weight_obstacle(parameter)):
-                return reason
-        if model.loss_function is not self.loss or self.source.fixed_cross_entropy is not self.entropy:
-            return "it has its own loss_function"
-        softcap = model.config.final_logit_softcapping if capped else None
-        if softcap is not None and not (isinstance(softcap, int | float) and 0 < softcap < math.inf):
-            return "its softcap is not a positive number"
-        return ""
+def _is_capturing(head: nn.Linear) -> bool:
+    device = head.weight.device
+    streams = registry.streams_for(device.type)
+    return streams is not None and streams.is_capturing(device)
+
+
+def _can_compute_later(head: nn.Linear) -> bool:
+    """Whether the logits will still be there for whoever reads them after the call."""
+    return not (torch.compiler.is_compiling() or hasattr(head, "_is_fsdp_managed_module") or _is_capturing(head))
 
 
 def _is_capped(stock: Any) -> bool:
     return "final_logit_softcapping" in inspect.unwrap(stock.forward).__code__.co_names
+
+
+def stands_for(stock: Any) -> list[Name]:
+    source = importlib.import_module(_SOURCE)
+    return [attribute(nn.Linear, "forward"), attribute(source, "ForCausalLMLoss"), attribute(torch, "tanh")]
 
 
 def class_obstacle(stock: Any) -> str:
@@ -120,31 +128,44 @@ def class_obstacle(stock: Any) -> str:
         function: Any = getattr(source, name, None)
         if not defined_in(function, _SOURCE) or not set(names.split()).issuperset(function.__code__.co_names):
             return f"transformers' {name} has been replaced, or differs in this release"
-    if not defined_in(nn.Linear.forward, nn.Linear.__module__):
-        return "another library has replaced nn.Linear's forward"
+    return ""
+
+
+def _obstacle(model: Any, stock_loss: Any, capped: bool) -> str:
+    """Asked on each call, as all of this may change after the patch."""
+    head = model.lm_head
+    if type(head) is not nn.Linear:
+        return f"its head is a {type(head).__module__}.{type(head).__name__}, not a plain nn.Linear"
+    if is_altered(head):
+        return "its head has a hook or another forward"
+    for parameter in (head.weight, head.bias):
+        if parameter is not None and (reason := weight_obstacle(parameter)):
+            return reason
+    if model.loss_function is not stock_loss:
+        return "it has its own loss_function"
+    softcap = model.config.final_logit_softcapping if capped else None
+    if softcap is not None and not (isinstance(softcap, int | float) and 0 < softcap < math.inf):
+        return "its softcap is not a positive number"
     return ""
 
 
 def module_obstacle(model: Any, stock: Any) -> str:
     """Why this model's calls would all keep their own loss as it stands now, or an empty string."""
-    return class_obstacle(stock) or _Stock().obstacle(model, _is_capped(stock))
+    return _obstacle(model, importlib.import_module(_SOURCE).ForCausalLMLoss, _is_capped(stock))
 
 
 def with_fused_loss(stock: Any) -> Callable[..., Any]:
-    own, capped, code = stock.forward, _is_capped(stock), _Stock()
-    signature = inspect.signature(own)
-    position = list(signature.parameters).index("labels") - 1
+    own, capped, stock_loss = stock.forward, _is_capped(stock), importlib.import_module(_SOURCE).ForCausalLMLoss
+    position = list(inspect.signature(own).parameters).index("labels") - 1
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         setting = getattr(self, patching.SETTING, False)
         labels = args[position] if len(args) > position else kwargs.get("labels")
-        wanted = setting is True or (setting == "auto" and self.training and torch.is_grad_enabled())
-        traced = torch.jit.is_tracing()  # type: ignore[attr-defined]  # it can return only tensors
-        if labels is None or not wanted or traced or code.obstacle(self, capped):
+        # torch.jit.trace can return only tensors that it saw computed.
+        needs_aten = torch.jit.is_tracing() or torch_private.transforms_active()  # type: ignore[attr-defined]
+        if labels is None or not setting or needs_aten or _obstacle(self, stock_loss, capped):
             return own(self, *args, **kwargs)
-        return own(_FusingModel(self, capped), *args, **kwargs)
+        wanted = setting is True or (self.training and torch.is_grad_enabled()) or _can_compute_later(self.lm_head)
+        return own(_FusingModel(self, capped) if wanted else self, *args, **kwargs)
 
-    # Without `__wrapped__`: accelerate follows that to its end when it takes its own wrapper off.
-    del patching.with_signature_of(own, forward).__wrapped__  # type: ignore[attr-defined]
-    forward.__signature__, forward.__annotations__ = signature, own.__annotations__  # type: ignore[attr-defined]
     return forward

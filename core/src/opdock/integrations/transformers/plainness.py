@@ -27,10 +27,10 @@ def weight_obstacle(weight: Any) -> str:
 def is_altered(module: nn.Module) -> bool:
     """Whether calling it may do more than its class's forward."""
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return len(hooks) > 0 or "forward" in module.__dict__
+    return len(hooks) > 0 or "forward" in module.__dict__ or _has_global_hooks()
 
 
-def has_global_hooks() -> bool:
+def _has_global_hooks() -> bool:
     forward = len(torch_module._global_forward_hooks) + len(torch_module._global_forward_pre_hooks)
     return forward + len(torch_module._global_backward_hooks) + len(torch_module._global_backward_pre_hooks) > 0
 

@@ -1,0 +1,138 @@
+"""The code that a replacement stands for. If anyone changes that code, before or after `patch`, it must run."""
+
+import dis
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from opdock.integrations.patching import with_signature_of
+
+_LIBRARIES = ("torch", "transformers", "kernels", "builtins", "math")
+_CACHED = type(functools.cache(int))
+# These only place or allocate tensors. Vendors' runtimes wrap them, to turn "cuda" into their own device.
+_PLACEMENT = frozenset({"to", "type", "arange", "empty", "empty_like", "zeros", "zeros_like", "new_zeros", "new_empty"})
+
+
+class Name(NamedTuple):
+    """An attribute of a module or a class, and the value that it had."""
+
+    owner: Any
+    name: str
+    value: Any
+
+    def __str__(self) -> str:
+        return f"{self.owner.__name__}.{self.name}"
+
+
+def attribute(owner: Any, name: str) -> Name:
+    return Name(owner, name, getattr(owner, name))
+
+
+def named_by(function: Any) -> Iterator[Name]:
+    """The functions, classes and modules that its code reaches from its globals, such as `F` and then `F.silu`."""
+    code, found = function.__code__, None
+    module = inspect.getmodule(code)
+    for instruction in dis.get_instructions(code):
+        name = instruction.argval
+        if instruction.opname == "LOAD_GLOBAL" and name in function.__globals__:
+            found = attribute(module, name)
+        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and found and isinstance(found.value, ModuleType):
+            found = attribute(found.value, name) if hasattr(found.value, name) else None
+        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and callable(getattr(Tensor, name, None)):
+            found = attribute(Tensor, name)
+        elif instruction.opname != "EXTENDED_ARG":
+            found = None
+        if found and found.name not in _PLACEMENT and (callable(found.value) or isinstance(found.value, ModuleType)):
+            yield found
+
+
+def reached_from(*roots: Name) -> list[Name]:
+    """The roots and all that they name, through the functions of their own modules."""
+    homes = {_home(_layers(root.value)[-1]) for root in roots}
+    found: dict[tuple[int, str], Name] = {}
+    waiting = list(roots)
+    while waiting:
+        name = waiting.pop(0)
+        if found.setdefault((id(name.owner), name.name), name) is name:
+            function = _layers(name.value)[-1]
+            if inspect.isfunction(function) and _home(function) in homes and not _is_foreign(name):
+                waiting += named_by(function)
+    return list(found.values())
+
+
+def _layers(value: Any) -> list[Any]:
+    """A value, then what each of its decorators wraps. One of transformers' turns a function into a module."""
+    if isinstance(value, nn.Module):
+        inner = inspect.getclosurevars(type(value).forward).nonlocals.get("func")
+    else:
+        inner = None if isinstance(value, ModuleType) else getattr(value, "__wrapped__", None)
+    return [value] if inner is None else [value, *_layers(inner)]
+
+
+def _home(value: Any) -> str:
+    """Unlike `__module__`, a function's globals are not copied by `functools.wraps`."""
+    if inspect.isfunction(value):
+        return str(value.__globals__.get("__name__"))
+    if isinstance(value, ModuleType):
+        return value.__name__
+    return (value if isinstance(value, type) else type(value)).__module__
+
+
+def _is_foreign(name: Name) -> bool:
+    """Whether other code stands there, or under its decorators, or another of torch's functions does."""
+    layers = [layer for layer in _layers(name.value) if not isinstance(layer, _CACHED)]
+    if any(_home(layer).partition(".")[0] not in _LIBRARIES for layer in layers):
+        return True
+    is_torchs = name.owner in (torch, nn.functional) and inspect.isroutine(layers[-1])
+    return is_torchs and layers[-1].__name__ != name.name
+
+
+@dataclass(frozen=True)
+class StockCode:
+    replaced: tuple[Name, ...]  # what opdock's op runs in place of
+    copied: tuple[Name, ...] = ()  # what still runs, but from a copy of the globals
+
+    @staticmethod
+    def of(roots: Iterable[Name], copied: Iterable[Name] = ()) -> "StockCode":
+        return StockCode(tuple(reached_from(*roots)), tuple(copied))
+
+    @property
+    def key(self) -> tuple[int, ...]:
+        return tuple(id(name.value) for name in (*self.replaced, *self.copied))
+
+    def obstacle(self) -> str:
+        foreign = next(filter(_is_foreign, self.replaced), None)
+        return f"another library has replaced {foreign}" if foreign else ""
+
+    def unchanged(self) -> Callable[[], bool]:
+        """A test of whether every name still has its value. Dynamo traces it, and so guards each."""
+        names = tuple(map(tuple, {(id(n.owner), n.name): n for n in (*self.replaced, *self.copied)}.values()))
+        traceable = tuple(name for name in names if name[0] is not Tensor)  # it honours no change to Tensor anyway
+
+        def is_unchanged() -> bool:
+            for owner, name, value in traceable if torch.compiler.is_compiling() else names:
+                if getattr(owner, name) is not value:
+                    return False
+            return True
+
+        return is_unchanged
+
+
+def unless_changed(code: StockCode, stock: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
+    """A forward that runs `ours`, or else the forward that the stock class has at the time."""
+    is_unchanged = code.unchanged()
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return ours(self, *args, **kwargs) if is_unchanged() else stock.forward(self, *args, **kwargs)
+
+    # Without `__wrapped__`: accelerate follows that to its end when it takes its own wrapper off.
+    del with_signature_of(stock.forward, forward).__wrapped__  # type: ignore[attr-defined]
+    forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
+    forward.__annotations__ = stock.forward.__annotations__
+    return forward

@@ -1,0 +1,130 @@
+"""A change to the code that a patched module stands for takes effect, whether it is made before or after `patch`."""
+
+import functools
+import pkgutil
+
+import pytest
+import torch
+
+import opdock
+from opdock.integrations.transformers import patch, unpatch
+from support.language_models import some_ids, stock_and_patched
+
+IDS = some_ids()
+MODELS = "transformers.models"
+LLAMA, MIXTRAL = f"{MODELS}.llama.modeling_llama", f"{MODELS}.mixtral.modeling_mixtral"
+# What is replaced, a family that uses it, and the op that must then give way.
+CHANGES = [
+    (f"{LLAMA}:LlamaAttention.forward", "Llama", "llm.rope"),
+    (f"{LLAMA}:apply_rotary_pos_emb", "Llama", "llm.rope"),
+    (f"{LLAMA}:rotate_half", "Llama", "llm.rope"),
+    (f"{LLAMA}:LlamaMLP.forward", "Llama", "llm.swiglu"),
+    (f"{LLAMA}:LlamaRMSNorm.forward", "Llama", "llm.rms_norm"),
+    (f"{LLAMA}:LlamaForCausalLM.forward", "Llama", "llm.fused_linear_cross_entropy"),
+    (f"{MODELS}.gemma2.modeling_gemma2:Gemma2RMSNorm._norm", "Gemma2", "llm.rms_norm"),
+    (f"{MODELS}.llama4.modeling_llama4:apply_rotary_emb", "Llama4", "llm.llama4_rope"),
+    (f"{MIXTRAL}:MixtralExperts.forward", "Mixtral", "moe.experts"),
+    (f"{MIXTRAL}:MixtralExperts._apply_gate", "Mixtral", "moe.experts"),
+    ("transformers.integrations.moe:_grouped_linear", "Mixtral", "moe.experts"),
+    ("transformers.activations:SiLUActivation.forward", "Llama", "llm.swiglu"),
+    ("torch.nn:Embedding.forward", "Llama", "llm.embedding"),
+    ("torch.nn.functional:embedding", "Llama", "llm.embedding"),
+    ("torch.nn.functional:silu", "Llama", "llm.swiglu"),
+    ("torch.nn.functional:silu", "Mixtral", "moe.experts"),
+    ("torch.nn.functional:linear", "Llama", "llm.fused_linear_cross_entropy"),
+    ("torch.nn.functional:cross_entropy", "Llama", "llm.fused_linear_cross_entropy"),
+    ("torch:rsqrt", "Llama", "llm.rms_norm"),
+    ("torch:Tensor.mean", "Llama", "llm.rms_norm"),
+]
+
+
+def scaled(function):
+    def changed(*args, **kwargs):
+        result = function(*args, **kwargs)
+        if isinstance(result, dict):
+            return type(result)(loss=0.5 * result.loss)
+        return (0.5 * result[0], *result[1:]) if isinstance(result, tuple) else 0.5 * result
+
+    return changed if isinstance(function, torch.nn.Module) else functools.wraps(function)(changed)
+
+
+def change(monkeypatch, target):
+    module, _, path = target.partition(":")
+    owner, _, name = path.rpartition(".")
+    owner = pkgutil.resolve_name(f"{module}:{owner}")
+    monkeypatch.setattr(owner, name, scaled(getattr(owner, name)))
+
+
+def run(model, **options):
+    with opdock.record() as calls:
+        loss = model(IDS, labels=IDS, use_cache=False, **options).loss
+    return loss, {call.op for call in calls}
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(("target", "family", "op"), CHANGES, ids=[row[0].partition(":")[2] for row in CHANGES])
+def test_a_change_takes_effect(monkeypatch, target, family, op, when):
+    stock, patched = stock_and_patched(family, num_hidden_layers=1, use_qk_norm=False)
+    before, ops = run(patched)
+    with monkeypatch.context() as patcher:
+        change(patcher, target)
+        if when == "before":
+            unpatch(patched)
+            is_kept = target.endswith(("Attention.forward", "CausalLM.forward"))  # opdock runs inside such a wrapper
+            assert (op in {entry.op for entry in patch(patched).skipped}) != is_kept
+        (expected, _), (found, remaining) = run(stock), run(patched)
+    assert abs(expected - before) > 1e-4 and op in ops
+    assert (op in remaining) == (when == "before" and is_kept)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+    assert when == "before" or run(patched)[1] == ops
+
+
+@pytest.mark.parametrize("target", [f"{LLAMA}:LlamaMLP.forward", f"{LLAMA}:rotate_half"])
+def test_it_does_in_a_model_that_was_compiled_before_it(monkeypatch, fresh_compiler, target):
+    stock, patched = stock_and_patched(num_hidden_layers=1)
+    compiled = torch.compile(patched, fullgraph=True, backend="eager")
+    before, _ = run(compiled)
+    change(monkeypatch, target)
+    assert abs(run(stock)[0] - before) > 1e-4
+    torch.testing.assert_close(run(compiled)[0], run(stock)[0], rtol=0, atol=1e-5)
+
+
+def test_one_of_torchs_functions_in_anothers_place_is_a_change(monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "silu", torch.nn.functional.relu)
+    with pytest.raises(ValueError, match=r"has replaced torch.nn.functional.silu"):
+        stock_and_patched()
+
+
+def test_a_global_that_attention_names_is_read_afresh(monkeypatch):
+    stock, patched = stock_and_patched(num_hidden_layers=1, attn_implementation="eager")
+    change(monkeypatch, f"{LLAMA}:eager_attention_forward")
+    torch.testing.assert_close(run(patched)[0], run(stock)[0])
+
+
+def test_a_users_entry_among_the_experts_functions_runs(monkeypatch):
+    stock, patched = stock_and_patched("Mixtral", num_hidden_layers=1, experts_implementation="batched_mm")
+    functions = pkgutil.resolve_name("transformers.integrations.moe:ALL_EXPERTS_FUNCTIONS")
+    monkeypatch.setitem(functions._local_mapping, "batched_mm", scaled(functions["batched_mm"]))
+    torch.testing.assert_close(run(patched)[0], run(stock)[0])
+
+
+def test_a_global_hook_sees_the_activation():
+    stock, patched = stock_and_patched(num_hidden_layers=1)
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, args, out: 3 * out if "SiLU" in type(module).__name__ else None
+    ):
+        torch.testing.assert_close(run(patched)[0], run(stock)[0])
+
+
+@pytest.mark.parametrize("family", ["Llama", "Llama4"])
+def test_one_position_for_all_tokens_is_broadcast_as_in_stock(family):
+    options = {"position_ids": torch.tensor([[3], [5]]), "attention_mask": torch.ones_like(IDS)}
+    stock, patched = (run(model, **options)[0] for model in stock_and_patched(family, num_hidden_layers=1))
+    torch.testing.assert_close(patched, stock)
+
+
+def test_tables_that_are_too_narrow_for_the_family_fail_as_in_stock():
+    for model in stock_and_patched(num_hidden_layers=1):
+        model.model.rotary_emb.inv_freq = model.model.rotary_emb.inv_freq[:4]
+        with pytest.raises(RuntimeError, match="must match the size"):
+            run(model)
