@@ -77,6 +77,26 @@ def test_a_write_is_refused_even_if_the_result_is_unused(lane, options):
     assert cache.eq(1).all()
 
 
+def test_export_itself_refuses_a_write_and_keeps_sizes_dynamic():
+    rows = {0: torch.export.Dim("rows")}
+    pure, impure = (define(body, **DECLARED) for body in (lambda x, c: x * len(x), lambda x, c: x + c.zero_()))
+    program = torch.export.export(Calling(pure), arguments(), dynamic_shapes=(rows, rows))
+    assert program.module()(torch.ones(7, 4), torch.ones(7, 4)).eq(7).all()
+    with pytest.raises(RuntimeError, match="writes to `cache`"):
+        torch.export.export(Calling(impure), arguments(), dynamic_shapes=(rows, rows))
+
+
+def test_a_write_that_needs_data_is_not_dropped_by_the_compiler():
+    op = define(lambda x, cache: x + cache[int(x[0, 0])].zero_(), **DECLARED)
+
+    def step(x, cache):
+        op(x, cache)
+        return cache + x
+
+    with pytest.raises(RuntimeError, match="writes to `cache`"):
+        LANES["compiled"](step)(torch.ones(4, 4), torch.ones(4, 4))
+
+
 STATE, TEMPERATURE, GENERATOR = torch.zeros(()), torch.ones((), requires_grad=True), torch.Generator()
 
 

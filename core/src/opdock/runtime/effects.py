@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _Result = TypeVar("_Result")
+
+outside_tracing = _disable_current_modes
 
 
 class ImpureOpError(RuntimeError):

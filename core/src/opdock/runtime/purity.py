@@ -1,4 +1,4 @@
-"""Tries a library's own op on copies of its first real arguments, for the faults that meta tensors cannot show."""
+"""Tries a library's own op for what inferring its outputs does not show: on real arguments, and while tracing."""
 
 import pickle
 import random
@@ -54,6 +54,27 @@ def check(spec: OpSpec, call: Call, step: str, args: Sequence[Any], *, serves: b
         if serves:  # the call itself will raise it, and the next one may be fit to try
             return
     _tried.add(kind)
+
+
+def check_traced(spec: OpSpec, call: Call) -> None:
+    """For an op that declares its outputs. An older Inductor drops a call with unused results before any `check`."""
+    try:
+        with effects.outside_tracing():
+            given = {name: _example(value) for name, value in call.args.items()}
+            effects.run_watched(spec.name, partial(spec.run_reference, list(given.values())), given)
+    except effects.ImpureOpError:
+        raise
+    except Exception:  # it may need data, which is a reason to declare outputs
+        log.debug("%s could not be checked for side effects on meta tensors", spec.name, exc_info=True)
+
+
+def _example(value: Any) -> Any:
+    """With the sizes that the trace began with. Computing with symbolic ones would add guards to the graph."""
+    if isinstance(value, TensorMeta):
+        return TensorMeta(_example(value.shape), value.dtype, _example(value.strides)).empty(torch.device("meta"))
+    if isinstance(value, tuple):
+        return tuple(map(_example, value))
+    return value.node.hint if isinstance(value, torch.SymInt) else value
 
 
 def _kind_of(value: Any) -> Hashable:

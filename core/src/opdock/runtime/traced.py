@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.runtime import caches, reference, torch_private
+from opdock.runtime import caches, purity, reference, torch_private
 from opdock.runtime.call import Call, TensorMeta, dtype_name
 from opdock.runtime.eager import spread
 from opdock.runtime.results import Results, as_tuple
@@ -41,7 +41,7 @@ class TracedOp:
         _implement(self._forward_op, self._forward, self._fake_forward)
         torch_private.register_autograd(_library, self._forward_op, self._gradients, self._save)
         if spec.outputs and not spec.is_built_in:
-            # Tracing never runs this reference. If a call with unused results were dropped, no check would see it.
+            # Only a real call may show that this op writes, so one with unused results must not be dropped.
             torch.fx.node.has_side_effect(self.op)
             torch.fx.node.has_side_effect(self._forward_op)
 
@@ -82,6 +82,8 @@ class TracedOp:
 
     def _fake_forward(self, policy: str, needs: int, *args: Any) -> Any:
         call = self._spec.call(self._spec.clean(args), self._needed(needs))
+        if self._spec.outputs and not self._spec.is_built_in:
+            purity.check_traced(self._spec, call)
         return _empties((*call.outputs, *call.residuals), call)
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
