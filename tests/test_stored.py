@@ -76,6 +76,7 @@ def test_an_exported_pyg_model():
 
 
 @needs_writers_torch
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="importing PyG 2.8 needs torch.jit.script")
 def test_a_pickled_pyg_model():
     pytest.importorskip("torch_geometric")
     (x, edge_index), expected = values("pyg")

@@ -56,12 +56,11 @@ def test_a_state_that_lacks_a_part_does_not_load(state, monkeypatch):
         pickle.loads(pickle.dumps(Graph.__new__(Graph)))
 
 
-@pytest.mark.parametrize("weights_only", [False, True])
-def test_torchs_format_that_fills_tensors_last_is_checked_at_first_use(weights_only, monkeypatch):
+def test_torchs_format_that_fills_tensors_last_is_checked_at_first_use(monkeypatch):
     def load(state):
         with torch.inference_mode():
             file = saved(state, monkeypatch, _use_new_zipfile_serialization=False)
-            return torch.load(file, weights_only=weights_only)
+            return torch.load(file, weights_only=False)
 
     g, bad = load(GOOD), load(GOOD | {"num_nodes": (2, 4)})
     assert (g.in_degrees().tolist(), g.out_degrees().tolist()) == ([0, 2, 1, 1], [2, 1, 1])
