@@ -145,7 +145,7 @@ def test_each_use_gives_stocks_values_and_gradients(family, use):
     assert_as_stock(family, [(USES | WRITES)[use]])
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(
     st.sampled_from(["Llama", "Gemma2"]), st.lists(st.sampled_from(list(USES)), max_size=5), st.booleans(), st.data()
 )

@@ -40,16 +40,6 @@ def test_outputs_and_gradients_keep_their_dimension_order(backend):
         assert k_like.is_contiguous()
 
 
-def test_tables_get_no_gradient_and_the_user_is_told(backend, logged_warnings):
-    q = torch.randn(1, 1, 2, 4, device=backend.device)
-    cos, sin = torch.randn(2, 4, device=backend.device, requires_grad=True), torch.randn(2, 4, device=backend.device)
-    for _ in range(2):
-        assert not llm.rope(q, q, cos, sin)[0].requires_grad
-    llm.rope(q.requires_grad_(), q, cos, sin)[0].sum().backward()
-    assert cos.grad is None
-    assert logged_warnings() == ["llm.rope: `cos` requires a gradient, but this op gives it none"]
-
-
 def test_a_lazily_negated_table_is_read_with_its_sign(backend):
     q, turns = (
         torch.randn(1, 2, 3, 4, device=backend.device),

@@ -103,3 +103,23 @@ def test_autograd_can_be_turned_on_below_the_dispatcher():
         y = x * 1
         y[:1].mul_(3)
         assert torch.autograd.grad(y.sum(), x)[0].tolist() == [3, 1]
+
+
+def test_a_wrapper_tensor_has_no_memory_and_sends_its_ops_to_its_class():
+    class Twos(torch.Tensor):
+        __torch_function__ = torch_private.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            return op(*torch_private.map_instances(cls, lambda tensor: torch.full(tensor.shape, 2.0), args))
+
+    total = torch_private.wrapper_tensor(Twos, (3,), torch.float32, torch.device("cpu")).sum()
+    assert (type(total), total) == (torch.Tensor, 6)
+
+
+def test_writes_and_gradient_hooks_show():
+    hooked, retained, plain = (torch.ones(2, requires_grad=True) * 1 for _ in range(3))
+    hooked.register_hook(print)
+    retained.retain_grad()
+    assert list(map(torch_private.watches_gradient, (hooked, retained, plain))) == [True, True, False]
+    assert (torch_private.version(plain), torch_private.version(plain.add_(1))) == (0, 1)

@@ -56,7 +56,8 @@ def define_op(
         forward: `(call, *arguments)`, returning the outputs and then the residuals. Needed only with residuals.
         backward: `(call, *output_gradients, *saved)`, returning a gradient for each entry of `differentiable`.
             By default autograd differentiates the reference.
-        differentiable: the inputs that get gradients; by default every tensor. A tuple of names shares one gradient.
+        differentiable: the inputs that `backward` and kernels give gradients; by default every tensor. A tuple of names
+            shares one gradient. If another input requires one, the call runs as plain PyTorch under autograd.
         saves: the inputs, outputs and residuals that backward takes; by default the tensor inputs and the residuals.
         unread: the saved inputs on whose values this call's gradients do not depend. Backward gets their shapes alone.
         gradients_keep_order: gradients have their inputs' dimension order in memory, rather than being contiguous.

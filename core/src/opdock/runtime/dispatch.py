@@ -14,7 +14,6 @@ from torch import Tensor
 from opdock.runtime import caches, policy, reference, torch_private
 from opdock.runtime.decision import note, recordings
 from opdock.runtime.eager import autograd_function
-from opdock.runtime.environment import warn_once
 from opdock.runtime.errors import CompileError
 from opdock.runtime.policy import Policy
 from opdock.runtime.results import as_tuple
@@ -126,32 +125,27 @@ class _Dispatcher:
         spec, policy_text = self.spec, policy.current()
         given = tuple(value.resolve_neg() if _is_negated(value) else value for value in given)
         args = spec.clean(given)
-        if torch_private.transforms_active():
-            return self._transformed(args, Policy.decode(policy_text))
-        tensors = {name: value for name, value in zip(spec.names, args, strict=True) if isinstance(value, Tensor)}
-        constants = [name for name, tensor in tensors.items() if tensor.requires_grad and name not in spec.gradient_of]
-        if constants and torch.is_grad_enabled():
-            for name in constants:
-                warn_once((spec.name, name), f"{spec.name}: `{name}` requires a gradient, but this op gives it none")
-            args = tuple(v.detach() if name in constants else v for name, v in zip(spec.names, args, strict=True))
+        if reason := spec.why_aten(args):
+            return self._as_aten(args, Policy.decode(policy_text), reason)
+        tensors = [value for value in args if isinstance(value, Tensor)]
         if (
             torch_private.dispatch_modes()
             or torch_private.jit_tracing()
-            or not all(map(torch_private.is_plain, tensors.values()))
+            or not all(map(torch_private.is_plain, tensors))
         ):
             return as_tuple(self.traced(policy_text, *args))
 
         generation = caches.generation
         route = Route(spec, spec.call(args, spec.needs_grad(args)), policy_text)
-        if route.lasts and not (constants and torch.is_grad_enabled()):
+        if route.lasts:
             key = policy_text, False, *self.key(*given)
             options = [value for parameter, value in zip(spec.parameters, args, strict=True) if not parameter.is_tensor]
             caches.remember(self.routes, key, (route, *options), generation)
         return self.apply(route, *args) if route.differentiates else route.forward(*args)
 
-    def _transformed(self, args: tuple[Any, ...], current: Policy) -> Any:
+    def _as_aten(self, args: tuple[Any, ...], current: Policy, reason: str) -> Any:
         call = self.spec.call(args, frozenset())
-        decision, _ = select(self.spec, call, current, veto="torch.func and forward-mode AD need aten ops")
+        decision, _ = select(self.spec, call, current, veto=reason)
         announce(self.spec, decision, call, current)
         note(decision)
         return reference.run_transformed(self.spec, args)

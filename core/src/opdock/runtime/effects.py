@@ -9,11 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from opdock.runtime import torch_private
 
 _Result = TypeVar("_Result")
-
-outside_tracing = _disable_current_modes
 
 
 class ImpureOpError(RuntimeError):
@@ -46,7 +45,7 @@ def run_watched(who: str, function: Callable[[], _Result], given: Mapping[str, A
     return results
 
 
-class _Watch(TorchDispatchMode):
+class _Watch(torch_private.DispatchMode):
     supports_higher_order_operators = True  # such as `torch.cond`, which have no schema and check their own bodies
 
     def __init__(self, who: str, given: Mapping[str, Any]) -> None:

@@ -59,7 +59,7 @@ def check(spec: OpSpec, call: Call, step: str, args: Sequence[Any], *, serves: b
 def check_traced(spec: OpSpec, call: Call) -> None:
     """For an op that declares its outputs. An older Inductor drops a call with unused results before any `check`."""
     try:
-        with effects.outside_tracing():
+        with torch_private.without_any_mode():
             given = {name: _example(value) for name, value in call.args.items()}
             effects.run_watched(spec.name, partial(spec.run_reference, list(given.values())), given)
     except effects.ImpureOpError:

@@ -207,7 +207,8 @@ def _decide(op: Op, args: tuple[Any, ...], kwargs: Mapping[str, Any], planner: P
             metas[position] = dataclasses.replace(metas[position], dtype=dtype)
     device = spec.device_of(values)
     call = spec.call_from_metas(metas, NOWHERE if planner else device, spec.needs_grad(values))
-    decision, chosen = select(spec, call, policy.Policy.decode(policy.current()), among=[planner] if planner else None)
+    current, among = policy.Policy.decode(policy.current()), [planner] if planner else None
+    decision, chosen = select(spec, call, current, spec.why_aten(values) or None, among=among)
     if chosen is None:
         return decision
     turned_off = () if planner else chosen.plugin.notes()  # those are about this machine

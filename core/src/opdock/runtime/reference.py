@@ -36,12 +36,12 @@ def backward_with_graph(spec: OpSpec, call: Call, tensors: Sequence[Any]) -> Res
 
 
 def run_transformed(spec: OpSpec, args: Sequence[Any]) -> tuple[Tensor, ...]:
-    """The reference as plain aten ops, for torch.func and forward-mode AD. Dynamo traces this function."""
+    """The reference as plain aten ops, for torch.func, forward-mode AD and rare gradients. Dynamo traces it."""
     arguments, kind = {}, "cpu"
     for position, name in enumerate(spec.names):
         arguments[name] = value = args[position]
         if isinstance(value, Tensor):
-            arguments[name], kind = value if name in spec.gradient_of else value.detach(), value.device.type
+            kind = value.device.type
     if torch_private.any_autocast() and kind != "meta":
         with torch.autocast(kind, enabled=False):
             result = spec.reference(**arguments)

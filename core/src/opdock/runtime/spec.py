@@ -116,6 +116,15 @@ class OpSpec:
             if name in self.gradient_of and value is not None and value.requires_grad
         )
 
+    def why_aten(self, args: Sequence[Any]) -> str:
+        """Why this call must run as the reference's aten ops, under autograd, or an empty string."""
+        if torch_private.transforms_active():
+            return "torch.func and forward-mode AD need aten ops"
+        for name, value in zip(self.names, args, strict=True) if torch.is_grad_enabled() else ():
+            if isinstance(value, Tensor) and value.requires_grad and name not in self.gradient_of:
+                return f"`{name}` requires a gradient, which only the reference gives"
+        return ""
+
     def device_of(self, args: Sequence[Any]) -> torch.device:
         tensors = [(name, value) for name, value in zip(self.names, args, strict=True) if isinstance(value, Tensor)]
         if not tensors:

@@ -12,12 +12,14 @@ from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 from torch.utils import _python_dispatch, _pytree
 
+DispatchMode = _python_dispatch.TorchDispatchMode
 any_autocast = torch._C._is_any_autocast_enabled
 deterministic = torch._C._get_deterministic_algorithms
 dispatch_modes = torch._C._len_torch_dispatch_stack
 jit_tracing = torch._C._is_tracing
 map_instances = _pytree.tree_map_only
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+without_any_mode = _python_dispatch._disable_current_modes
 without_autocast = torch._C._DisableAutocast
 
 _functorch_active = torch._C._are_functorch_transforms_active

@@ -54,7 +54,7 @@ class TracedOp:
     def _composite(self, policy: str, *args: Any) -> Any:
         spec = self._spec
         args = spec.clean(args)
-        if torch_private.transforms_active():
+        if spec.why_aten(args):
             spec.call(args, frozenset())
             return _one_or_all(reference.run_transformed(spec, args))
         needs_grad = spec.needs_grad(args)
@@ -93,7 +93,7 @@ class TracedOp:
         ctx.unplanned = [
             name
             for name, value in named
-            if name in spec.gradient_of and name not in call.needs_grad and value is not None and value.requires_grad
+            if isinstance(value, Tensor) and value.requires_grad and name not in call.needs_grad
         ]
         count = len(spec.output_names)
         residuals = [tensor if meta else None for tensor, meta in zip(results[count:], call.residuals, strict=True)]

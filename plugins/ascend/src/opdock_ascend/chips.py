@@ -1,7 +1,7 @@
 """A device's facts: its family's table in the manifest, with the cores that the device reports."""
 
 import sys
-from pathlib import Path
+from importlib.resources import files
 from typing import Any
 
 from opdock.plugin import Chip
@@ -25,6 +25,6 @@ def family(name: str) -> str | None:
 
 def facts(properties: Any) -> Chip:
     """From torch_npu's device properties, whose core counts may be missing or 0."""
-    tables = tomllib.loads(Path(__file__).with_name("opdock.toml").read_text("utf-8"))["chips"]
+    tables = tomllib.loads((files("opdock_ascend") / "opdock.toml").read_text("utf-8"))["chips"]
     cores = {f"{kind}_cores": getattr(properties, f"{kind}_core_num", 0) for kind in ("vector", "cube")}
     return {"name": properties.name, **tables[family(properties.name)], **{k: n for k, n in cores.items() if n > 0}}

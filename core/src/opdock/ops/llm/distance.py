@@ -97,7 +97,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
 def tvd(
     p: Tensor, q: Tensor, labels: Tensor | None = None, *, reduction: Reduction = "batchmean", ignore_index: int = -100
 ) -> Tensor:
-    """`|p - q| / 2` for [rows, classes] probabilities, in fp32 (fp64 for fp64). q gets no gradient.
+    """`|p - q| / 2` for [rows, classes] probabilities, in fp32 (fp64 for fp64).
 
     A row whose label is `ignore_index` counts for nothing. "batchmean" divides the sum by the other rows, and "mean" by
     their elements; with no such rows, both are 0.

@@ -107,7 +107,7 @@ def rope(
     """Rotate the first `rotary_dim` features of q and k, both [batch, heads, tokens, head_dim]; the rest pass through.
 
     Pair i is features (i, i + rotary_dim/2), or (2i, 2i + 1) if `interleaved`, and uses column i of the tables. Later
-    columns are never read, and the tables get no gradient. The arithmetic is fp32 (fp64 for fp64). The outputs keep
-    their inputs' dtype and dimension order in memory.
+    columns are never read. The arithmetic is fp32 (fp64 for fp64). The outputs keep their inputs' dtype and dimension
+    order in memory.
     """
     return rotate(q, cos, sin, rotary_dim, interleaved), rotate(k, cos, sin, rotary_dim, interleaved)

@@ -82,7 +82,7 @@ def llama4_rope(q: Tensor, k: Tensor, freqs_cis: Tensor) -> tuple[Tensor, Tensor
     """Multiply features (2i, 2i + 1) of q and k, as a complex number, by column i of `freqs_cis`.
 
     q and k are [batch, tokens, heads, head_dim]. The table is [tokens, head_dim / 2], or has the batch or 1 in front.
-    It is complex, or real with a last dimension of 2, and gets no gradient.
+    It is complex, or real with a last dimension of 2.
     """
     return _turn_llama4(q, k, freqs_cis, 1)
 
