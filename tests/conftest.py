@@ -7,6 +7,7 @@ import gc
 import logging
 import os
 import re
+import sys
 from pathlib import Path
 
 for variable in [name for name in os.environ if name.startswith("OPDOCK_")]:
@@ -28,6 +29,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+if not hasattr(torch.jit, "script"):  # PyG 2.8 cannot be imported without it, so its tests skip as if it were absent
+    sys.modules["torch_geometric"] = None
 pytest_plugins = ["opdock.testing.pytest_plugin"]
 gc.set_threshold(100_000)  # the usual 700 walks torch, transformers and every collected test again and again
 SIMULATED = {"npu": Path(__file__).parent / "simulated", "musa": Path(__file__).parent / "simulated_musa"}

@@ -22,6 +22,7 @@ def test_the_rows_that_need_no_gpu(site, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_the_graph_rows_agree_with_their_peers_on_a_tiny_graph():
+    pytest.importorskip("torch_geometric")
     tiny = graph_data.Size("small", 60, 500)
     groups = graph.targets(tiny, "cpu"), gnn.full_batch(tiny, "cpu", peers=("stock",)), gnn.minibatches(tiny, "cpu", 4)
     rows = [row for group in groups for row in group]

@@ -20,6 +20,8 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_example_runs(scratch_registry, code):
+    if "torch_geometric" in code:
+        pytest.importorskip("torch_geometric")
     registry.installed.extend(discovery.discover())
     with own_imports():
         exec(code, {"__name__": "example"})

@@ -76,7 +76,6 @@ def test_an_exported_pyg_model():
 
 
 @needs_writers_torch
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="importing PyG 2.8 needs torch.jit.script")
 def test_a_pickled_pyg_model():
     pytest.importorskip("torch_geometric")
     (x, edge_index), expected = values("pyg")
@@ -91,8 +90,7 @@ def test_a_pickled_pyg_model():
 @pytest.mark.parametrize("form", ["pickled", "exported"])
 def test_a_llama_trains(form):
     pytest.importorskip("transformers", minversion="5.27")  # which wrote it
-    if form == "exported":
-        pytest.importorskip("opdock.integrations.transformers.loss")
+    pytest.importorskip("transformers.modeling_outputs")  # the class that the program returns
     ids, expected = values("llama")
     model = exported("llama") if form == "exported" else torch.load(FOLDER / "llama.pt", weights_only=False)
     with opdock.record() as calls:
@@ -122,6 +120,9 @@ programs = {name: torch.export.load(f"{sys.argv[1]}/{name}.pt2") for name in ("l
 args, expected = torch.load(f"{sys.argv[1]}/values.pt")["pyg"]
 torch.testing.assert_close(programs["pyg"].module()(*args), expected)
 assert not {"torch_geometric", "transformers"} & sys.modules.keys()
+import transformers.modeling_outputs  # the class that it returns, as for a stock model
+torch.export.load(f"{sys.argv[1]}/llama.pt2")
+assert "opdock.integrations.transformers" not in sys.modules
 """
 
 

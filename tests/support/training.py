@@ -41,7 +41,7 @@ def transformer(family="Llama"):
 
 
 def gcn():
-    from torch_geometric.nn import GCN
+    GCN = pytest.importorskip("torch_geometric.nn").GCN
 
     stock, x, edges, labels = GCN(8, 16, 2, 3), torch.randn(12, 8), torch.randint(12, (2, 40)), torch.randint(3, (12,))
     patched = copy.deepcopy(stock)

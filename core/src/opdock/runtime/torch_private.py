@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._library import autograd as _library_autograd
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
+from torch.nn.modules import module as _module
 from torch.utils import _python_dispatch, _pytree
 
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -36,6 +37,12 @@ def transforms_active() -> bool:
 def in_function_forward() -> bool:
     """Whether an autograd.Function's forward is running. Unlike `no_grad`, it turns forward-mode AD off too."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def has_global_module_hooks() -> bool:
+    """Whether calling any module runs a hook, which code that skips the call would hide."""
+    forward = len(_module._global_forward_hooks) + len(_module._global_forward_pre_hooks)
+    return forward + len(_module._global_backward_hooks) + len(_module._global_backward_pre_hooks) > 0
 
 
 def may_hook_saved_tensors() -> bool:

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 from torch_geometric.nn.aggr import MaxAggregation, MeanAggregation, MinAggregation, SumAggregation
 
 from opdock.integrations.pyg import originals
@@ -59,7 +58,7 @@ def layer_obstacle(layer: Any, stock: Any) -> str:
 
 def layout_of(layer: Any, x: Any, edge_index: Any, size: Any = None, *, loops: bool = False) -> Layout | None:
     """How this call reads `edge_index`, or None if it is not covered. `x` is a tensor or a pair."""
-    if not _is_edge_list(edge_index) or _has_global_hooks() or _needs_aten_ops():
+    if not _is_edge_list(edge_index) or torch_private.has_global_module_hooks() or _needs_aten_ops():
         return None
     if not isinstance(x, (tuple, list)):
         if not _is_table(x, edge_index):
@@ -90,12 +89,6 @@ def is_edge_data(data: Any, edge_index: Tensor) -> bool:
 
 def is_edge_weight(weight: Any, edge_index: Tensor) -> bool:
     return weight is None or (is_edge_data(weight, edge_index) and weight.shape[1:] in ((), (1,)))
-
-
-def _has_global_hooks() -> bool:
-    """Hooks on every module, which PyG's call of the aggregation would run."""
-    forward = len(torch_module._global_forward_pre_hooks) + len(torch_module._global_forward_hooks)
-    return forward + len(torch_module._global_backward_pre_hooks) + len(torch_module._global_backward_hooks) > 0
 
 
 def _is_edge_list(value: Any) -> bool:

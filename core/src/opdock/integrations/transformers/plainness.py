@@ -4,9 +4,9 @@ import inspect
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from opdock.ops.floats import FLOATS
+from opdock.runtime.torch_private import has_global_module_hooks
 
 
 def is_ordinary(tensor: Any) -> bool:
@@ -27,12 +27,7 @@ def weight_obstacle(weight: Any) -> str:
 def is_altered(module: nn.Module) -> bool:
     """Whether calling it may do more than its class's forward."""
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return len(hooks) > 0 or "forward" in module.__dict__ or _has_global_hooks()
-
-
-def _has_global_hooks() -> bool:
-    forward = len(torch_module._global_forward_hooks) + len(torch_module._global_forward_pre_hooks)
-    return forward + len(torch_module._global_backward_hooks) + len(torch_module._global_backward_pre_hooks) > 0
+    return len(hooks) > 0 or "forward" in module.__dict__ or has_global_module_hooks()
 
 
 def defined_in(function: Any, module_name: str) -> bool:
