@@ -156,6 +156,11 @@ def test_so_does_any_sequence_of_them(family, names, with_loss, data):
     assert_as_stock(family, [write, *(USES[name] for name in names)], with_loss)
 
 
+@pytest.mark.parametrize("first", ["hook", "retain_grad"])
+def test_a_gradient_with_a_graph_passes_the_logits_once(first):
+    assert_as_stock("Llama", [USES[first], USES["gradient penalty"]])
+
+
 def test_second_derivatives_match_stock():
     results = []
     for model in shared("Gemma2"):

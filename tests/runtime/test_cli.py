@@ -31,7 +31,7 @@ def run(*args):
 
 def test_info_shows_status_devices_notes_and_kernels(site):
     site.add("absent", code=CODE + COMMANDS)
-    site.add("present", "extra = 1\n" + MANIFEST + "[chips.default]\ncores = 4")
+    site.add("present", "extra = 'text'\n" + MANIFEST + "[chips.default]\ncores = 4")
     site.discover()
     rows = [[cell.strip() for cell in line.split("|")] for line in run("info").splitlines()]
     assert ["absent", "1.2", "cpu", "unavailable", "no [bold]card[/bold] :smile:"] in rows

@@ -8,6 +8,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 
 VARIABLE = "MEGABLOCKS_SOURCE"  # an unpacked sdist, for a machine that is offline
 VERSION, SHA256 = "0.10.0", "956fd9880fa869f7468da125da230733d5f84e10a9f8c2991e5e16523c6fe1e0"
@@ -26,6 +27,8 @@ def prepare_metadata_for_build_wheel(metadata_directory, config_settings=None):
 
 def source(folder):
     """The directory that holds the package `megablocks`. pip downloads it into `folder`, and checks its hash."""
+    if not hasattr(torch.jit, "script"):
+        pytest.skip(f"MegaBlocks {VERSION} cannot be imported without torch.jit.script")
     if given := os.environ.get(VARIABLE):
         assert Path(given, "megablocks/__init__.py").exists(), f"{VARIABLE} is {given}, which is no unpacked sdist"
         return Path(given).resolve()

@@ -142,7 +142,8 @@ def _gradient(
     loss_of: LossOfLogits, target: Tensor, grad_loss: Tensor, logits: Tensor, *, create_graph: bool = False
 ) -> Tensor:
     with torch_private.with_autograd():
-        logits = logits if create_graph else logits.detach().requires_grad_()
+        # A node of its own, or the hooks on the logits would run for this gradient twice.
+        logits = logits.view_as(logits) if create_graph else logits.detach().requires_grad_()
         return torch.autograd.grad(loss_of(logits, target), logits, grad_loss, create_graph=create_graph)[0]
 
 
