@@ -12,6 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -164,7 +165,8 @@ def test_a_gradient_with_a_graph_passes_the_logits_once(first):
 def test_second_derivatives_match_stock():
     results = []
     for model in shared("Gemma2"):
-        output, weight = call(model), model.lm_head.weight
+        with sdpa_kernel(SDPBackend.MATH):  # the others have no second derivative
+            output, weight = call(model), model.lm_head.weight
         first = torch.autograd.grad(output.loss, [output.logits, weight], create_graph=True)
         results.append(torch.autograd.grad(sum(grad.square().sum() for grad in first), [output.logits, weight]))
     torch.testing.assert_close(*results, **CLOSE)

@@ -1,7 +1,9 @@
 """A change to the code that a patched module stands for takes effect, whether it is made before or after `patch`."""
 
 import functools
+import inspect
 import pkgutil
+import textwrap
 
 import pytest
 import torch
@@ -98,6 +100,33 @@ def test_one_of_torchs_functions_in_anothers_place_is_a_change(monkeypatch):
 def test_a_global_that_attention_names_is_read_afresh(monkeypatch):
     stock, patched = stock_and_patched(num_hidden_layers=1, attn_implementation="eager")
     change(monkeypatch, f"{LLAMA}:eager_attention_forward")
+    torch.testing.assert_close(run(patched)[0], run(stock)[0])
+
+
+def test_so_is_one_that_is_no_function(monkeypatch):
+    stock, patched = stock_and_patched(num_hidden_layers=1)
+    before, functions = run(stock)[0], pkgutil.resolve_name(f"{LLAMA}:ALL_ATTENTION_FUNCTIONS")
+    others = type(functions)()
+    others["sdpa"] = scaled(functions["sdpa"])
+    monkeypatch.setattr(f"{LLAMA}.ALL_ATTENTION_FUNCTIONS", others)
+    assert abs(run(stock)[0] - before) > 1e-4
+    torch.testing.assert_close(run(patched)[0], run(stock)[0])
+
+
+@pytest.mark.parametrize("scope", [dict, lambda names: names], ids=["copied globals", "own globals"])
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [("LlamaMLP", "self.up_proj(x)", "self.up_proj(3 * x)"), ("LlamaAttention", "=self.scaling", "=3 * self.scaling")],
+)
+def test_a_forward_rebuilt_from_edited_source_runs(monkeypatch, name, old, new, scope):
+    stock, patched = stock_and_patched(num_hidden_layers=1)
+    before, module, made = run(stock)[0], pkgutil.resolve_name(LLAMA), {}
+    kind = getattr(module, name)
+    exec(textwrap.dedent(inspect.getsource(kind.forward)).replace(old, new), scope(vars(module)), made)
+    monkeypatch.setattr(kind, "forward", made["forward"])
+    unpatch(patched)
+    assert [entry.class_name for entry in patch(patched).skipped] == [name]
+    assert abs(run(stock)[0] - before) > 1e-4
     torch.testing.assert_close(run(patched)[0], run(stock)[0])
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from opdock.integrations.transformers.layers import keeps_dtype
-from opdock.integrations.transformers.stock_code import StockCode, attribute, named_by
+from opdock.integrations.transformers.stock_code import StockCode, attribute
 from opdock.ops import llm
 from opdock.runtime.spec import find_spec
 
@@ -95,7 +95,7 @@ def obstacle(forward: Any, rotation: Rotation) -> str:
 
 def stock_code(stock: Any, rotation: Rotation) -> StockCode:
     module, inner = sys.modules[stock.__module__], inspect.unwrap(stock.forward)
-    copied = [name for name in named_by(inner) if name.owner is module]
+    copied = [attribute(module, name) for name in inner.__code__.co_names if name in vars(module)]
     return StockCode.of([attribute(module, rotation.name)], [attribute(stock, "forward"), *copied])
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from opdock.integrations import patching
 from opdock.integrations.transformers import attention, embedding, experts, layers, loss
+from opdock.integrations.transformers.plainness import defined_in
 from opdock.integrations.transformers.stock_code import StockCode, attribute, unless_changed
 
 OPS = ("llm.rms_norm", "llm.swiglu", "llm.geglu", "llm.rope", "llm.llama4_rope", "moe.experts", embedding.OP, loss.OP)
@@ -199,7 +200,7 @@ def class_obstacle(stock: Any) -> str:
     if recipe is None:
         return UNKNOWN
     inner = inspect.unwrap(stock.forward)
-    if not inspect.isfunction(inner) or inner.__globals__.get("__name__") != stock.__module__:
+    if not defined_in(inner, stock.__module__):
         return "another library has replaced its class's forward"
     if recipe.names is not None and not recipe.names.issuperset(inner.__code__.co_names):
         return "its forward differs in this release of transformers"

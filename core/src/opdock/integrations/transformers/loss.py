@@ -54,6 +54,7 @@ class _FusingModel(_View):
         super().__init__(model)
         self.config = _UncappedConfig(model.config) if capped else model.config
         self._softcap = model.config.final_logit_softcapping if capped else None
+        self._deferred: DeferredHead | None = None
 
     def lm_head(self, hidden_states: Tensor) -> Any:
         head, self._hidden_states, self._deferred = self._viewed.lm_head, hidden_states, None

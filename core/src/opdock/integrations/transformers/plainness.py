@@ -1,6 +1,7 @@
 """Tests of whether a tensor, a module or a function does only what its name says."""
 
 import inspect
+import sys
 from typing import Any
 
 from torch import Tensor, nn
@@ -31,5 +32,14 @@ def is_altered(module: nn.Module) -> bool:
 
 
 def defined_in(function: Any, module_name: str) -> bool:
-    """Unlike `__module__`, a function's globals are not copied by `functools.wraps`."""
-    return inspect.isfunction(function) and function.__globals__.get("__name__") == module_name
+    return inspect.isfunction(function) and home_of(function) == module_name
+
+
+def home_of(function: Any) -> str:
+    """The module in whose file it is written. Empty if it was rebuilt from text, or on a copy of the globals.
+
+    Unlike `__module__`, a function's globals are not copied by `functools.wraps`.
+    """
+    name = function.__globals__.get("__name__", "")
+    is_own = getattr(sys.modules.get(name), "__dict__", None) is function.__globals__
+    return name if is_own and not function.__code__.co_filename.startswith("<") else ""

@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from opdock.integrations.patching import with_signature_of
+from opdock.integrations.transformers.plainness import home_of
 
 _LIBRARIES = ("torch", "transformers", "kernels", "builtins", "math")
 _CACHED = type(functools.cache(int))
@@ -34,11 +36,10 @@ def attribute(owner: Any, name: str) -> Name:
     return Name(owner, name, getattr(owner, name))
 
 
-def named_by(function: Any) -> Iterator[Name]:
+def _named_by(function: Any) -> Iterator[Name]:
     """The functions, classes and modules that its code reaches from its globals, such as `F` and then `F.silu`."""
-    code, found = function.__code__, None
-    module = inspect.getmodule(code)
-    for instruction in dis.get_instructions(code):
+    module, found = sys.modules[_home(function)], None
+    for instruction in dis.get_instructions(function.__code__):
         name = instruction.argval
         if instruction.opname == "LOAD_GLOBAL" and name in function.__globals__:
             found = attribute(module, name)
@@ -62,7 +63,7 @@ def reached_from(*roots: Name) -> list[Name]:
         if found.setdefault((id(name.owner), name.name), name) is name:
             function = _layers(name.value)[-1]
             if inspect.isfunction(function) and _home(function) in homes and not _is_foreign(name):
-                waiting += named_by(function)
+                waiting += _named_by(function)
     return list(found.values())
 
 
@@ -76,9 +77,8 @@ def _layers(value: Any) -> list[Any]:
 
 
 def _home(value: Any) -> str:
-    """Unlike `__module__`, a function's globals are not copied by `functools.wraps`."""
     if inspect.isfunction(value):
-        return str(value.__globals__.get("__name__"))
+        return home_of(value)
     if isinstance(value, ModuleType):
         return value.__name__
     return (value if isinstance(value, type) else type(value)).__module__
