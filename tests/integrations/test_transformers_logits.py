@@ -102,7 +102,7 @@ USES = {
     "pickled": lambda z, _: pickle.loads(pickle.dumps(z)).detach(),
     "hook": hooked(lambda grad: 2 * grad),
     "hook that only looks": hooked(lambda grad: None),
-    "hook that reads": hooked(lambda grad: grad.sum() and None),
+    "hook that reads": hooked(lambda grad: [].append(grad.sum())),
     "hook on an alias": hooked(lambda grad: grad.flip(-1), torch.Tensor.contiguous),
     "retain_grad": lambda z, _: z.retain_grad(),
     "saliency": lambda z, loss: torch.autograd.grad(loss, z, retain_graph=True, materialize_grads=True)[0] * 1,

@@ -48,7 +48,7 @@ def _read(module: Any, gate: Any, registered: Any, gpt_oss: bool) -> _Layer:
     options: dict[str, Any]
     if gpt_oss:
         alpha, limit = module.alpha, module.limit
-        numbers = isinstance(alpha, int | float) and isinstance(limit, int | float)
+        numbers = isinstance(alpha, (int, float)) and isinstance(limit, (int, float))
         if not (numbers and -math.inf < alpha < math.inf and limit > 0):
             return _Layer("its alpha is not a finite number, or its limit not a positive one")
         options = {"activation": "gpt_oss", "interleaved": True, "alpha": float(alpha), "limit": float(limit)}

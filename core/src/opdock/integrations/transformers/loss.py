@@ -145,7 +145,7 @@ def _obstacle(model: Any, stock_loss: Any, capped: bool) -> str:
     if model.loss_function is not stock_loss:
         return "it has its own loss_function"
     softcap = model.config.final_logit_softcapping if capped else None
-    if softcap is not None and not (isinstance(softcap, int | float) and 0 < softcap < math.inf):
+    if softcap is not None and not (isinstance(softcap, (int, float)) and 0 < softcap < math.inf):
         return "its softcap is not a positive number"
     return ""
 

@@ -113,7 +113,8 @@ class StockCode:
     def unchanged(self) -> Callable[[], bool]:
         """A test of whether every name still has its value. Dynamo traces it, and so guards each."""
         names = tuple(map(tuple, {(id(n.owner), n.name): n for n in (*self.replaced, *self.copied)}.values()))
-        traceable = tuple(name for name in names if name[0] is not Tensor)  # it honours no change to Tensor anyway
+        # It honours no change to Tensor anyway. What is cached is a test of versions, which torch 2.7 cannot compare.
+        traceable = tuple(name for name in names if name[0] is not Tensor and not isinstance(name[2], _CACHED))
 
         def is_unchanged() -> bool:
             for owner, name, value in traceable if torch.compiler.is_compiling() else names:
