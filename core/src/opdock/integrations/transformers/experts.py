@@ -65,7 +65,7 @@ def _read(module: Any, gate: Any, registered: Any, gpt_oss: bool) -> _Layer:
             return _Layer(reason)
     if gate_up.ndim != 3 or down.ndim != 3 or gate_up.shape[0] != module.num_experts:
         return _Layer("its weights are not one matrix for each expert")
-    return _Layer("", (gate_up.mT, down.mT) if gpt_oss else (gate_up, down), options | biases)
+    return _Layer("", (gate_up.mT, down.mT) if gpt_oss else (gate_up, down), {**options, **biases})
 
 
 def module_obstacle(module: Any, stock: Any, gpt_oss: bool) -> str:
