@@ -83,8 +83,7 @@ def _reason_to_wait(device: torch.device, candidate: Candidate) -> str | None:
         return "it has not proved itself yet, and a plugin is loading"
     if _is_being_imported(candidate.implementation.kernel.forward):
         return "it has not proved itself yet, and its package is still being imported"
-    streams = registry.streams_for(device.type)
-    if streams and streams.is_capturing(device):
+    if registry.is_capturing(device):
         return "it has not proved itself yet, and a graph is being captured; call the op once before the capture"
     return None
 

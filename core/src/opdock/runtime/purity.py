@@ -32,8 +32,7 @@ def check(spec: OpSpec, call: Call, step: str, args: Sequence[Any], *, serves: b
     seen_on_meta = is_forward and not (spec.outputs or spec.forward)
     if not is_new and (seen_on_meta or not serves):
         return
-    streams = registry.streams_for(call.device.type)
-    if streams and streams.is_capturing(call.device):
+    if registry.is_capturing(call.device):
         return
     if is_forward and (check_indices := spec.index_check(call)):
         check_indices(*args)

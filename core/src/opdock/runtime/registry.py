@@ -49,6 +49,12 @@ def streams_for(device_type: str) -> Streams | None:
     return _ACCELERATOR_STREAMS if accelerator is not None and accelerator.type == device_type else None
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether the device's current stream is being captured, as in a CUDA graph."""
+    streams = streams_for(device.type)
+    return streams is not None and streams.is_capturing(device)
+
+
 def register_kernel(
     op: Op,
     kernel: Kernel,

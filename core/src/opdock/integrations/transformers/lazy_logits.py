@@ -15,13 +15,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from opdock.integrations.dropped_logits import cannot_compute
 from opdock.integrations.transformers.lazy_tensor import LazyTensor, Values
 from opdock.ops.floats import working_dtype
 from opdock.runtime import torch_private
-from opdock.runtime.dispatch import autocast_dtype
 
 LossOfLogits = Callable[[Tensor, Tensor], Tensor]  # and of the targets
 
@@ -150,11 +149,10 @@ def _gradient(
 class DeferredHead:
     """One call of a model's head."""
 
-    def __init__(self, hidden: Tensor, head: nn.Linear, softcap: float | None, *, is_captured: bool) -> None:
-        self._operands = [tensor for tensor in (hidden, head.weight, head.bias) if tensor is not None]
-        self._projection = Projection(autocast_dtype(hidden) or hidden.dtype, softcap, is_captured)
-        self._fingerprint = self._projection.fingerprint(self._operands)
-        self.logits = _Head.apply(self._projection, self._fingerprint, *self._operands)
+    def __init__(self, projection: Projection, operands: Sequence[Tensor]) -> None:
+        self._projection, self._operands = projection, operands
+        self._fingerprint = projection.fingerprint(operands)
+        self.logits = _Head.apply(projection, self._fingerprint, *operands)
 
     def is_untouched(self, logits: Any) -> bool:
         """Whether these are its logits, and nothing has read or written them, or waits for their gradient."""

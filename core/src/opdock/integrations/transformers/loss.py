@@ -60,10 +60,12 @@ class _FusingModel(_View):
         head, self._hidden_states, self._deferred = self._viewed.lm_head, hidden_states, None
         if torch.compiler.is_compiling():
             return DROPPED
+        operands = [tensor for tensor in (hidden_states, head.weight, head.bias) if tensor is not None]
+        dtype = autocast_dtype(hidden_states) or hidden_states.dtype
         if torch_private.tracing() or not all(map(torch_private.is_plain, (hidden_states, head.weight))):
-            projection = Projection(autocast_dtype(hidden_states) or hidden_states.dtype, self._softcap)
-            return projection(*(tensor for tensor in (hidden_states, head.weight, head.bias) if tensor is not None))
-        self._deferred = DeferredHead(hidden_states, head, self._softcap, is_captured=_is_capturing(head))
+            return Projection(dtype, self._softcap)(*operands)
+        projection = Projection(dtype, self._softcap, is_captured=registry.is_capturing(head.weight.device))
+        self._deferred = DeferredHead(projection, operands)
         return self._deferred.logits
 
     def loss_function(self, logits: Any, *args: Any, **kwargs: Any) -> Any:
@@ -102,15 +104,11 @@ def _loss_of_logits(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
     return llm.cross_entropy(logits.flatten(0, -2), target, **options)
 
 
-def _is_capturing(head: nn.Linear) -> bool:
-    device = head.weight.device
-    streams = registry.streams_for(device.type)
-    return streams is not None and streams.is_capturing(device)
-
-
 def _can_compute_later(head: nn.Linear) -> bool:
     """Whether the logits will still be there for whoever reads them after the call."""
-    return not (torch.compiler.is_compiling() or hasattr(head, "_is_fsdp_managed_module") or _is_capturing(head))
+    if torch.compiler.is_compiling() or hasattr(head, "_is_fsdp_managed_module"):
+        return False
+    return not registry.is_capturing(head.weight.device)
 
 
 def _is_capped(stock: Any) -> bool:

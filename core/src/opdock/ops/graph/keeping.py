@@ -11,8 +11,7 @@ from opdock.runtime import registry, torch_private
 
 
 def is_capturing(device: torch.device) -> bool:
-    wrapper = registry.streams_for(device.type) if device.type not in ("cpu", "meta") else None
-    return wrapper is not None and wrapper.is_capturing(device)
+    return device.type not in ("cpu", "meta") and registry.is_capturing(device)
 
 
 def is_readable(tensor: Tensor) -> bool:
