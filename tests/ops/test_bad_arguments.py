@@ -108,9 +108,9 @@ BAD = [
         "llm.rope",
         {"cos": t(5, 4), "sin": t(5, 4), "rotary_dim": None},
         ValueError,
-        "`cos` has width 4; expected 8, or a `rotary_dim`",
+        "`cos` has width 4, which is ambiguous for 8 features; expected one column for each feature (width 8), or",
     ),
-    ("llm.rope", {"cos": t(5, 3), "sin": t(5, 3)}, ValueError, "`cos` has width 3; expected at least 4"),
+    ("llm.rope", {"cos": t(5, 3), "sin": t(5, 3)}, ValueError, "`cos` has width 3, which is ambiguous"),
     (
         "llm.rope",
         {"q": t(2, 3, 5, 7), "k": t(2, 1, 5, 7), "rotary_dim": None},

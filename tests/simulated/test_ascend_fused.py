@@ -76,7 +76,9 @@ def rope_arguments(batch, heads, tokens, width, *, layout="BNSD", tables=(), **o
     q, k = (half(batch, heads, tokens, width) for _ in range(2))
     if layout == "BSND":
         q, k = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k))
-    angles = torch.randn(*tables, tokens, width)
+    if options.get("interleaved"):
+        options["rotary_dim"] = width
+    angles = torch.randn(*tables, tokens, width // 2 if options.get("interleaved") else width)
     return {"q": q, "k": k, "cos": angles.cos().bfloat16(), "sin": angles.sin().bfloat16(), **options}
 
 
@@ -99,6 +101,14 @@ def test_rope_stops_at_each_documented_limit(within, beyond, options, reason):
         )
         assert run_and_compare("llm.rope", **inside).kernel == "torch_npu"
         assert reason in reason_against_fused(run_and_compare("llm.rope", **outside))
+
+
+@pytest.mark.parametrize("kernel", ["torch_npu", "triton"])
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_rope_applies_both_halves_of_a_table(kernel, tokens):
+    with opdock.use(f"ascend/{kernel}"):
+        arguments = rope_arguments(3, 2, tokens, 32, layout="BSND", tables=(3,))
+        assert run_and_compare("llm.rope", **arguments).kernel == kernel
 
 
 def test_rope_keeps_away_from_jit_compile(monkeypatch, request):

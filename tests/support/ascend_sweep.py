@@ -112,6 +112,7 @@ def _rotations(make, rows, width):
     yield "llm.llama4_rope", (q, k, make(rows, dim // 2, dtype=torch.complex64))
     q, k, tables = q.transpose(1, 2), k.transpose(1, 2), make(3, 1, rows, dim)
     yield "llm.rope", (q, k, table, table)
+    yield "llm.rope", (q, k, table[:, : dim // 2], table[:, : dim // 2], dim)
     yield "llm.qwen2vl_mrope", (q, k, tables, tables, (1, 1, dim // 2 - 2))
 
 

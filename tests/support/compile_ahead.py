@@ -86,6 +86,7 @@ def llm_cases(tokens):
     yield "llm.swiglu", "contiguous", (make(tokens, 14336), make(tokens, 14336))
     yield "llm.geglu", "halves", make(tokens, 2 * 1000).chunk(2, -1)
     yield "llm.rope", "llama", (heads(32, 128), heads(8, 128), make(1, tokens, 128), make(1, tokens, 128))
+    yield "llm.rope", "half-width", (heads(32, 128), heads(8, 128), make(tokens, 64), make(tokens, 64), 128)
     yield "llm.rope", "partial", (heads(8, 96), heads(8, 96), make(tokens, 32), make(tokens, 32), 64, True)
 
 

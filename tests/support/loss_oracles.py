@@ -52,9 +52,12 @@ def llama4_rope(q, k, freqs_cis):
 
 def qwen2vl_mrope(q, k, cos, sin, mrope_section):
     tables = [table for table, size in enumerate(mrope_section) for _ in range(size)]
-    turn = torch.stack([torch.complex(cos[t, ..., i], sin[t, ..., i]) for i, t in enumerate(tables)], -1)
-    turned = (torch.complex(*x.chunk(2, -1)) * turn[:, None] for x in (q, k))
-    return tuple(torch.cat([x.real, x.imag], -1) for x in turned)
+
+    def product(x, start):
+        columns = [torch.complex(cos[t, ..., i], sin[t, ..., i]) for i, t in enumerate(tables, start)]
+        return torch.complex(*x.chunk(2, -1)) * torch.stack(columns, -1)[:, None]
+
+    return tuple(torch.cat([product(x, 0).real, product(x, cos.shape[-1] - len(tables)).imag], -1) for x in (q, k))
 
 
 _ALL = cross_entropy, fused_linear_cross_entropy, tvd, embedding, llama4_rope, qwen2vl_mrope

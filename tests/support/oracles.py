@@ -37,12 +37,15 @@ def rope(q, k, cos, sin, rotary_dim=None, interleaved=False):
     half = (q.shape[-1] if rotary_dim is None else rotary_dim) // 2
     pair = torch.arange(half)
     real, imaginary = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + half)
-    turn = torch.complex(cos[..., :half], sin[..., :half])
+    columns = pair, pair + half * (cos.shape[-1] > half)
+    turn = torch.complex(cos, sin)
     turn = turn[:, None] if turn.ndim == 3 else turn
 
     def rotate(x):
-        turned, out = torch.complex(x[..., real], x[..., imaginary]) * turn, x.clone()
-        out[..., real], out[..., imaginary] = turned.real, turned.imag
+        """Each feature is its own part of the pair's product with that feature's column."""
+        number, out = torch.complex(x[..., real], x[..., imaginary]), x.clone()
+        out[..., real] = (number * turn[..., columns[0]]).real
+        out[..., imaginary] = (number * turn[..., columns[1]]).imag
         return out
 
     return rotate(q), rotate(k)

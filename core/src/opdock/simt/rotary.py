@@ -1,4 +1,4 @@
-"""The rotary ops: one launch turns q and k, and its backward is the same launch with the sine negated.
+"""The rotary ops: one launch turns q and k, and its backward is the same launch with `sign` negated.
 
 A program takes TOKENS tokens, loads their table rows once, and walks the heads of q and then of k. The grid's second
 axis splits heads that are wider than a tile.
@@ -23,7 +23,8 @@ _MAX_PAIRS, _SMALL_TILE = 1024, 512  # pairs in a tile
 
 @triton.jit
 def _turn_heads(
-    x_at: tl.tensor, out_at: tl.tensor, live: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    x_at: tl.tensor, out_at: tl.tensor, live: tl.tensor,
+    cos: tl.tensor, sin: tl.tensor, cos_second: tl.tensor, sin_second: tl.tensor,
     x_head: tl.tensor, x_feature: tl.tensor, out_head: tl.tensor, out_feature: tl.tensor,
     COUNT: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
     TOKENS: tl.constexpr, HEADS: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr,
@@ -47,7 +48,7 @@ def _turn_heads(
             first = tl.load(source + pair * x_feature, mask).to(tl.float32)
             second = tl.load(source + (pair + HALF) * x_feature, mask).to(tl.float32)
             tl.store(target + pair * out_feature, (first * cos - second * sin).to(dtype), mask)
-            tl.store(target + (pair + HALF) * out_feature, (second * cos + first * sin).to(dtype), mask)
+            tl.store(target + (pair + HALF) * out_feature, (second * cos_second + first * sin_second).to(dtype), mask)
         if DIM > 2 * HALF:
             rest = 2 * HALF + part * REST + tl.arange(0, REST)[None, None, :]
             passing = inside & (rest < DIM)
@@ -64,12 +65,13 @@ def rope_turn(
     qo0: tl.tensor, qo1: tl.tensor, qo2: tl.tensor, qo3: tl.tensor,
     ko0: tl.tensor, ko1: tl.tensor, ko2: tl.tensor, ko3: tl.tensor, c3: tl.tensor, s3: tl.tensor,
     Q_COUNT: tl.constexpr, K_COUNT: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
-    SECOND: tl.constexpr, THIRD: tl.constexpr,
+    FULL: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr,
     TOKENS: tl.constexpr, HEADS: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without SIN, each sine lies `s3` after its cosine.
 
-    The pairs from SECOND on, and those from THIRD on, have tables of their own, `c3` and `s3` apart.
+    The pairs from SECOND on, and those from THIRD on, have tables of their own, `c3` and `s3` apart. FULL tables
+    have HALF more columns, for the second feature of each pair.
     """
     position = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
     batch, token, live = position // tokens, position % tokens, position < batch_tokens
@@ -78,14 +80,22 @@ def rope_turn(
     cos_at = COS + batch * c0 + token * c1 + pair * c2 + table * c3
     cos = tl.load(cos_at, live & (pair < HALF)).to(tl.float32)
     sin_at = cos_at + s3 if SIN is None else SIN + batch * s0 + token * s1 + pair * s2 + table * s3
-    sin = tl.load(sin_at, live & (pair < HALF)).to(tl.float32) * sign
+    if FULL:
+        cos_second = tl.load(cos_at + tl.full((), HALF, tl.int64) * c2, live & (pair < HALF)).to(tl.float32)
+        # The transpose swaps the halves of the sine. Choosing at run time lets it share the compiled kernel.
+        swap = tl.where(sign < 0, HALF, 0).to(tl.int64)
+        sin = tl.load(sin_at + swap * s2, live & (pair < HALF)).to(tl.float32) * sign
+        sin_second = tl.load(sin_at + (HALF - swap) * s2, live & (pair < HALF)).to(tl.float32) * sign
+    else:
+        sin = tl.load(sin_at, live & (pair < HALF)).to(tl.float32) * sign
+        cos_second, sin_second = cos, sin
     _turn_heads(
-        Q + batch * q0 + token * q2, Q_OUT + batch * qo0 + token * qo2, live, cos, sin, q1, q3, qo1, qo3,
-        Q_COUNT, DIM, HALF, INTERLEAVED, TOKENS, HEADS, PAIRS, REST,
+        Q + batch * q0 + token * q2, Q_OUT + batch * qo0 + token * qo2, live, cos, sin, cos_second, sin_second,
+        q1, q3, qo1, qo3, Q_COUNT, DIM, HALF, INTERLEAVED, TOKENS, HEADS, PAIRS, REST,
     )  # fmt: skip
     _turn_heads(
-        K + batch * k0 + token * k2, K_OUT + batch * ko0 + token * ko2, live, cos, sin, k1, k3, ko1, ko3,
-        K_COUNT, DIM, HALF, INTERLEAVED, TOKENS, HEADS, PAIRS, REST,
+        K + batch * k0 + token * k2, K_OUT + batch * ko0 + token * ko2, live, cos, sin, cos_second, sin_second,
+        k1, k3, ko1, ko3, K_COUNT, DIM, HALF, INTERLEAVED, TOKENS, HEADS, PAIRS, REST,
     )  # fmt: skip
 
 
@@ -150,7 +160,8 @@ def _launch(call: Call, profile: Profile, sign: float, q: Strides, k: Strides, *
     )
     time, height, _ = call.args.get("mrope_section", (half, 0, 0))
     constants = {"Q_COUNT": q_heads, "K_COUNT": k_heads, "DIM": dim, "HALF": half}
-    constants |= {"INTERLEAVED": call.args.get("interleaved", is_llama4), "SECOND": time, "THIRD": time + height}
+    constants |= {"INTERLEAVED": call.args.get("interleaved", is_llama4)}
+    constants |= {"FULL": not is_llama4 and 0 < half < call["cos"].shape[-1], "SECOND": time, "THIRD": time + height}
     return profile.launch(
         rope_turn,
         (ceil_div(batch * tokens, tile.tokens), max(ceil_div(half, pairs), ceil_div(dim - 2 * half, rest)), 1),

@@ -25,35 +25,53 @@ def _check(call: Call) -> None:
         expected = f"[{tokens}, width], [B, {tokens}, width] or [B, 1, {tokens}, width], where B is 1 or {batch}"
         raise call.error("cos", f"has shape {list(cos.shape)}", expected)
     check_alike(call, "sin", "cos")
-    width = cos.shape[-1]
     if rotary_dim is None:
         if head_dim % 2:
             raise call.error("q", f"has the odd head_dim {head_dim}", "an even one, or an even `rotary_dim`")
-        if width < head_dim:
-            expected = (
-                f"{head_dim}, or a `rotary_dim` to say what is meant: the head_dim for a table of half width, "
-                f"or {width} to rotate only that many features"
-            )
-            raise call.error("cos", f"has width {width}", expected)
     elif rotary_dim % 2 or not 0 <= rotary_dim <= head_dim:
         raise call.error("rotary_dim", f"is {rotary_dim}", f"an even number from 0 to the head_dim, {head_dim}")
-    elif width < rotary_dim // 2:
-        raise call.error("cos", f"has width {width}", f"at least {rotary_dim // 2}, half of `rotary_dim`")
+    _check_width(call, cos.shape[-1], head_dim if rotary_dim is None else rotary_dim)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | None, interleaved: bool) -> Tensor:
+def _check_width(call: Call, width: int, rotated: int) -> None:
+    """A shape does not show which pair a column belongs to, so only widths with one meaning pass."""
+    half, interleaved, explicit = rotated // 2, call["interleaved"], call["rotary_dim"] is not None
+    if rotated == 0 or (explicit and width == half) or (not interleaved and width == rotated):
+        return
+    found = f"has width {width}, which is ambiguous for {rotated} {'interleaved ' if interleaved else ''}features"
+    per_pair = f"one column for each pair (width {half}) with `rotary_dim={rotated}`"
+    expected = per_pair if interleaved else f"one column for each feature (width {rotated}), or {per_pair}"
+    if width > half and (interleaved or width > rotated):
+        expected += (
+            ". Slice both tables: `[..., ::2]` if each column comes twice in a row (c0, c0, c1, c1, ...), or "
+            f"`[..., :{half}]` if the halves repeat (c0, c1, ..., c0, c1, ...) or the later columns are unused"
+        )
+    if width < rotated:
+        expected += ". To rotate fewer features, pass their number as `rotary_dim`"
+    raise call.error("cos", found, expected)
+
+
+def rotate(
+    x: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | None, interleaved: bool, *, transposed: bool = False
+) -> Tensor:
+    """The tables have a column for each pair, or one for each feature. `transposed` makes this its own backward."""
     rotated = x.shape[-1] if rotary_dim is None else rotary_dim
     half, wide = rotated // 2, widen(x.narrow(-1, 0, rotated))
-    cos, sin = ((t.unsqueeze(1) if t.ndim == 3 else t)[..., :half].to(wide.dtype) for t in (cos, sin))
+    cos, sin = ((t.unsqueeze(1) if t.ndim == 3 else t).to(wide.dtype) for t in (cos, sin))
+    (cos_first, cos_second), (sin_first, sin_second) = (
+        (t[..., :half], t[..., t.shape[-1] - half :]) for t in (cos, sin)
+    )
+    if transposed:
+        sin_first, sin_second = -sin_second, -sin_first
     first, second = (wide[..., 0::2], wide[..., 1::2]) if interleaved else (wide[..., :half], wide[..., half:])
-    turned = first * cos - second * sin, second * cos + first * sin
+    turned = first * cos_first - second * sin_first, second * cos_second + first * sin_second
     out = (torch.stack(turned, dim=-1).reshape(wide.shape) if interleaved else torch.cat(turned, dim=-1)).to(x.dtype)
     return out if rotated == x.shape[-1] else torch.cat((out, x[..., rotated:]), dim=-1)
 
 
 def _backward(call: Call, grad_q: Tensor, grad_k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    options = cos.detach(), -sin.detach(), call["rotary_dim"], call["interleaved"]
-    return rotate(grad_q, *options), rotate(grad_k, *options)
+    options = cos.detach(), sin.detach(), call["rotary_dim"], call["interleaved"]
+    return rotate(grad_q, *options, transposed=True), rotate(grad_k, *options, transposed=True)
 
 
 def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -62,6 +80,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
         return {"q": q, "k": k}
 
     def tables(*shape: int, **options: Any) -> dict[str, Tensor]:
+        """Every column differs, so a kernel that reads only half of a full-width table fails."""
         return {"cos": make(*shape, **options), "sin": make(*shape, **options)}
 
     yield "transposed heads", heads(2, 4, 2, 7, 64) | tables(2, 7, 64)
@@ -70,11 +89,13 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     yield "table with a head axis", heads(3, 2, 2, 2, 16) | tables(3, 1, 2, 16)
     yield "half-width table", heads(1, 2, 1, 6, 80) | tables(1, 6, 40) | {"rotary_dim": 80}
     yield "partial", heads(2, 3, 3, 4, 96) | tables(2, 4, 72) | {"rotary_dim": 72}
-    yield "interleaved", heads(2, 4, 2, 5, 64) | tables(5, 64) | {"interleaved": True}
+    yield "interleaved", heads(2, 4, 2, 5, 64) | tables(5, 32) | {"rotary_dim": 64, "interleaved": True}
     yield "odd width", heads(2, 3, 1, 3, 37) | tables(3, 5) | {"rotary_dim": 10, "interleaved": True}
+    yield "odd number of pairs", heads(2, 3, 1, 3, 37) | tables(3, 10) | {"rotary_dim": 10}
     yield "nothing rotated", heads(1, 2, 1, 3, 8) | tables(3, 4) | {"rotary_dim": 0}
     yield "one token", heads(3, 70, 5, 1, 128) | tables(3, 1, 128)
     yield "wide", heads(1, 2, 1, 2, 70002) | tables(2, 33001) | {"rotary_dim": 66002}
+    yield "long full-width table", heads(1, 2, 1, 2, 2100) | tables(2, 2060) | {"rotary_dim": 2060}
     q, k, _ = make(2, 5, 8, 16).transpose(1, 2).split([4, 2, 2], dim=1)
     yield "slices of one projection", {"q": q, "k": k, "cos": make(16, 5).t(), "sin": make(5, 32)[:, ::2]}
     yield "strided features", {"q": make(2, 2, 8, 3).mT, "k": make(1, 1, 3, 8).expand(2, 2, 3, 8)} | tables(3, 8)
@@ -85,7 +106,8 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
 def _workload(make: Callable[..., Tensor], rows: int, width: int = 128) -> dict[str, Any]:
     q, k = (make(1, rows, heads, width).transpose(1, 2) for heads in ((32, 8) if width == 128 else (2, 1)))
     odd = {"rotary_dim": width - 1} if width % 2 else {}
-    return {"q": q, "k": k, "cos": make(rows, width), "sin": make(rows, width), **odd}
+    columns = max(1, width - width % 2)
+    return {"q": q, "k": k, "cos": make(rows, columns), "sin": make(rows, columns), **odd}
 
 
 @define_op(
@@ -106,8 +128,10 @@ def rope(
 ) -> tuple[Tensor, Tensor]:
     """Rotate the first `rotary_dim` features of q and k, both [batch, heads, tokens, head_dim]; the rest pass through.
 
-    Pair i is features (i, i + rotary_dim/2), or (2i, 2i + 1) if `interleaved`, and uses column i of the tables. Later
-    columns are never read. The arithmetic is fp32 (fp64 for fp64). The outputs keep their inputs' dtype and dimension
-    order in memory.
+    Pair i is features (i, i + rotary_dim/2), or (2i, 2i + 1) if `interleaved`. Tables of width rotary_dim/2 have a
+    column for each pair, and need an explicit `rotary_dim`. Tables of width rotary_dim have one for each feature, as in
+    `x * cos + rotate_half(x) * sin`, and cannot be `interleaved`. Any other width is ambiguous, and raises.
+
+    The arithmetic is fp32 (fp64 for fp64). The outputs keep their inputs' dtype and dimension order in memory.
     """
     return rotate(q, cos, sin, rotary_dim, interleaved), rotate(k, cos, sin, rotary_dim, interleaved)

@@ -91,24 +91,32 @@ def _check_mrope(call: Call) -> None:
     batch, tokens, pairs = _check_heads(call, "batch", "heads", "tokens", "head_dim")
     check_floating(call, "cos")
     shape, sections = call["cos"].shape, call["mrope_section"]
-    if len(shape) != 4 or (shape[0], shape[2]) != (3, tokens) or shape[1] not in (1, batch) or shape[3] < pairs:
-        expected = f"[3, B, {tokens}, width], where B is 1 or {batch} and the width at least {pairs}"
-        raise call.error("cos", f"has shape {list(shape)}", expected)
+    if len(shape) != 4 or (shape[0], shape[2]) != (3, tokens) or shape[1] not in (1, batch):
+        raise call.error("cos", f"has shape {list(shape)}", f"[3, B, {tokens}, width], where B is 1 or {batch}")
+    if shape[3] not in (pairs, 2 * pairs):
+        expected = f"one column for each feature (width {2 * pairs}), or one for each pair (width {pairs})"
+        raise call.error("cos", f"has width {shape[3]}, which is ambiguous for {2 * pairs} features", expected)
     check_alike(call, "sin", "cos")
     if len(sections) != 3 or any(size < 0 for size in sections) or sum(sections) != pairs:
         raise call.error("mrope_section", f"is {list(sections)}", f"3 sizes that add up to {pairs}, half the head_dim")
 
 
-def _turn_mrope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sections: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    def mixed(tables: Tensor) -> Tensor:
-        return torch.cat([tables[i].narrow(-1, sum(sections[:i]), sections[i]) for i in range(3)], -1)
+def _turn_mrope(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sections: tuple[int, ...], *, transposed: bool = False
+) -> tuple[Tensor, Tensor]:
+    pairs = sum(sections)
+    halves = (0, pairs) if cos.shape[-1] > pairs else (0,)
 
-    cos, sin = mixed(cos), mixed(sin)
-    return rotate(q, cos, sin, None, False), rotate(k, cos, sin, None, False)
+    def mixed(tables: Tensor) -> Tensor:
+        pieces = [tables[i].narrow(-1, start + sum(sections[:i]), sections[i]) for start in halves for i in range(3)]
+        return torch.cat(pieces, -1)
+
+    options = mixed(cos), mixed(sin), None, False
+    return rotate(q, *options, transposed=transposed), rotate(k, *options, transposed=transposed)
 
 
 def _mrope_backward(call: Call, grad_q: Tensor, grad_k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return _turn_mrope(grad_q, grad_k, cos.detach(), -sin.detach(), call["mrope_section"])
+    return _turn_mrope(grad_q, grad_k, cos.detach(), sin.detach(), call["mrope_section"], transposed=True)
 
 
 def _mrope(make: Make, heads: tuple[int, int], table: tuple[int, ...], batch: int, *sections: int) -> dict[str, Any]:
@@ -141,6 +149,7 @@ def qwen2vl_mrope(
 ) -> tuple[Tensor, Tensor]:
     """rope of the whole head, with [3, batch or 1, tokens, width] tables for time, height and width.
 
-    `mrope_section` is how many pairs take their column from each of the three, in that order.
+    `mrope_section` is how many pairs take their column from each of the three, in that order. The width is
+    head_dim / 2, or head_dim for a column for each feature; then each half of a table has the three sections.
     """
     return _turn_mrope(q, k, cos, sin, mrope_section)

@@ -56,9 +56,10 @@ def _beyond_limits(x: TensorMeta, layout: str, mode: str, chip: Chip) -> str | N
 
 
 def _per_feature(plan: Plan, table: Tensor, width: int) -> Tensor:
-    """[B or 1, S, D], with each pair's column at both of its features."""
-    pairs = table[..., : width // 2]
-    return torch.stack([pairs, pairs], -2 if plan.mode == "half" else -1).reshape(-1, table.shape[-2], width)
+    """[B or 1, S, D]. A half-width table gives each pair's column to both of its features."""
+    if table.shape[-1] < width:
+        table = torch.stack([table, table], -2 if plan.mode == "half" else -1).flatten(-2)
+    return table.reshape(-1, table.shape[-2], width).contiguous()
 
 
 def _rotate(plan: Plan, x: Tensor, layout: str, cos: Tensor, sin: Tensor) -> Tensor:
@@ -80,5 +81,7 @@ def forward(
 
 
 def backward(plan: Plan, grad_q: Tensor, grad_k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    """The opposite rotation. npu_rotary_mul_backward would need the inputs, for gradients of the tables."""
+    """The transpose. npu_rotary_mul_backward would need the inputs, for gradients of the tables."""
+    if sin.shape[-1] == grad_q.shape[3]:
+        sin = torch.cat(sin.chunk(2, -1)[::-1], -1)
     return _rotate_both(plan, grad_q, grad_k, cos, -sin)

@@ -1,4 +1,4 @@
-"""rope, llama4_rope and qwen2vl_mrope. Each brings its tables to fp32 [batch or 1, tokens, pairs] for one kernel."""
+"""rope, llama4_rope and qwen2vl_mrope. Each brings its tables to fp32 [batch or 1, tokens, columns] for one kernel."""
 
 from dataclasses import dataclass
 
@@ -10,8 +10,9 @@ from opdock_ascend.kernels.device.rotary import rotate_heads
 from opdock_ascend.kernels.launch import MOST, Launch, Tiling, ceil_div
 from opdock_ascend.kernels.layouts import as_floats
 
-HALVES = Tiling(rotate_heads, (32, 64, 1024), 96, {"INTERLEAVED": False})
-INTERLEAVED = Tiling(rotate_heads, (64, 1024), 192, {"INTERLEAVED": True})
+HALVES = Tiling(rotate_heads, (32, 64, 1024), 96, {"INTERLEAVED": False, "FULL": False})
+FULL = Tiling(rotate_heads, (32, 64, 1024), 96, {"INTERLEAVED": False, "FULL": True})
+INTERLEAVED = Tiling(rotate_heads, (64, 1024), 192, {"INTERLEAVED": True, "FULL": False})
 _ITEMS_PER_CORE = 4  # heads are split into groups until there are this many, so that the cores end together
 _Pair = tuple[Tensor, Tensor]
 
@@ -29,6 +30,7 @@ class _Side:
 class Plan:
     sides: tuple[_Side, ...]
     pairs: int
+    columns: int  # of the tables: one for each pair, or one for each feature
     order: tuple[int, ...]  # the dimensions that the kernel takes for batch, heads, tokens and features
     decodes: bool  # with one token, the batch takes the tokens' place in the tile
     sections: tuple[int, ...]
@@ -36,9 +38,10 @@ class Plan:
 
 def plan(call: Call, chip: Chip) -> Plan:
     is_llama4, shape = call.op == "llm.llama4_rope", call["q"].shape
-    tiling = INTERLEAVED if is_llama4 or call.args.get("interleaved") else HALVES
     rotated = call.args.get("rotary_dim")
     pairs = (shape[3] if rotated is None else rotated) // 2
+    columns = pairs if is_llama4 or pairs == 0 else call["cos"].shape[-1]
+    tiling = INTERLEAVED if is_llama4 or call.args.get("interleaved") else FULL if columns > pairs else HALVES
     head, token = (2, 1) if is_llama4 else (1, 2)
     decodes = shape[token] == 1
     order = (token, head, 0, 3) if decodes else (0, head, token, 3)
@@ -53,7 +56,8 @@ def plan(call: Call, chip: Chip) -> Plan:
         groups = min(heads, ceil_div(_ITEMS_PER_CORE * chip["vector_cores"], tiles))
         return _Side(tiling.launch(chip, tokens, block, across * groups), groups, out)
 
-    return Plan(tuple(map(side, call.outputs)), pairs, order, decodes, tuple(call.args.get("mrope_section", ())))
+    sections = tuple(call.args.get("mrope_section", ()))
+    return Plan(tuple(map(side, call.outputs)), pairs, columns, order, decodes, sections)
 
 
 def _strides(x: Tensor) -> tuple[int, ...] | None:
@@ -70,7 +74,8 @@ def _rotate(plan: Plan, side: _Side, x: Tensor, cos: Tensor, sin: Tensor, sign: 
     if _strides(source) is None:
         source = source.contiguous()
     written = target if _strides(target) else target.new_empty(target.shape)
-    tables = cos, sin, cos[0].numel() * (cos.shape[0] > 1), plan.pairs
+    swap = plan.columns - plan.pairs if sign < 0 else 0  # the transpose swaps the halves of a full-width sine
+    tables = cos, sin, cos[0].numel() * (cos.shape[0] > 1), plan.columns, swap
     read_by, written_by = _strides(source) or (), _strides(written) or ()
     side.launch(source, *read_by, written, *written_by, *tables, *source.shape[:3], plan.pairs, side.groups, sign)
     if rotated < x.shape[3]:
@@ -82,7 +87,8 @@ def _rotate(plan: Plan, side: _Side, x: Tensor, cos: Tensor, sin: Tensor, sign: 
 
 def _rotate_both(plan: Plan, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sign: float) -> _Pair:
     def table(given: Tensor) -> Tensor:
-        rows = given[..., : plan.pairs].reshape(given.shape[0] if given.ndim > 2 else 1, given.shape[-2], plan.pairs)
+        batch = given.shape[0] if given.ndim > 2 else 1
+        rows = given[..., : plan.columns].reshape(batch, given.shape[-2], plan.columns)
         return as_floats(rows.expand(q.shape[0], 1, -1).transpose(0, 1) if plan.decodes else rows)
 
     cos, sin = table(cos), table(sin)
@@ -116,8 +122,8 @@ def llama4_rope_backward(plan: Plan, grad_q: Tensor, grad_k: Tensor, freqs_cis: 
 
 
 def _mixed(plan: Plan, tables: Tensor) -> Tensor:
-    pieces = tables[..., : plan.pairs].split(list(plan.sections), -1)
-    return torch.cat([piece[axis] for axis, piece in enumerate(pieces)], -1)
+    pieces = tables.split(list(plan.sections) * (plan.columns // plan.pairs), -1)
+    return torch.cat([piece[index % 3] for index, piece in enumerate(pieces)], -1)
 
 
 def qwen2vl_mrope(plan: Plan, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, mrope_section: tuple[int, ...]) -> _Pair:

@@ -9,11 +9,15 @@ from opdock_ascend.kernels.device.tiles import entry, place, read
 def rotate_heads(
     X: tl.tensor, x_batch: tl.tensor, x_head: tl.tensor, x_token: tl.tensor,
     OUT: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor, out_token: tl.tensor,
-    COS: tl.tensor, SIN: tl.tensor, table_batch: tl.tensor, table_token: tl.tensor,
+    COS: tl.tensor, SIN: tl.tensor, table_batch: tl.tensor, table_token: tl.tensor, swap: tl.tensor,
     batches: tl.tensor, heads: tl.tensor, tokens: tl.tensor, pairs: tl.tensor, groups: tl.tensor, sign: tl.tensor,
-    INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    INTERLEAVED: tl.constexpr, FULL: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """An item takes every `groups`-th head."""
+    """An item takes every `groups`-th head.
+
+    FULL tables have `pairs` more columns, for the second feature of each pair. `swap` is 0, or `pairs` to exchange the
+    halves of SIN.
+    """
     across, down = tl.cdiv(pairs, BLOCK), tl.cdiv(tokens, ROWS)
     for item in range(tl.program_id(0), batches * down * across * groups, tl.num_programs(0)):
         tile = item // groups
@@ -21,7 +25,13 @@ def rotate_heads(
         batch = tl.cast(tile // across // down, tl.int64)
         token, pair, mask = place(first, tokens, start, pairs, ROWS, BLOCK)
         cos = read(COS + batch * table_batch + token * table_token + pair, mask)
-        sin = read(SIN + batch * table_batch + token * table_token + pair, mask) * sign
+        if FULL:
+            cos_b = read(COS + (batch * table_batch + pairs) + token * table_token + pair, mask)
+            sin = read(SIN + (batch * table_batch + swap) + token * table_token + pair, mask) * sign
+            sin_b = read(SIN + (batch * table_batch + (pairs - swap)) + token * table_token + pair, mask) * sign
+        else:
+            sin = read(SIN + batch * table_batch + token * table_token + pair, mask) * sign
+            cos_b, sin_b = cos, sin
         for head in range(item % groups, heads, groups):
             source = X + (batch * x_batch + tl.cast(head, tl.int64) * x_head)
             target = OUT + (batch * out_batch + tl.cast(head, tl.int64) * out_head)
@@ -35,4 +45,4 @@ def rotate_heads(
             else:
                 a, b = read(source + token * x_token + pair, mask), read(source + pairs + token * x_token + pair, mask)
                 tl.store(target + token * out_token + pair, a * cos - b * sin, mask)
-                tl.store(target + pairs + token * out_token + pair, b * cos + a * sin, mask)
+                tl.store(target + pairs + token * out_token + pair, b * cos_b + a * sin_b, mask)
