@@ -56,7 +56,8 @@ def _rope(*, half_tables: bool = False, partial: bool = False) -> Rotation:
         return apply_rotary_pos_emb
 
     def example(q: Tensor, k: Tensor, angles: Tensor) -> tuple[Any, Any]:
-        angles = angles.repeat(1, 1, 1 if half_tables else 2)
+        if not half_tables:  # halves that differ expose a function that reads only the first
+            angles = torch.cat([angles, angles + 1], -1)
         arguments = q, k, angles.cos(), angles.sin()
         return arguments, find_spec(llm.rope).reference(*arguments, rotary_dim=q.shape[-1])
 
