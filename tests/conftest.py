@@ -18,7 +18,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import opdock
-from opdock.runtime import caches, environment, registry
+from opdock.runtime import assertions, caches, environment, registry
 from opdock.runtime.spec import CATALOGUE
 from support import backends
 from support.plugins import Site
@@ -89,6 +89,8 @@ def simulator(pytestconfig):
         simulator.configure()
     yield simulator
     assert not simulator or simulator.take_races() == []
+    for device in list(assertions._awaited):  # or the next test would get this one's error
+        assertions.raise_if_failed(device, wait=True)
 
 
 @pytest.fixture(params=[backends.REFERENCE, backends.TRITON], ids=lambda backend: backend.plugin)
@@ -132,8 +134,13 @@ def logged_warnings(caplog, monkeypatch):
 
 @pytest.fixture
 def unchecked_indices(monkeypatch):
-    """As on an accelerator, core lets bad indices through to the kernels."""
+    """Nothing stops a bad index, so that a test can see what a kernel does until the error arrives."""
+    from opdock.simt.launch import Profile
+
+    monkeypatch.setattr(Profile, "asserting", {})
+    monkeypatch.setattr(assertions, "assert_all", lambda condition, message: None)
     for spec in CATALOGUE.values():
+        monkeypatch.setitem(vars(spec), "index_rules", None)
         monkeypatch.setitem(vars(spec), "check_indices", None)
     caches.invalidate()
     yield

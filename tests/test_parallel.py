@@ -1,6 +1,7 @@
 """dispatch and combine against one process. Three gloo processes run this file; most scenarios use the last two."""
 
 import contextlib
+import dataclasses
 import datetime
 import functools
 import os
@@ -214,6 +215,12 @@ def a_bad_y_raises_on_every_rank(group):
         combine(sent.x[:, culprit:], sent)
     with pytest.raises(TypeError, match="`sent` has type Tensor"):
         combine(sent, sent.x)
+
+    # As on an accelerator, where the host does not read the widths.
+    sent = dataclasses.replace(sent, _way_back=dataclasses.replace(sent._way_back, checked=False))
+    assert combine(sent.x[:, 1:], sent).shape[1] == 15
+    with pytest.raises(IndexError, match="the ranks differ in the width of `y`"):
+        combine(sent.x[:, culprit:], sent)
 
 
 def a_bad_group_raises():

@@ -55,7 +55,7 @@ CASES = [
     (
         lambda: graph.segment_reduce(IDS, ONES(2)),
         IndexError,
-        "`lengths` adds up to 1; expected 2, the rows of `values`",
+        "`lengths` adds up to 1; expected a sum of 2, the rows of `values`",
     ),
     (lambda: graph.segment_softmax(torch.tensor([2, -1, 1]), ONES(2)), IndexError, "`lengths` holds -1 at position 1"),
     (lambda: graph.segment_reduce(torch.full((4,), 2**62), ONES(0)), IndexError, "expected lengths from 0 to 0"),

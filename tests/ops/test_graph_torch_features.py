@@ -62,7 +62,7 @@ def test_a_graph_can_be_built_in_compiled_code():
     edge_index, x = torch.tensor([SRC, DST]), leaf(torch.randn(4, 3))
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(step(compiled, edge_index, x), step(model, edge_index, x))
-    with pytest.raises(IndexError, match="holds 4"):
+    with pytest.raises(IndexError, match="names a node that does not exist"):
         compiled(edge_index + 2, x)
 
 

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 import opdock
 from opdock.ops import moe
 from opdock.plugin import TensorMeta
-from opdock.runtime import caches
 from opdock.runtime.results import as_tuple
 from opdock.runtime.samples import Placed, maker
 from opdock.runtime.spec import CATALOGUE
@@ -253,16 +252,6 @@ def test_bad_argument(name, args, error, message):
 
 BAD_BINS = [[4, 2, 8], [-2, 4, 8], [2, 4, 10], [2, 2**32 + 4, 8], [2**63 - 2, -(2**63), 8]]
 BAD_PADDED_BINS = [*BAD_BINS, [3, 4, 8], [2, 4, 6]]
-
-
-@pytest.fixture
-def unchecked_indices(monkeypatch):
-    """As on an accelerator, where nothing reads the bins before the kernel does."""
-    for op in ("moe.replicate", "moe.topology"):
-        monkeypatch.setitem(vars(CATALOGUE[op]), "check_indices", None)
-    caches.invalidate()
-    yield
-    caches.invalidate()
 
 
 @pytest.mark.parametrize("bins", BAD_BINS, ids=str)

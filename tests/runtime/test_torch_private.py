@@ -23,6 +23,14 @@ def test_out_of_tree_devices():
     assert found == [False, False, True]
 
 
+def test_device_assertions():
+    kinds = "cpu", "privateuseone", "cuda"
+    found = [torch_private.has_device_assertion(torch.device(kind)) for kind in kinds]
+    assert found == [True, False, torch.backends.cuda.is_built()]
+    with pytest.raises(RuntimeError, match="the message"):
+        torch_private.assert_async(torch.tensor(False), "the message")
+
+
 def test_deterministic():
     assert torch_private.deterministic() is torch.are_deterministic_algorithms_enabled()
 

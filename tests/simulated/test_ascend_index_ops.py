@@ -75,14 +75,14 @@ def test_sort_tells_apart_keys_that_differ_in_any_one_bit(data, dtype):
 
 
 @pytest.mark.parametrize("bins", [[3, 2], [-1, 2], [2, 5], [2, 2**32 + 4]])
-def test_bad_offsets_spoil_the_whole_result(watched, bins):
+def test_bad_offsets_spoil_the_whole_result(watched, unchecked_indices, bins):
     assert moe.replicate(on_npu([[1, 2]], torch.float32), on_npu(bins), 4).cpu().isnan().all()
     assert moe.replicate(on_npu([[1, 2]], torch.int16), on_npu(bins), 4).tolist() == [[-1] * 4]
     assert moe.topology(on_npu(bins), 1, 4, 2).tolist() == [-1] * 8
 
 
 @pytest.mark.parametrize("bins", [[1, 4], [0, 2]])
-def test_topology_needs_whole_blocks_that_fill_its_rows(bins):
+def test_topology_needs_whole_blocks_that_fill_its_rows(unchecked_indices, bins):
     assert moe.topology(on_npu(bins), 2, 2, 1).tolist() == [-1, -1]
 
 

@@ -162,13 +162,13 @@ def test_zero_tokens_launch_nothing(triton, monkeypatch):
 
 
 @pytest.mark.parametrize("case", bad_graphs.CASES)
-def test_unchecked_graph_ids_are_nan(case):
+def test_unchecked_graph_ids_are_nan(unchecked_indices, case):
     with opdock.use("ascend/triton"), opdock.record() as calls:
         case("npu")
     assert {call.kernel for call in calls if call.op.startswith("graph.")} == {"triton"}
 
 
-def test_unchecked_ids_and_targets_are_nan(triton):
+def test_unchecked_ids_and_targets_are_nan(triton, unchecked_indices):
     ids, table = torch.tensor([-1, 1, 3, 2**32 + 1]).to("npu"), randn(3, 20)
     assert llm.embedding(ids, table).cpu().isnan().all(1).tolist() == [True, False, True, True]
     assert llm.cross_entropy(randn(4, 3), ids, reduction="none").cpu().isnan().tolist() == [True, False, True, True]
@@ -188,7 +188,7 @@ def test_unchecked_ids_and_targets_are_nan(triton):
         ("moe.binned_scatter", {"indices": [1, 2, 5, 0, -3, 4]}, [1]),
     ],
 )
-def test_unchecked_routings_are_nan(triton, op, changes, spoilt):
+def test_unchecked_routings_are_nan(triton, unchecked_indices, op, changes, spoilt):
     lists = {"indices": [1, 2, 5, 0, 3, 4], "bins": [3, 3, 5, 6]}
     lists |= {} if "binned" in op else {"bin_ids": [0, 0, 0, 2, 2, 3]}
     lists |= {"padded_bins": [4, 4, 6, 8]} if "padded" in op else {}

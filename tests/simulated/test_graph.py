@@ -27,11 +27,14 @@ def test_a_graph_made_on_one_stream_serves_another():
     assert g.reverse().in_degrees().tolist() == [2, 1, 1, 0]
 
 
-def test_ids_are_checked_unless_that_is_declined():
+def test_ids_are_checked_at_once_or_in_the_background():
     with pytest.raises(IndexError, match="`src` holds 4 at position 1"):
         build([0, 4], [0, 0], device="npu")
+    g = build([0], [4], device="npu", validate=False)
     with pytest.raises(IndexError, match="has a destination out of range"):
-        graph.reduce_by_degree(build([0], [4], device="npu", validate=False), torch.ones(1, device="npu"), max)
+        graph.reduce_by_degree(g, torch.ones(1, device="npu"), max)
+    with pytest.raises(IndexError, match="`src` or `dst` names a node that does not exist"):
+        streams.current("npu").synchronize()
 
 
 @pytest.mark.parametrize("name", ["SAGEConv", "GraphConv", "GCNConv"])
@@ -87,7 +90,7 @@ def test_a_graph_exports_for_any_number_of_nodes(strict):
 
 
 @pytest.mark.parametrize("case", bad_graphs.CASES)
-def test_references_make_unchecked_ids_nan(case):
+def test_references_make_unchecked_ids_nan(unchecked_indices, case):
     with opdock.use("reference"):
         case("npu")
 

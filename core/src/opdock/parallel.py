@@ -16,7 +16,7 @@ from torch import Tensor
 from opdock.ops import moe
 from opdock.ops.floats import FLOATS
 from opdock.ops.indices import INTEGERS
-from opdock.runtime import environment
+from opdock.runtime import assertions, environment
 from opdock.runtime.call import argument_error
 from opdock.runtime.dispatch import autocast_dtype
 
@@ -148,8 +148,8 @@ def dispatch(
 def combine(y: Tensor, sent: Dispatched) -> Tensor:
     """From `y`, which has a row for each of `sent.x`, the weighted sum for each of this rank's tokens: [tokens, width].
 
-    The result has the dtype of `dispatch`'s `x`, or the autocast dtype if that ran under autocast. The ranks compare
-    their `y` on the CPU, and elsewhere only with OPDOCK_DEBUG, as it takes a host read.
+    The result has the dtype of `dispatch`'s `x`, or the autocast dtype if that ran under autocast. Ranks that differ
+    in the width of `y` raise on the CPU. On an accelerator an assertion stops them, so that the host need not wait.
     """
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(combine)(y, sent)  # type: ignore[no-any-return]
@@ -168,6 +168,10 @@ def combine(y: Tensor, sent: Dispatched) -> Tensor:
         unused = torch.zeros(len(back.trip.sent), dtype=torch.int64, device=device)
         (widths,) = _tell_ranks(_COMBINE, back.trip.group, [y.shape[1]], unused, device)[2]
         _require_same(_COMBINE, "the width of `y`", widths, None)
+    elif len(back.trip.sent) > 1:  # the exchange itself would fill the result with whatever memory held
+        own, others = torch.full((2, len(back.trip.sent)), y.shape[1], device=device)
+        dist.all_to_all_single(others, own, group=back.trip.group)
+        assertions.assert_all(others == own, f"{_COMBINE}: the ranks differ in the width of `y`")
 
     y, routing = y.to(back.dtype), back.routing  # a dtype that the ranks agreed on, as only bytes travel
     if back.local is not None:

@@ -1,6 +1,6 @@
 """What the author of a plugin, a kernel or an op imports. docs/plugins.md is the contract."""
 
-from opdock.runtime.call import Call, RowAccess, TensorMeta, like
+from opdock.runtime.call import Call, IndexRule, RowAccess, TensorMeta, like
 from opdock.runtime.errors import CompileError, PluginError
 from opdock.runtime.hookspecs import hookimpl
 from opdock.runtime.host_streams import HostStreams
@@ -15,6 +15,7 @@ __all__ = [
     "Chip",
     "CompileError",
     "HostStreams",
+    "IndexRule",
     "Kernel",
     "PluginError",
     "Refusal",

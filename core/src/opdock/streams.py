@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.runtime import registry, torch_private
+from opdock.runtime import assertions, registry, torch_private
 from opdock.runtime.streams import Streams, on_device
 
 __all__ = ["Event", "Stream", "current", "launch", "new", "record_stream"]
@@ -56,6 +56,7 @@ class Stream:
     def synchronize(self) -> None:
         """Block the host until this stream is empty."""
         self.native.synchronize()
+        assertions.raise_if_failed(self.device)
 
     def query(self) -> bool:
         """Whether all the work queued so far has finished."""
@@ -104,8 +105,9 @@ class Event:
         (current(self.device) if stream is None else _require(stream, Stream, "wait")).wait_event(self)
 
     def synchronize(self) -> None:
-        if self.native is not None:
+        if self.device is not None:
             self.native.synchronize()
+            assertions.raise_if_failed(self.device)
 
     def query(self) -> bool:
         return self.native is None or bool(self.native.query())

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opdock.plugin import Call
+from opdock.plugin import Call, IndexRule
 from opdock.runtime import torch_private
 
 INTEGERS = (torch.int16, torch.int32, torch.int64)
@@ -84,12 +84,9 @@ def are_end_offsets(bins: Tensor, total: int) -> Tensor:
     return _in_order(bins, total).all()
 
 
-def require(call: Call, name: str, values: Tensor, good: Tensor, expected: str) -> None:
-    """For `check_indices`: raise an IndexError that names the first of the 1-D `values` that is not `good`."""
-    if not bool(good.all()):
-        position = int((~good).nonzero()[0])
-        raise call.error(name, f"holds {int(values[position])} at position {position}", expected, IndexError)
+def below(name: str, ids: Tensor, limit: int) -> IndexRule:
+    return IndexRule(name, ids, (ids >= 0) & (ids.long() < limit), f"ids from 0 to {limit - 1}")
 
 
-def require_end_offsets(call: Call, name: str, bins: Tensor, total: int) -> None:
-    require(call, name, bins, _in_order(bins, total), f"end offsets that never decrease, from 0 to {total}")
+def end_offsets(name: str, bins: Tensor, total: int) -> IndexRule:
+    return IndexRule(name, bins, _in_order(bins, total), f"end offsets that never decrease, from 0 to {total}")

@@ -27,8 +27,6 @@ def bind(spec: OpSpec, call: Call, candidate: Candidate | None, plan: Any) -> tu
         if kernel.backward and call.needs_grad:
             taken = implementation.backward_takes
             backward = _adapt(partial(kernel.backward, plan), candidate, call, taken, len(spec.backward_names))
-    if check := spec.index_check(call):
-        forward = partial(_after, check, forward)
     return forward, backward
 
 
@@ -42,11 +40,6 @@ def _adapt(step: Step, candidate: Candidate, call: Call, taken: Sequence[int], g
     if streams and streams.device_count() > 1:
         step = partial(on_device, step, streams, call.device.index)
     return step
-
-
-def _after(check: Step, step: Step, *args: Any) -> Any:
-    check(*args)
-    return step(*args)
 
 
 def _with_only(step: Step, positions: Sequence[int], *args: Any) -> Any:

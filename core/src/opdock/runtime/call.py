@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -98,7 +98,7 @@ class Call:
     dtype: torch.dtype  # of the first floating-point tensor, or else of the first tensor
     needs_grad: frozenset[str]  # names of the inputs that backward must differentiate
     deterministic: bool
-    debug: bool  # OPDOCK_DEBUG: check indices even where that costs a host read
+    debug: bool  # OPDOCK_DEBUG: read indices on the host, on every device
     outputs: tuple[TensorMeta, ...] = ()
     residuals: tuple[TensorMeta | None, ...] = ()  # None where backward will not need it
     gradients: tuple[TensorMeta | None, ...] = ()  # None where the input needs none
@@ -114,6 +114,24 @@ class Call:
 
 def argument_error(op: str, name: str, found: str, expected: str, kind: type[Exception]) -> Exception:
     return kind(f"{op}: `{name}` {found}; expected {expected}")
+
+
+class IndexRule(NamedTuple):
+    """`good` must be true throughout. It judges `values`, which are the argument `name` or are computed from it."""
+
+    name: str
+    values: Tensor
+    good: Tensor
+    expected: str
+    verb: str = "holds"
+
+    def require(self, op: str) -> None:
+        """Read the answer on the host, and raise an IndexError that names the first bad value."""
+        if not bool(self.good.all()):
+            position = int((~self.good).flatten().nonzero()[0])
+            found = f"{self.verb} {int(self.values.flatten()[position])}"
+            place = f" at position {position}" if self.values.ndim else ""
+            raise argument_error(op, self.name, found + place, self.expected, IndexError)
 
 
 def like(name: str, *, keep_order: bool = False) -> Callable[[Call], TensorMeta]:

@@ -10,7 +10,7 @@ from opdock.runtime.call import Call, RowAccess, TensorMeta
 from opdock.runtime.dispatch import build_function
 from opdock.runtime.errors import unknown_name
 from opdock.runtime.signature import read_parameters, read_results
-from opdock.runtime.spec import CATALOGUE, OpSpec, Samples, Tolerance, Workload
+from opdock.runtime.spec import CATALOGUE, IndexRules, OpSpec, Samples, Tolerance, Workload
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _WORD = r"[a-z][a-z0-9]*(_[a-z0-9]+)*"  # no double underscore: that separates the parts of a torch.library name
@@ -36,6 +36,7 @@ def define_op(
     workload: Workload | None = None,
     tolerance: Tolerance = _DEFAULT_TOLERANCE,
     before_widening: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+    index_rules: IndexRules | None = None,
     check_indices: Callable[..., None] | None = None,
     from_data: Mapping[str, Callable[..., int | None]] | None = None,
     needs_kernel: bool = True,
@@ -71,8 +72,10 @@ def define_op(
         tolerance: how far a kernel may be from fp64.
         before_widening: for an op that is defined on a rounded intermediate value, which fp64 would not round. It turns
             a sample's arguments into others that have the same results and gradients, and need no such rounding.
-        check_indices: `(call, *arguments)`, raising IndexError for a bad index. It reads the tensors, so core runs it
-            before any kernel on the CPU, and elsewhere only with OPDOCK_DEBUG.
+        index_rules: `(arguments by name)`, yielding an `IndexRule` for each condition on the values of index tensors.
+            It reads nothing to the host, and must survive bad values. A broken rule stops the program on every device.
+        check_indices: `(call, *arguments)`, raising IndexError for what only the host can check. Core runs it before
+            any kernel on the CPU, and elsewhere only with OPDOCK_DEBUG.
         from_data: for an output whose size depends on data. It maps an optional int parameter to a function of the
             unchecked arguments, which gives its value when the caller passes None.
         needs_kernel: false if the reference is as good as a kernel, so that running it is no fallback.
@@ -113,6 +116,7 @@ def define_op(
             workload=workload,
             tolerance=tolerance,
             before_widening=before_widening,
+            index_rules=index_rules,
             check_indices=check_indices,
             from_data=dict(from_data or {}),
             needs_kernel=needs_kernel,

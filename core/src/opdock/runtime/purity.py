@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.runtime import effects, reference, registry, torch_private
+from opdock.runtime import effects, index_checks, reference, registry, torch_private
 from opdock.runtime.call import Call, TensorMeta, span
 from opdock.runtime.decision import unrecorded
 from opdock.runtime.environment import log
@@ -34,7 +34,7 @@ def check(spec: OpSpec, call: Call, step: str, args: Sequence[Any], *, serves: b
         return
     if registry.is_capturing(call.device):
         return
-    if is_forward and (check_indices := spec.index_check(call)):
+    if is_forward and (check_indices := index_checks.for_call(spec, call, None)):
         check_indices(*args)
     who = spec.name if is_forward else f"{spec.name}: its backward"
     function = partial(reference.forward if is_forward else reference.backward, spec, call)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.runtime import torch_private
+from opdock.runtime import index_checks, torch_private
 from opdock.runtime.call import Call
 from opdock.runtime.results import Results, as_tuple
 from opdock.runtime.spec import OpSpec
@@ -42,6 +42,7 @@ def run_transformed(spec: OpSpec, args: Sequence[Any]) -> tuple[Tensor, ...]:
         arguments[name] = value = args[position]
         if isinstance(value, Tensor):
             kind = value.device.type
+    arguments = index_checks.as_aten(spec, arguments)
     if torch_private.any_autocast() and kind != "meta":
         with torch.autocast(kind, enabled=False):
             result = spec.reference(**arguments)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from opdock.runtime import caches, purity, torch_private
+from opdock.runtime import assertions, caches, index_checks, purity, torch_private
 from opdock.runtime.binding import Step, bind
 from opdock.runtime.call import Call, TensorMeta
 from opdock.runtime.decision import note, recordings
@@ -58,6 +58,12 @@ class Route:
         self.decision, self._candidate, self.lasts = select_proven(spec, call, policy)
         announce(spec, self.decision, call, policy)
         forward, backward = bind(spec, call, self._candidate, self.decision.plan)
+        kernel = self._candidate.implementation.kernel if self._candidate else None
+        self.check_indices = index_checks.for_call(spec, call, kernel)
+        if self.check_indices:
+            forward = partial(_after, self.check_indices, forward)
+        if assertions.is_deferred(call.device):
+            forward, backward = (partial(assertions.unless_failed, call.device, step) for step in (forward, backward))
         if self._autocast:
             forward = partial(_without_autocast, forward)
         self._gradients = spec.gradient_metas(call)
@@ -66,7 +72,6 @@ class Route:
         self._checked_forward = self._checked("forward", forward, spec.result_metas(call))
         self._checked_backward = self._checked("backward", backward, self._gradients)
         if not spec.is_built_in:
-            kernel = self._candidate.implementation.kernel if self._candidate else None
             if kernel is None or spec.outputs:  # otherwise meta tensors have shown what the reference does
                 self._check_purity_first("forward", serves=kernel is None)
             if spec.backward and not (kernel and kernel.backward):
@@ -107,6 +112,11 @@ class Route:
         self._candidate.plugin.set_aside[variant] = f"it failed to compile in {variant}: {error}"
         caches.invalidate()
         self._choose()
+
+
+def _after(check: Step, step: Step, *args: Any) -> Any:
+    check(*args)
+    return step(*args)
 
 
 def _without_autocast(step: Step, *args: Any) -> Results:

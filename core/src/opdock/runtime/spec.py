@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from opdock.runtime import effects, environment, torch_private
-from opdock.runtime.call import Call, RowAccess, TensorMeta, argument_error
+from opdock.runtime.call import Call, IndexRule, RowAccess, TensorMeta, argument_error
 from opdock.runtime.errors import unknown_name
 from opdock.runtime.results import as_tuple
 from opdock.runtime.signature import Parameter
 
 Op = str | Callable[..., Any]
 Samples = Callable[[Callable[..., Tensor]], Iterable[tuple[str, dict[str, Any]]]]
+IndexRules = Callable[[Mapping[str, Any]], Iterable[IndexRule]]
 Workload = Callable[..., dict[str, Any]]
 
 
@@ -56,6 +57,7 @@ class OpSpec:
     workload: Workload | None
     tolerance: Tolerance
     before_widening: Callable[[dict[str, Any]], dict[str, Any]] | None
+    index_rules: IndexRules | None
     check_indices: Callable[..., None] | None
     from_data: Mapping[str, Callable[..., int | None]]
     needs_kernel: bool
@@ -155,11 +157,6 @@ class OpSpec:
             gradients=tuple(self._gradient(call, group) for group in self.differentiable),
             accesses=tuple(self.describe(call)) if self.describe else (),
         )
-
-    def index_check(self, call: Call) -> Callable[..., None] | None:
-        """What to run on this call's arguments first. It reads them, which is free only on the CPU."""
-        wanted = call.debug or call.device.type == "cpu"
-        return partial(self.check_indices, call) if self.check_indices and wanted else None
 
     def result_metas(self, call: Call) -> list[tuple[str, TensorMeta | None]]:
         """What forward returns."""

@@ -14,6 +14,7 @@ from torch.nn.modules import module as _module
 from torch.utils import _python_dispatch, _pytree
 
 DispatchMode = _python_dispatch.TorchDispatchMode
+assert_async = torch._assert_async
 any_autocast = torch._C._is_any_autocast_enabled
 deterministic = torch._C._get_deterministic_algorithms
 dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -32,6 +33,12 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 def transforms_active() -> bool:
     """Whether torch.func or forward-mode AD is on. Both must see aten ops, or they lose batches and tangents."""
     return _functorch_active() or forward_ad._current_level >= 0
+
+
+def has_device_assertion(device: torch.device) -> bool:
+    """Whether `assert_async` has a kernel for this device. A fallback to the CPU would wait for the device."""
+    key = torch._C._dispatch_key_for_device(device.type)
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_assert_async.msg", key)
 
 
 def in_function_forward() -> bool:

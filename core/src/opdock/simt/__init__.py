@@ -4,6 +4,7 @@ The kernels keep to the language of Triton 3.2. Their plans read `warp_size`, `c
 and `mixed_products` if it has that.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -17,17 +18,21 @@ __all__ = ["Launch", "OuterProduct", "Products", "RowProduct", "kernels"]
 
 
 def kernels(
-    launch: type[Launch] = Launch, products: Callable[[Chip], type[Products]] = lambda chip: Products
+    launch: type[Launch] = Launch,
+    products: Callable[[Chip], type[Products]] = lambda chip: Products,
+    *,
+    device_asserts: bool = False,
 ) -> dict[str, Kernel]:
     """Every kernel, by op name.
 
     `launch` is a subclass of Launch with a faster way to start kernels, and `products` gives for a chip a subclass of
-    Products with faster matrix kernels.
+    Products with faster matrix kernels. `device_asserts` says that a failed `tl.device_assert` stops the program. The
+    kernels then check indices as they read them, which spares core's own launches for that.
     """
 
     def profile_of(chip: Chip) -> Profile:
         sizes = chip["warp_size"], chip["cores"], chip["shared_memory"]
-        return Profile(*sizes, launch, bool(chip.get("mixed_products")))
+        return Profile(*sizes, launch, bool(chip.get("mixed_products")), device_asserts)
 
     def on_chip(plan: Callable[[Call, Profile], Any]) -> Callable[[Call, Chip], Any]:
         return lambda call, chip: plan(call, profile_of(chip))
@@ -36,7 +41,7 @@ def kernels(
         return lambda call, chip: on_chip(lambda call, profile: plan(call, profile, products(chip)))(call, chip)
 
     plain = {**moe.KERNELS, **graph.KERNELS}
-    return {
+    table = {
         "llm.rms_norm": Kernel(on_chip(norm.plan), norm.rms_norm, norm.rms_norm_backward),
         "llm.fused_add_rms_norm": Kernel(on_chip(norm.plan), norm.fused_add_rms_norm, norm.fused_add_rms_norm_backward),
         "llm.swiglu": Kernel(on_chip(glu.plan), glu.glu, glu.glu_backward),
@@ -56,3 +61,4 @@ def kernels(
         "moe.experts": Kernel(with_products(experts.plan), experts.experts, experts.experts_backward),
         **{op: Kernel(on_chip(plan), forward, backward) for op, (plan, forward, backward) in plain.items()},
     }
+    return {op: dataclasses.replace(kernel, checks_indices=device_asserts) for op, kernel in table.items()}

@@ -28,7 +28,7 @@ def plan(call: Call, profile: Profile) -> Plan | Refusal:
         if isinstance(described, Refusal):
             return described
         sums = AtNodes.plan(described[0], "v", sizes, weight, profile)
-    return Plan(plan_lookup(count, rows, width, weight.strides, profile), sums, call["padding_idx"])
+    return Plan(plan_lookup(count, rows, width, weight.strides, profile, checks=True), sums, call["padding_idx"])
 
 
 def embedding(plan: Plan, indices: Tensor, weight: Tensor, padding_idx: int | None) -> tuple[Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opdock.plugin import Call, Refusal
-from opdock.simt.entropy_kernels import batch_factors, entropy_rows
+from opdock.simt.entropy_kernels import AT_ONCE, batch_factors, entropy_rows
 from opdock.simt.launch import MAX_THREADS, ByStrides, Launch, Profile, ceil_div, power_of_two
 
 _MOST = 2**31 - 2**16  # rows or classes: positions are int32, and run two blocks past the end
@@ -27,9 +27,11 @@ class Factors:
 
     @staticmethod
     def plan(call: Call, classes: int, profile: Profile, *, boosted: bool = False) -> "Factors":
-        scalars = call["target"].shape[0], classes, call["ignore_index"], call["z_loss"]
+        rows, warps = call["target"].shape[0], profile.warps(AT_ONCE.value, 16)
+        scalars = rows, classes, call["ignore_index"], call["z_loss"]
         constants = {"MEAN": call["reduction"] == "mean", "BOOSTED": boosted}
-        return Factors(profile.launch(batch_factors, (1, 1, 1), scalars, constants, profile.warps(4096, 16)))
+        grid = 1 + profile.device_asserts * ceil_div(rows, AT_ONCE.value), 1, 1
+        return Factors(profile.launch(batch_factors, grid, scalars, constants, warps, options=profile.asserting))
 
     def __call__(self, target: Tensor, class_weight: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
         target, weights = target.contiguous(), None if class_weight is None else class_weight.contiguous()

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-_AT_ONCE = tl.constexpr(4096)
+AT_ONCE = tl.constexpr(4096)
 _BOOST = tl.constexpr(256.0)  # lifts probabilities down to 2e-7 into fp16's normal range, and leaves room above
 _LARGE_LOGIT = tl.constexpr(64.0)
 
@@ -22,8 +22,8 @@ def _targets(
     return target, kept, good, weight
 
 
-@triton.jit(do_not_specialize=["rows", "classes", "ignore_index"])
-def batch_factors(
+@triton.jit
+def _store_factors(
     TARGET: tl.tensor, WEIGHTS: tl.tensor, FACTORS: tl.tensor,
     rows: tl.tensor, classes: tl.tensor, ignore_index: tl.tensor, z_loss: tl.tensor,
     MEAN: tl.constexpr, BOOSTED: tl.constexpr,
@@ -31,19 +31,19 @@ def batch_factors(
     """The factor of the cross-entropy, that of the z-loss, the sum of the class weights, and the gradient's boost."""
     per_weight, per_row = tl.full([], 1, tl.float32), tl.full([], 1, tl.float32)
     if MEAN:
-        weights, counts = tl.zeros([_AT_ONCE], tl.float32), tl.zeros([_AT_ONCE], tl.int32)
-        for first in range(0, rows, _AT_ONCE):
+        weights, counts = tl.zeros([AT_ONCE], tl.float32), tl.zeros([AT_ONCE], tl.int32)
+        for first in range(0, rows, AT_ONCE):
             _, kept, _good, weight = _targets(
-                TARGET, WEIGHTS, first + tl.arange(0, _AT_ONCE), rows, classes, ignore_index
+                TARGET, WEIGHTS, first + tl.arange(0, AT_ONCE), rows, classes, ignore_index
             )
             weights, counts = weights + weight, counts + kept.to(tl.int32)
         count = tl.sum(counts)
         per_weight, per_row = tl.where(count > 0, 1 / tl.sum(weights), 1.0), 1 / tl.maximum(count, 1).to(tl.float32)
     total, largest = classes.to(tl.float32), tl.full([], 1, tl.float32)
     if WEIGHTS is not None:
-        totals, tops = tl.zeros([_AT_ONCE], tl.float32), tl.zeros([_AT_ONCE], tl.float32)
-        for first in range(0, classes, _AT_ONCE):
-            column = first + tl.arange(0, _AT_ONCE)
+        totals, tops = tl.zeros([AT_ONCE], tl.float32), tl.zeros([AT_ONCE], tl.float32)
+        for first in range(0, classes, AT_ONCE):
+            column = first + tl.arange(0, AT_ONCE)
             each = tl.load(WEIGHTS + column, column < classes, other=0).to(tl.float32)
             totals, tops = totals + each, tl.maximum(tops, tl.abs(each))
         total, largest = tl.sum(totals), tl.max(tops)
@@ -52,6 +52,21 @@ def batch_factors(
     tl.store(FACTORS + 1, per_row)
     tl.store(FACTORS + 2, total)
     tl.store(FACTORS + 3, tl.where(bound > 0, _BOOST / bound, 1.0) if BOOSTED else 1.0)
+
+
+@triton.jit(do_not_specialize=["rows", "classes", "ignore_index"])
+def batch_factors(
+    TARGET: tl.tensor, WEIGHTS: tl.tensor, FACTORS: tl.tensor,
+    rows: tl.tensor, classes: tl.tensor, ignore_index: tl.tensor, z_loss: tl.tensor,
+    MEAN: tl.constexpr, BOOSTED: tl.constexpr,
+) -> None:  # fmt: skip
+    """The first program finds the factors. Beside it, each other one checks AT_ONCE targets."""
+    if tl.program_id(0) == 0:
+        _store_factors(TARGET, WEIGHTS, FACTORS, rows, classes, ignore_index, z_loss, MEAN, BOOSTED)
+    else:
+        row = (tl.program_id(0) - 1) * AT_ONCE + tl.arange(0, AT_ONCE)
+        _, kept, good, _weight = _targets(TARGET, None, row, rows, classes, ignore_index)
+        tl.device_assert(kept == good, "cross-entropy: `target` holds a class out of range that is not `ignore_index`")
 
 
 @triton.jit

@@ -72,6 +72,12 @@ class Profile:
     shared_memory: int  # bytes that one program may use
     launch: type[Launch]
     mixed_products: bool = False  # torch.addmm can add a product of half types into fp32
+    device_asserts: bool = False  # a failed `tl.device_assert` stops the program
+
+    @property
+    def asserting(self) -> dict[str, bool]:
+        """The options of a launch that checks indices. Without them, Triton leaves its assertions out."""
+        return {"debug": True, "sanitize_overflow": False} if self.device_asserts else {}
 
     def warps(self, elements: int, per_thread: int) -> int:
         """The warps that give each thread about `per_thread` of a tile's elements, both powers of two."""

@@ -1,4 +1,4 @@
-"""Copies rows of a table by id. An id out of range gives NaN."""
+"""Copies rows of a table by id. An id out of range fails an assertion, or without those gives NaN."""
 
 import triton
 import triton.language as tl
@@ -17,10 +17,14 @@ def look_up(
     good = (row >= 0) & (row < rows)
     found = tl.load(WEIGHT + row * w0 + column * w1, mask & good, other=0).to(tl.float32)
     tl.store(OUT + position * WIDTH + column, tl.where(good, found, float("nan")), mask)
+    tl.device_assert(good | (position >= count), "llm.embedding: `indices` holds an id out of range")
 
 
-def plan_lookup(count: int, rows: int, width: int, strides: tuple[int, ...], profile: Profile) -> Launch:
+def plan_lookup(
+    count: int, rows: int, width: int, strides: tuple[int, ...], profile: Profile, *, checks: bool = False
+) -> Launch:
     """It takes the ids, the table and the result."""
     elements, per_thread = (4096, 32) if width >= 16 else (1024, 8)
     grid, constants = dense_tiles(count, width, elements)
-    return profile.launch(look_up, grid, (count, rows, *strides), constants, profile.warps(elements, per_thread))
+    warps, options = profile.warps(elements, per_thread), profile.asserting if checks else {}
+    return profile.launch(look_up, grid, (count, rows, *strides), constants, warps, options=options)

@@ -37,7 +37,7 @@ def portable(launch: type[simt.Launch]) -> dict[str, Kernel]:
     def products(chip: Chip) -> type[simt.Products]:
         return _SplitProducts if chip.get("architecture") == "sm_90" and triton_compat.HAS_BF16X6 else simt.Products
 
-    kernels = simt.kernels(launch, products)
+    kernels = simt.kernels(launch, products, device_asserts=not torch.version.hip)
     kernels |= {op: _unless(_too_old, kernels[op]) for op in _GROUPED_PRODUCTS}
     return _rehearsed(kernels, launch)
 
@@ -51,7 +51,7 @@ def gluon(launch: type[simt.Launch]) -> dict[str, Kernel] | Refusal:
         from opdock_cuda import hopper
     except Exception as error:
         return Refusal(f"Gluon has changed in Triton {triton_compat.VERSION}: {type(error).__name__}: {error}")
-    kernels = simt.kernels(launch, lambda chip: hopper.HopperProducts)
+    kernels = simt.kernels(launch, lambda chip: hopper.HopperProducts, device_asserts=True)
     own = {op: _unless(lambda call, chip: hopper.refusal(call), kernels[op]) for op in _GROUPED_PRODUCTS}
     return _rehearsed(own, launch)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opdock.integrations.dgl.graphs import as_graph
 from opdock.ops import graph as graph_ops
-from opdock.ops.graph import ids
+from opdock.ops.graph import ids, structure
 from opdock.ops.graph.messages import Binary, BinaryOrDot
 from opdock.ops.graph.reducing import Reduce
 from opdock.ops.graph.softmax import End
@@ -49,7 +49,7 @@ def edge_softmax(graph: Any, logits: Tensor, eids: ids.Ids | str = _ALL, norm_by
         chosen = ids.as_ids("edge_softmax", "eids", eids, g.device)
         ids.check_ranges("edge_softmax", ("eids", chosen, g.num_edges))
         src, dst = (end.index_select(0, chosen) for end in g.edges())
-        g = graph_ops.Graph(src, dst, (g.num_src, g.num_dst), validate=False)
+        g = structure.unchecked(src, dst, (g.num_src, g.num_dst))
     return graph_ops.edge_softmax(g, logits, norm_by=norm_by)
 
 

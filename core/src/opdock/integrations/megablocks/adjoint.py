@@ -44,8 +44,8 @@ def adjoint(op: Callable[..., Tensor], name: str, grad: Tensor, *args: Any) -> T
         found = f"{grad.dtype} {list(grad.shape)} on {grad.device}"
         expected = f"{output.dtype} {list(output.shape)} on {call.device}"
         raise ValueError(f"the gradient of {spec.name}: got {found}; expected {expected}, to fit the other arguments")
-    if check := spec.index_check(call):
-        check(*args)
+    if route.check_indices:
+        route.check_indices(*args)
     gradients = route.backward_as_declared(grad, *(args[position] for position in spec.saved_positions))
     if recordings:
         note(route.decision)

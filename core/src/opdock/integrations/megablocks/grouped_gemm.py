@@ -8,7 +8,8 @@ from torch import Tensor
 from opdock.integrations.megablocks.adjoint import adjoint
 from opdock.integrations.megablocks.extension import fill
 from opdock.ops import moe
-from opdock.ops.indices import INTEGERS
+from opdock.ops.indices import INTEGERS, are_end_offsets
+from opdock.runtime import assertions
 from opdock.runtime.dispatch import autocast_operand
 
 
@@ -37,6 +38,8 @@ def backend_gmm(
     with torch.no_grad():
         if trans_a:
             bins = _bins(batch_sizes, a)
+            if batch_sizes.device.type != "cpu":  # a kernel asserts this in forward, which does not run here
+                bins = assertions.checked(bins, are_end_offsets(bins, a.shape[0]), "gmm: `batch_sizes` do not fit `a`")
             a, b = autocast_operand(a), autocast_operand(b)
             weight = a.new_empty(bins.shape[0], a.shape[1], b.shape[-1])
             result = adjoint(moe.grouped_mm, "weight", b, a, weight, bins)

@@ -1,5 +1,6 @@
 """The structure of a matrix in coordinate form: counting, slicing and sorting its entries."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,10 +8,9 @@ import torch
 from torch import Tensor
 
 from opdock.ops.graph import ids, samples
-from opdock.ops.graph.grouping import require_below
 from opdock.ops.graph.neighbours import Ranges, expanded, pick, require_total, total_length
-from opdock.ops.indices import check_integer, check_shape
-from opdock.plugin import Call, TensorMeta, like
+from opdock.ops.indices import below, check_integer, check_shape
+from opdock.plugin import Call, IndexRule, TensorMeta, like
 from opdock.runtime.call import argument_error
 from opdock.runtime.define import define_op
 from opdock.runtime.fronts import front_of
@@ -50,9 +50,8 @@ def _check_entries(call: Call) -> None:
         check_shape(call, "rows", "rows")
 
 
-def _check_rows(call: Call, row: Tensor, rows: Tensor, *rest: Any) -> None:
-    require_below(call, "row", row, call["num_rows"])
-    require_below(call, "rows", rows, call["num_rows"])
+def _row_rules(args: Mapping[str, Any]) -> list[IndexRule]:
+    return [below(name, args[name], args["num_rows"]) for name in ("row", "rows")]
 
 
 def _equal_ranges(ordered: Tensor, keys: Tensor) -> Ranges:
@@ -68,19 +67,18 @@ def _edge_ids(data: Tensor | None, places: Tensor, dtype: torch.dtype) -> Tensor
 @define_op(
     "graph.coo_row_nnz",
     check=_check_entries,
-    check_indices=_check_rows,
+    index_rules=_row_rules,
     outputs={"counts": lambda call: TensorMeta.contiguous(call["rows"].shape, call["row"].dtype)},
     samples=samples.coo_row_nnz,
     **_COMMON,
 )
 def _row_nnz(row: Tensor, rows: Tensor, num_rows: int) -> Tensor:
-    """How many entries each of `rows` has; -1 for one out of range."""
+    """How many entries each of `rows` has."""
     _, counts = _equal_ranges(row.sort().values, rows)
     return torch.where((rows >= 0) & (rows.long() < num_rows), counts, -1).to(row.dtype)
 
 
 def _check_slice(call: Call, row: Tensor, col: Tensor, data: Any, rows: Tensor, *rest: Any) -> None:
-    _check_rows(call, row, rows)
     require_total(call, _equal_ranges(rows.sort().values, row))
 
 
@@ -91,6 +89,7 @@ def _sliced(call: Call) -> TensorMeta:
 @define_op(
     "graph.coo_slice_rows",
     check=_check_entries,
+    index_rules=_row_rules,
     check_indices=_check_slice,
     outputs={"new_row": _sliced, "new_col": _sliced, "new_data": _sliced},
     from_data={"count": lambda row, col, data, rows, *rest: total_length(_equal_ranges(rows.sort().values, row))},

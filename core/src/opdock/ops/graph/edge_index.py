@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from opdock.ops.floats import working_dtype
+from opdock.ops.graph import structure
 from opdock.ops.graph.ids import check_ranges
-from opdock.ops.graph.keeping import Kept, is_keepable
+from opdock.ops.graph.keeping import Kept, is_keepable, is_readable
 from opdock.ops.graph.structure import Graph
 from opdock.runtime import torch_private
 
@@ -61,10 +62,11 @@ class _Snapshot:
     def unchecked(self, layout: Layout) -> Graph:
         """On an accelerator it may hold bad ids, for which the ops give NaN."""
         if (graph := self._graphs.get(layout)) is None:
-            ends = _ends(self._ids.get()[0], layout)
-            at_once = layout.loops or ends[0].device.type == "cpu"  # it has waited already, or never waits
+            (src, dst), sizes = _ends(self._ids.get()[0], layout), (layout.num_src, layout.num_dst)
+            # It has waited already, never waits, or cannot wait.
+            at_once = layout.loops or src.device.type == "cpu" or not is_readable(src)
             with _naming_nodes(layout):
-                graph = self._graphs[layout] = Graph(*ends, (layout.num_src, layout.num_dst), validate=at_once)
+                graph = self._graphs[layout] = (Graph if at_once else structure.unchecked)(src, dst, sizes)
             if at_once:
                 self._checked.add(layout)
         return graph

@@ -8,7 +8,7 @@ Its table is [3, edges]: the owner, the other end and the edge id, sorted by own
 import torch
 from torch import Tensor
 
-from opdock.ops.indices import check_shape, require, require_end_offsets, sort_ids
+from opdock.ops.indices import below, check_shape, end_offsets, sort_ids
 from opdock.plugin import Call
 
 Grouping = tuple[Tensor, Tensor]  # the table and the offsets
@@ -45,17 +45,18 @@ def require_below(call: Call, name: str, ids: Tensor, limit: int) -> None:
     if ids.numel():
         least, most = torch.aminmax(ids)
         if int(least) < 0 or int(most) >= limit:
-            require(call, name, ids, (ids >= 0) & (ids.long() < limit), f"ids from 0 to {limit - 1}")
+            below(name, ids, limit).require(call.op)
 
 
 def require_grouping(call: Call, name: str, table: Tensor | None, offsets: Tensor | None, others: int | None) -> None:
+    """On an accelerator no call needs this, as a Graph checks its ids when it is made."""
     if table is None or offsets is None:
         return
     count = table.shape[1]
     for ids, limit in zip(table, (offsets.shape[0] - 1, others, count), strict=True):
         if limit is not None:
             require_below(call, name, ids, limit)
-    require_end_offsets(call, name, offsets, count)
+    end_offsets(name, offsets, count).require(call.op)
     first, last = int(offsets[0]), int(offsets[-1])
     if (first, last) != (0, count):
         raise call.error(name, f"has offsets from {first} to {last}", f"0 to {count}, its edges", IndexError)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from opdock.ops.graph import samples
-from opdock.ops.graph.grouping import check_grouping, require_below, require_grouping
+from opdock.ops.graph.grouping import check_grouping, require_grouping
 from opdock.ops.graph.ids import ID_DTYPES
-from opdock.ops.indices import check_integer, check_shape, owners_of
+from opdock.ops.indices import below, check_integer, check_shape, owners_of
 from opdock.plugin import Call, TensorMeta
 from opdock.runtime.define import define_op
 
@@ -55,7 +55,6 @@ def _check(call: Call) -> None:
 
 def _check_indices(call: Call, by_dst: Tensor, dst_offsets: Tensor, nodes: Tensor, count: int) -> None:
     require_grouping(call, "by_dst", by_dst, dst_offsets, None)
-    require_below(call, "nodes", nodes, dst_offsets.shape[0] - 1)
     require_total(call, _ranges(dst_offsets, nodes))
 
 
@@ -66,6 +65,7 @@ def _found(call: Call) -> TensorMeta:
 @define_op(
     "graph.in_edges",
     check=_check,
+    index_rules=lambda args: [below("nodes", args["nodes"], args["dst_offsets"].shape[0] - 1)],
     check_indices=_check_indices,
     outputs={"src": _found, "dst": _found, "edge_ids": _found},
     from_data={"count": lambda by_dst, dst_offsets, nodes, count: total_length(_ranges(dst_offsets, nodes))},

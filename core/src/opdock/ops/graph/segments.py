@@ -1,6 +1,7 @@
 """segment_reduce and segment_softmax: over consecutive runs of rows, given by their lengths."""
 
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -10,8 +11,8 @@ from opdock.ops.graph import reducing, samples, softmax
 from opdock.ops.graph.messages import RHS, Message
 from opdock.ops.graph.reducing import Reduce, Ties
 from opdock.ops.graph.walks import Walk
-from opdock.ops.indices import INT32_MAX, check_integer, check_shape, require
-from opdock.plugin import Call, RowAccess, TensorMeta, like
+from opdock.ops.indices import INT32_MAX, check_integer, check_shape
+from opdock.plugin import Call, IndexRule, RowAccess, TensorMeta, like
 from opdock.runtime.define import define_op
 
 
@@ -26,11 +27,11 @@ def _check(call: Call) -> None:
         raise call.error("values", f"has {shape[0]} rows", f"at most {INT32_MAX - 1}, as positions are int32")
 
 
-def _check_lengths(call: Call, lengths: Tensor, values: Tensor, *options: Any) -> None:
-    rows, wide = values.shape[0], lengths.long()
-    require(call, "lengths", wide, (wide >= 0) & (wide <= rows), f"lengths from 0 to {rows}, the rows of `values`")
-    if (total := int(wide.sum())) != rows:
-        raise call.error("lengths", f"adds up to {total}", f"{rows}, the rows of `values`", IndexError)
+def _length_rules(args: Mapping[str, Any]) -> Iterator[IndexRule]:
+    rows, wide = args["values"].shape[0], args["lengths"].long()
+    yield IndexRule("lengths", wide, (wide >= 0) & (wide <= rows), f"lengths from 0 to {rows}, the rows of `values`")
+    total = wide.sum()
+    yield IndexRule("lengths", total, total == rows, f"a sum of {rows}, the rows of `values`", "adds up to")
 
 
 def _out(call: Call) -> TensorMeta:
@@ -61,7 +62,7 @@ def _reduce_backward(
 @define_op(
     "graph.segment_reduce",
     check=_check,
-    check_indices=_check_lengths,
+    index_rules=_length_rules,
     outputs={"out": _out},
     residuals=reducing.residuals(_out),
     describe=_describe,
@@ -87,7 +88,7 @@ def _softmax_backward(call: Call, grad_out: Tensor, out: Tensor, lengths: Tensor
 @define_op(
     "graph.segment_softmax",
     check=_check,
-    check_indices=_check_lengths,
+    index_rules=_length_rules,
     outputs={"out": like("values")},
     describe=_describe,
     forward=lambda call, lengths, values: (softmax.normalised(Walk.segments(lengths, values.shape[0]), values),),

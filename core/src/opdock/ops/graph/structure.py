@@ -10,10 +10,10 @@ from torch import Tensor
 
 from opdock.ops.graph import ids, storing
 from opdock.ops.graph.grouping import DST, SRC, Grouping, group
-from opdock.ops.graph.keeping import Kept, is_keepable
+from opdock.ops.graph.keeping import Kept, is_keepable, is_readable
 from opdock.ops.graph.neighbours import edges_into
 from opdock.ops.indices import INT32_MAX, owners_of
-from opdock.runtime import environment, torch_private
+from opdock.runtime import assertions, environment, torch_private
 from opdock.runtime.call import argument_error, dtype_name
 from opdock.runtime.signature import check_choice
 
@@ -25,7 +25,7 @@ class Graph:
     """A directed graph that never changes. Edge i runs from `src[i]` to `dst[i]`; the graph copies both.
 
     `num_nodes` is an int, or (num_src, num_dst) for a bipartite graph. Checking the ids waits for the device once.
-    `validate=False` skips that on an accelerator, where a bad id then gives NaN.
+    With `validate=False` an accelerator checks them without that wait, and a bad id stops the program a little later.
     """
 
     def __init__(self, src: Tensor, dst: Tensor, num_nodes: int | tuple[int, int], *, validate: bool = True) -> None:
@@ -36,11 +36,13 @@ class Graph:
         sizes = ids.checked_count("Graph", "num_nodes", pair[0]), ids.checked_count("Graph", "num_nodes", pair[1])
         with torch_private.outside_inference():
             edges = torch.stack([src, dst])  # a plain tensor, even from PyG's subclasses
-            if validate or environment.DEBUG or src.device.type == "cpu":
+            may_wait = validate or environment.DEBUG or src.device.type == "cpu"
+            if may_wait and is_readable(edges) and not torch_private.jit_tracing():
                 ids.check_ranges("Graph", ("src", edges[SRC], sizes[SRC]), ("dst", edges[DST], sizes[DST]))
-            if edges.dtype != torch.int32:
-                edges = edges.clamp_(-1, INT32_MAX).int()  # a bad id must not wrap round to a good one
-        self._fill(Kept(edges), sizes, src.dtype, [None, None])
+            else:
+                good = (torch.minimum(*edges.unbind()) >= 0) & (edges[SRC] < sizes[SRC]) & (edges[DST] < sizes[DST])
+                edges = assertions.checked(edges, good, "Graph: `src` or `dst` names a node that does not exist")
+            self._fill(Kept(_as_int32(edges)), sizes, src.dtype, [None, None])
 
     def _fill(
         self, edges: Kept, sizes: tuple[int, int] | None, id_dtype: torch.dtype, groupings: list[Kept | None]
@@ -170,6 +172,19 @@ class Graph:
             grouping = group(edges, end, self._size(end))
         self._groupings[end] = Kept(*grouping)
         return grouping
+
+
+def unchecked(src: Tensor, dst: Tensor, sizes: tuple[int, int]) -> Graph:
+    """For a caller who knows that the ids are good, or checks them before any result is used. Bad ones give NaN."""
+    _check_ends(src, dst)
+    with torch_private.outside_inference():
+        edges = _as_int32(torch.stack([src, dst]))
+    return object.__new__(Graph)._fill(Kept(edges), sizes, src.dtype, [None, None])
+
+
+def _as_int32(edges: Tensor) -> Tensor:
+    """A bad id must not wrap round to a good one."""
+    return edges if edges.dtype == torch.int32 else edges.clamp_(-1, INT32_MAX).int()
 
 
 def edge_list(where: str, g: Graph) -> Tensor:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from opdock.ops.floats import check_floating, working_dtype
-from opdock.ops.indices import check_integer, check_shape, require
-from opdock.plugin import Call, TensorMeta
+from opdock.ops.indices import check_integer, check_shape
+from opdock.plugin import Call, IndexRule, TensorMeta
 
 Reduction = Literal["none", "sum", "mean"]
 OPTIONS = ("ignore_index", "reduction", "label_smoothing", "softcap", "z_loss")
@@ -32,10 +32,10 @@ def check_options(call: Call, name: str, rows: int, classes: int) -> None:
         raise call.error("z_loss", f"is {call['z_loss']}", "a finite number, 0 or more")
 
 
-def require_targets(call: Call, target: Tensor, classes: int) -> None:
-    wide, ignored = target.long(), call["ignore_index"]
+def target_rule(args: Mapping[str, Any], classes: int) -> IndexRule:
+    wide, ignored = args["target"].long(), args["ignore_index"]
     good = ((wide >= 0) & (wide < classes)) | (wide == ignored)
-    require(call, "target", wide, good, f"classes from 0 to {classes - 1}, or `ignore_index`, {ignored}")
+    return IndexRule("target", wide, good, f"classes from 0 to {classes - 1}, or `ignore_index`, {ignored}")
 
 
 def loss_meta(call: Call) -> TensorMeta:

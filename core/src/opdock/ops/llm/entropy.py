@@ -44,7 +44,7 @@ def _workload(make: Callable[..., Tensor], rows: int, width: int = 32000) -> dic
 @define_op(
     "llm.cross_entropy",
     check=_check,
-    check_indices=lambda call, logits, target, *options: class_losses.require_targets(call, target, logits.shape[1]),
+    index_rules=lambda args: [class_losses.target_rule(args, args["logits"].shape[1])],
     outputs={"loss": class_losses.loss_meta},
     residuals={"stats": lambda call: TensorMeta.contiguous((call["logits"].shape[0], 2), working_dtype(call.dtype))},
     forward=_forward,

@@ -124,7 +124,7 @@ def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict
 @define_op(
     "llm.fused_linear_cross_entropy",
     check=_check,
-    check_indices=lambda call, x, weight, target, *rest: class_losses.require_targets(call, target, weight.shape[0]),
+    index_rules=lambda args: [class_losses.target_rule(args, args["weight"].shape[0])],
     outputs={"loss": class_losses.loss_meta},
     residuals={f"unit_{name}": _unit_gradient(name) for name in _INPUTS},
     forward=_forward,

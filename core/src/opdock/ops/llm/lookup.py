@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from opdock.ops.floats import check_floating, widen
-from opdock.ops.graph.grouping import DST, Grouping, group, require_below
+from opdock.ops.graph.grouping import DST, Grouping, group
 from opdock.ops.graph.messages import Message
 from opdock.ops.graph.walks import Walk
-from opdock.ops.indices import INT32_MAX, check_countable, check_integer, check_shape
+from opdock.ops.indices import INT32_MAX, below, check_countable, check_integer, check_shape
 from opdock.ops.moe.rows import BAD, take
 from opdock.plugin import Call, RowAccess, TensorMeta
 from opdock.runtime.define import define_op
@@ -70,7 +70,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
 @define_op(
     "llm.embedding",
     check=_check,
-    check_indices=lambda call, indices, weight, _: require_below(call, "indices", indices.flatten(), weight.shape[0]),
+    index_rules=lambda args: [below("indices", args["indices"].flatten(), args["weight"].shape[0])],
     outputs={"out": lambda call: TensorMeta.contiguous((*call["indices"].shape, call["weight"].shape[1]), call.dtype)},
     describe=_describe,
     forward=lambda call, indices, weight, padding_idx: (_rows(indices, weight),),

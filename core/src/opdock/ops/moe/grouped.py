@@ -66,10 +66,6 @@ def _check(call: Call) -> None:
     check_shape(call, "bias", experts, call["weight"].shape[2])
 
 
-def _check_indices(call: Call, x: Tensor, weight: Tensor, bins: Tensor, bias: Tensor | None) -> None:
-    indices.require_end_offsets(call, "bins", bins, x.shape[0])
-
-
 def _describe(call: Call) -> list[RowAccess]:
     experts, inner, width = call["weight"].shape
     return [RowAccess("gather", experts, inner * width, call["x"].shape[0], call.dtype, order="sorted")]
@@ -113,7 +109,7 @@ def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict
 @define_op(
     "moe.grouped_mm",
     check=_check,
-    check_indices=_check_indices,
+    index_rules=lambda args: [indices.end_offsets("bins", args["bins"], args["x"].shape[0])],
     outputs={"out": lambda call: TensorMeta.contiguous([call["x"].shape[0], call["weight"].shape[2]], call.dtype)},
     describe=_describe,
     backward=_backward,

@@ -4,7 +4,7 @@ The three differ only in the buffer row that each sorted position uses.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,10 +13,10 @@ from torch import Tensor
 
 from opdock.ops import indices as integers
 from opdock.ops.floats import check_floating, widen
-from opdock.ops.indices import check_at_least, check_bins, check_integer, check_shape, require, starts_of
+from opdock.ops.indices import check_at_least, check_bins, check_integer, check_shape, end_offsets, starts_of
 from opdock.ops.moe import permute_samples
 from opdock.ops.moe.rows import BAD, NONE, combine, scattered, take, tokens_of
-from opdock.plugin import Call, RowAccess, TensorMeta, Tolerance
+from opdock.plugin import Call, IndexRule, RowAccess, TensorMeta, Tolerance
 from opdock.runtime.define import define_op
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -150,22 +150,23 @@ def _check_scatter(call: Call) -> None:
         check_shape(call, "x", "rows" if "padded_bins" in call.args else count, "width")
 
 
-def _check_indices(call: Call, *args: Any) -> None:
-    given = dict(zip(call.args, args, strict=True))
-    indices, bins, count = given["indices"].long(), given["bins"], given["indices"].shape[0]
+def _index_rules(args: Mapping[str, Any]) -> Iterator[IndexRule]:
+    indices, bins, count = args["indices"].long(), args["bins"], args["indices"].shape[0]
+    position, inside = torch.arange(count, device=indices.device), indices.clamp(0, count - 1)
+    # Of the positions that repeat an index, only one reads itself back.
+    is_unique = position.scatter(0, inside, position).index_select(0, inside) == position
     expected = f"a permutation of 0 to {count - 1}"
-    require(call, "indices", indices, (indices >= 0) & (indices < count), expected)
-    position = torch.arange(count, device=indices.device)
-    require(call, "indices", indices, scattered(position, indices, count, NONE)[indices] == position, expected)
-    if "padded_bins" in given or "bin_ids" not in given:  # the plain ops read only the length of `bins`
-        integers.require_end_offsets(call, "bins", bins, count)
-    if "padded_bins" in given:
-        padded_bins, size = given["padded_bins"], given.get("rows", given["x"].shape[0])
-        integers.require_end_offsets(call, "padded_bins", padded_bins, size)
-        require(call, "padded_bins", padded_bins, _roomy(bins, padded_bins), "room for each expert's rows in `bins`")
-        rows = _padded_rows(given["bin_ids"], bins, padded_bins, size)
+    yield IndexRule("indices", indices, inside == indices, expected)
+    yield IndexRule("indices", indices, is_unique, expected)
+    if "padded_bins" in args or "bin_ids" not in args:  # the plain ops read only the length of `bins`
+        yield end_offsets("bins", bins, count)
+    if "padded_bins" in args:
+        padded_bins, size = args["padded_bins"], args.get("rows", args["x"].shape[0])
+        yield end_offsets("padded_bins", padded_bins, size)
+        yield IndexRule("padded_bins", padded_bins, _roomy(bins, padded_bins), "room for each expert's rows in `bins`")
+        rows = _padded_rows(args["bin_ids"], bins, padded_bins, size)
         agrees = torch.where(position < bins[-1], rows >= 0, rows == NONE)
-        require(call, "bin_ids", given["bin_ids"], agrees, "the expert that `bins` puts at that position")
+        yield IndexRule("bin_ids", args["bin_ids"], agrees, "the expert that `bins` puts at that position")
 
 
 def _buffer(call: Call) -> TensorMeta:
@@ -223,7 +224,7 @@ def _define(name: str, *index_tensors: str, **more: Any) -> Callable[[_Function]
         }
     return define_op(
         f"moe.{name}",
-        check_indices=_check_indices,
+        index_rules=_index_rules,
         samples=partial(permute_samples.samples, name),
         workload=partial(permute_samples.workload, name),
         tolerance=_TOLERANCE,

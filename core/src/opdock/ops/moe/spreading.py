@@ -3,6 +3,9 @@
 Every row of a result depends on all the bins. Where bad ones do not raise, it is NaN throughout, or -1 for integers.
 """
 
+from collections.abc import Iterator, Mapping
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,13 +18,12 @@ from opdock.ops.indices import (
     check_at_least,
     check_bins,
     check_shape,
+    end_offsets,
     owners_of,
-    require,
-    require_end_offsets,
     starts_of,
 )
 from opdock.ops.moe import index_samples
-from opdock.plugin import Call, RowAccess, TensorMeta
+from opdock.plugin import Call, IndexRule, RowAccess, TensorMeta
 from opdock.runtime.define import define_op
 
 _INT16_VALUES = 2**15
@@ -56,7 +58,7 @@ def _replicate_backward(call: Call, grad_out: Tensor, bins: Tensor) -> tuple[Ten
 @define_op(
     "moe.replicate",
     check=_check_replicate,
-    check_indices=lambda call, x, bins, num_outputs: require_end_offsets(call, "bins", bins, num_outputs),
+    index_rules=lambda args: [end_offsets("bins", args["bins"], args["num_outputs"])],
     outputs={"out": lambda call: TensorMeta.contiguous([call["x"].shape[0], call["num_outputs"]], call.dtype)},
     describe=_describe_replicate,
     differentiable=["x"],
@@ -87,13 +89,13 @@ def _check_topology(call: Call) -> None:
         raise call.error("output_block_columns", f"is {columns}", expected)
 
 
-def _check_padded_bins(call: Call, padded_bins: Tensor, block_size: int, rows: int, columns: int) -> None:
-    ends, total = padded_bins.long(), rows * block_size
-    require_end_offsets(call, "padded_bins", ends, total)
-    require(call, "padded_bins", ends, ends % block_size == 0, f"multiples of `block_size`, {block_size}")
-    if int(ends[-1]) != total:
-        expected = f"{total}, which is `output_block_rows` times `block_size`"
-        raise call.error("padded_bins", f"ends at {int(ends[-1])}", expected, IndexError)
+def _padded_bin_rules(args: Mapping[str, Any]) -> Iterator[IndexRule]:
+    ends, block_size = args["padded_bins"].long(), args["block_size"]
+    total = args["output_block_rows"] * block_size
+    yield end_offsets("padded_bins", ends, total)
+    yield IndexRule("padded_bins", ends, ends % block_size == 0, f"multiples of `block_size`, {block_size}")
+    expected = f"an end at {total}, which is `output_block_rows` times `block_size`"
+    yield IndexRule("padded_bins", ends[-1], ends[-1] == total, expected, "ends at")
 
 
 def _columns(call: Call) -> TensorMeta:
@@ -108,7 +110,7 @@ def _describe_topology(call: Call) -> list[RowAccess]:
 @define_op(
     "moe.topology",
     check=_check_topology,
-    check_indices=_check_padded_bins,
+    index_rules=_padded_bin_rules,
     outputs={"out": _columns},
     describe=_describe_topology,
     differentiable=(),

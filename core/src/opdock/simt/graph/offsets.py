@@ -40,6 +40,8 @@ def scan_lengths(
         length = _lengths(LENGTHS, index, segments, count)
         tl.store(OFFSETS + index, tl.minimum(before + tl.cumsum(length, 0) - length, count + 1), index <= segments)
         before += tl.sum(length)
+    is_last = tl.program_id(0) == tl.num_programs(0) - 1
+    tl.device_assert((before == count) | (is_last == 0), "segments: `lengths` is negative, or its sum is wrong")
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,8 @@ class Offsets:
     def plan(segments: int, count: int, profile: Profile) -> "Offsets":
         span = ceil_div(ceil_div(segments + 1, _BLOCK.value), _PROGRAMS.value) * _BLOCK.value
         grid, warps = (ceil_div(segments + 1, span), 1, 1), profile.warps(_BLOCK.value, 8)
-        add, scan = (profile.launch(k, grid, (segments, count, span), {}, warps) for k in (add_lengths, scan_lengths))
+        add = profile.launch(add_lengths, grid, (segments, count, span), {}, warps)
+        scan = profile.launch(scan_lengths, grid, (segments, count, span), {}, warps, options=profile.asserting)
         return Offsets(add if grid[0] > 1 else None, scan)
 
     def __call__(self, lengths: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ def plan(call: Call, profile: Profile, engine: type[Products]) -> GroupedPlan | 
     if rows > MOST_ROWS:
         return Refusal(f"{rows} rows are more than {MOST_ROWS}")
     products = engine(profile, rows, weight.shape[0], call.dtype.itemsize)
-    tiler = plan_tiler(rows, weight.shape[0], products.tile_rows, profile)
+    tiler = plan_tiler(rows, weight.shape[0], products.tile_rows, profile, checks=True)
 
     def product(matrix: TensorMeta) -> _Product:
         multiply, _ = products.row_product(RowProduct(rows, matrix))

@@ -81,6 +81,7 @@ def cut_tiles(
     tl.store(entry + 1, tl.where(good, first_row, 0), tile < most)
     tl.store(entry + 2, tl.where(good, tl.minimum(last_row, first_row + TILE_ROWS), 0), tile < most)
     if tl.program_id(0) == 0:
+        tl.device_assert(good, "moe.grouped_mm: `bins` decreases, or passes the rows of `x`")
         tl.store(TABLE, tl.where(good, count, 0))
         tl.store(TABLE + 1, tl.where(good, tl.load(BINS + EXPERTS - 1).to(tl.int32), -1))
 
@@ -141,11 +142,12 @@ class Tiler:
         return table
 
 
-def plan_tiler(rows: int, experts: int, tile_rows: int, profile: Profile) -> Tiler:
+def plan_tiler(rows: int, experts: int, tile_rows: int, profile: Profile, *, checks: bool = False) -> Tiler:
     most, block = most_tiles(rows, experts, tile_rows), min(_EXPERTS, power_of_two(max(experts, 2)))
     constants = {"EXPERTS": experts, "TILE_ROWS": tile_rows, "TILES": _TILES, "BLOCK": block}
-    warps = profile.warps(_TILES * block, 16)
-    return Tiler(profile.launch(cut_tiles, (ceil_div(most, _TILES), 1, 1), (rows, most), constants, warps), most)
+    grid, warps = (ceil_div(most, _TILES), 1, 1), profile.warps(_TILES * block, 16)
+    options = profile.asserting if checks else {}
+    return Tiler(profile.launch(cut_tiles, grid, (rows, most), constants, warps, options=options), most)
 
 
 def plan_clearing(rows: int, width: int, profile: Profile) -> Launch:

@@ -33,7 +33,9 @@ def _tile(tile: Tile, width: int, profile: Profile) -> tuple[int, int, int]:
     return tile.elements // block, block, profile.warps(tile.elements, tile.per_thread)
 
 
-def plan_combine(shape: Sequence[int], strides: Strides, tokens: int, top_k: int, profile: Profile) -> Launch:
+def plan_combine(
+    shape: Sequence[int], strides: Strides, tokens: int, top_k: int, profile: Profile, *, checks: bool = False
+) -> Launch:
     """For `launch(buffer, map, weights, out)`, with a buffer of this shape."""
     layout = row_layout(shape, [strides])
     rows, block, warps = _tile(COMBINE_TILE, layout.width, profile)
@@ -44,6 +46,7 @@ def plan_combine(shape: Sequence[int], strides: Strides, tokens: int, top_k: int
         (tokens, *layout.scalars),
         {"TOP_K": top_k, "UNROLL": unroll, "WIDTH": layout.width, "UNIT": layout.unit, "ROWS": rows, "BLOCK": block},
         warps,
+        options=profile.asserting if checks else {},
     )
 
 
@@ -81,10 +84,11 @@ class _Sizes:
             (*self.scalars, row_tiles, *layout.scalars),
             self.search | {"TOP_K": self.top_k, "WIDTH": width, "UNIT": layout.unit, "ROWS": rows, "BLOCK": block},
             warps,
+            options=self.profile.asserting,
         )
 
     def combine(self, strides: Strides) -> Launch:
-        return plan_combine(self.buffer, strides, self.tokens, self.top_k, self.profile)
+        return plan_combine(self.buffer, strides, self.tokens, self.top_k, self.profile, checks=True)
 
     def dots(self, strides: Strides, grad_strides: Strides) -> Launch:
         count, width = self.scalars[0], self.buffer[-1]
@@ -103,6 +107,7 @@ class _Sizes:
                 "BLOCK": block,
             },
             warps,
+            options=self.profile.asserting,
         )
 
 

@@ -12,6 +12,7 @@ from opdock.simt.rows import addresses
 # In a map, in place of a row's number.
 NONE = tl.constexpr(-1)  # it reads as zeros
 BAD = tl.constexpr(-2)  # it reads as NaN
+_BAD_INDICES = tl.constexpr("moe gather or scatter: `indices` is no permutation, or the bins or `bin_ids` are bad")
 _CHECKED_AT_ONCE = tl.constexpr(128)
 _SIZES = ["count", "size", "capacity", "tokens", "row_tiles"]  # these follow the token count
 
@@ -72,6 +73,7 @@ def locate(
             start, stop = _bounds(BINS, expert, kept)
             padded_start, _ = _bounds(PADDED_BINS, expert, kept)
             row = tl.where((position >= start) & (position < stop), padded_start + position - start, BAD)
+            kept |= position < tl.load(BINS + (EXPERTS - 1))  # `bins` gives it an expert, so `bin_ids` must too
     assignment = tl.load(INDICES + position, inside, -1)
     row = tl.where(kept, row, NONE).to(tl.int32)
     if BIN_IDS is None or PADDED_BINS is not None:
@@ -119,6 +121,7 @@ def take(
         spoilt |= _faults(BINS, PADDED_BINS, count, size, EXPERTS) > 0
     values = tl.where(spoilt, float("nan"), values).to(OUT.dtype.element_ty)
     tl.store(OUT + row * WIDTH + column, values, (row < size) & (column < WIDTH), cache_modifier=".cs")
+    tl.device_assert(spoilt == 0, _BAD_INDICES)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -131,17 +134,18 @@ def combine(
     program, column_tiles = tl.program_id(0), (WIDTH + BLOCK - 1) // BLOCK
     token = (program // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = (program % column_tiles).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    total, least = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, 1), tl.int32)
     for first in range(0, TOP_K, UNROLL):
         for choice in tl.static_range(UNROLL):  # it divides TOP_K, and keeps that many loads in flight
             assignment = token * TOP_K + first + choice
             row = tl.load(MAP + assignment, token < tokens, NONE)
-            weight = tl.where(row == BAD, float("nan"), 1.0)
+            weight, least = tl.where(row == BAD, float("nan"), 1.0), tl.minimum(least, row)
             if WEIGHTS is not None:
                 weight *= tl.load(WEIGHTS + assignment, row >= 0, 0).to(tl.float32)
             source = addresses(Y, row.to(tl.int64), column, size1, size2, y0, y1, y2, y3, UNIT)
             total += weight * tl.load(source, (row >= 0) & (column < WIDTH), 0).to(tl.float32)
     tl.store(OUT + token * WIDTH + column, total.to(OUT.dtype.element_ty), (token < tokens) & (column < WIDTH))
+    tl.device_assert(least != BAD, _BAD_INDICES)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -165,3 +169,4 @@ def dots(
         total += y.to(tl.float32) * tl.load(source, mask, 0).to(tl.float32)
     result = tl.where(row == BAD, float("nan"), tl.sum(total, 1))
     tl.store(OUT + assignment, result.to(OUT.dtype.element_ty), assignment < count)
+    tl.device_assert(row != BAD, _BAD_INDICES)

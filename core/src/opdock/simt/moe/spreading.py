@@ -56,6 +56,7 @@ def replicate_forward(
         x = tl.load(X + row[:, None] * x0 + owner * x1, mask & (owner < experts), other=0)
         x = tl.where(good, x, -1) if x.dtype.is_int() else tl.where(good, x.to(tl.float32), float("nan"))
         tl.store(OUT + row[:, None] * length + column[None, :], x, mask)
+    tl.device_assert(good, "moe.replicate: `bins` decreases, or passes `num_outputs`")
 
 
 @triton.jit(do_not_specialize=["sums", "length", "tiles"])
@@ -93,6 +94,7 @@ def topology_columns(
         out = bins_before(BINS, b0, experts, steps, row * block_size)[:, None] * length + column[None, :]
         mask = (row[:, None] < rows) & (column[None, :] < length)
         tl.store(OUT + row[:, None] * length + column[None, :], tl.where(good, out, -1), mask)
+    tl.device_assert(good, "moe.topology: `padded_bins` must rise in whole blocks to `output_block_rows` of them")
 
 
 def _grid(tiles: int, profile: Profile) -> tuple[int, int, int]:
@@ -104,7 +106,8 @@ def _spread(kernel: object, rows: int, length: int, experts: int, profile: Profi
     column_tiles = ceil_div(length, tile.block)
     tiles = ceil_div(rows, tile.rows) * column_tiles
     sizes = rows, length, tiles, column_tiles, experts.bit_length(), experts
-    return profile.launch(kernel, _grid(tiles, profile), (*sizes, *scalars), tile.constants, tile.warps)
+    grid = _grid(tiles, profile)
+    return profile.launch(kernel, grid, (*sizes, *scalars), tile.constants, tile.warps, options=profile.asserting)
 
 
 def _gradient(call: Call, profile: Profile, grad_strides: tuple[int, int], bins_stride: int) -> Launch:

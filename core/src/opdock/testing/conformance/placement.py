@@ -65,20 +65,23 @@ def stream(target: Target) -> Variants:
 
 
 class _SideStream:
-    """A kernel that has run on the current stream and on a new one, but only on NaN and zeros."""
+    """A kernel that has run on the current stream and on a new one, but only on NaN and zeros, or on valid indices."""
 
     def __init__(self, target: Target, seed: int = 0) -> None:
         wrapper = registry.streams_for(target.device.type)
         if wrapper is None or isinstance(wrapper, HostStreams):
             raise SkipTest(f"{target.device.type} has no streams")
         self._target, self._trial = target, target.trial(target.ordinary(seed=seed))
-        self._real, self._blank = (Placed((*self._trial.sample, *self._trial.grads), target.device) for _ in range(2))
-        for buffer in self._blank.buffers:
-            buffer.fill_(torch.nan if buffer.is_floating_point() else 0)
+        values = (*self._trial.sample, *self._trial.grads)
+        self._real, self._blank, warm_up = (Placed(values, target.device) for _ in range(3))
+        for blank, harmless in zip(self._blank.buffers, warm_up.buffers, strict=True):
+            blank.fill_(torch.nan if blank.is_floating_point() else 0)
+            if blank.is_floating_point() or not target.spec.index_rules:  # zeros may break one, and stop the program
+                harmless.copy_(blank)
         self._main, self._side = streams.current(target.device), streams.new(target.device)
         for queue in (self._main, self._side):  # compiling and allocating may wait for the device, so they come first
             with queue:
-                self._run(self._blank)
+                self._run(warm_up)
                 self._hold_up(0)
             queue.synchronize()
 

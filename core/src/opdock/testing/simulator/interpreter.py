@@ -1,5 +1,6 @@
 """Triton on the simulated devices: its interpreter, with each launch queued on the current stream."""
 
+import dataclasses
 import importlib.util
 import os
 from functools import partial
@@ -24,6 +25,7 @@ def interpret_triton(driver: Driver | None = None) -> None:
     _write_integers_at_their_width(interpreter)
     _keep_comparisons_boolean(interpreter)
     _allow_run_time_bounds(interpreter)
+    _honour_debug(interpreter)
     take_shortcuts(interpreter)
     if driver:
         _launch_on_streams(interpreter.GridExecutor, driver)
@@ -96,6 +98,21 @@ def _allow_run_time_bounds(interpreter: Any) -> None:
         tensor.__index__ = lambda self: int(self.handle.data.item())
 
     interpreter._patch_lang_tensor = patch
+
+
+def _honour_debug(interpreter: Any) -> None:
+    """The interpreter ignores a launch's `debug`, without which `tl.device_assert` does nothing."""
+    builder, original = interpreter.interpreter_builder, interpreter.GridExecutor.__call__
+
+    def launch(self: Any, *args: Any, **kwargs: Any) -> None:
+        usual = builder.options
+        builder.options = dataclasses.replace(usual, debug=True) if kwargs.get("debug") else usual
+        try:
+            original(self, *args, **kwargs)
+        finally:
+            builder.options = usual
+
+    interpreter.GridExecutor.__call__ = launch
 
 
 def _launch_on_streams(executor: Any, driver: Driver) -> None:
