@@ -57,7 +57,10 @@ def test_a_plan_reads_the_described_accesses():
     def describe(call):
         return [RowAccess("gather", *call["table"].shape, call["ids"].numel, call.dtype)]
 
-    @opdock.define_op("mylib.take", describe=describe, differentiable=["table"])
+    def samples(make):
+        yield "plain", {"ids": make(5, dtype=torch.int64, high=3), "table": make(3, 2)}
+
+    @opdock.define_op("mylib.take", describe=describe, differentiable=["table"], samples=samples)
     def take(ids: Tensor, table: Tensor) -> Tensor:
         return table.index_select(0, ids)
 

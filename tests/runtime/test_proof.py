@@ -250,16 +250,109 @@ def test_a_kernel_that_takes_no_sample_is_proved_in_the_calls_shape(add_swiglu):
     assert served_by() == "reference"
 
 
-def test_a_kernel_that_cannot_be_proved_says_so(scratch_registry, logged_warnings):
+def on_cpu(op, forward, dtype=torch.float32):
+    opdock.register_kernel(op, Kernel(lambda call, chip: None, forward), name="p", device_type="cpu", dtypes=[dtype])
+
+
+def test_a_kernel_that_cannot_be_proved_does_not_serve(scratch_registry, logged_warnings):
     @opdock.define_op("proof.double")
     def double(x: torch.Tensor) -> torch.Tensor:
         return 2 * x
 
-    kernel = Kernel(lambda call, chip: None, lambda plan, x: (x + x,))
-    opdock.register_kernel(double, kernel, name="p", device_type="cpu", dtypes=[torch.int64])
+    on_cpu(double, lambda plan, x: (3 * x,), torch.int64)
     assert [double(torch.arange(size)).sum() for size in (2, 3)] == [2, 6]
     (warning,) = logged_warnings()
-    assert warning.startswith("p/default serves proof.double without a first-use proof")
+    assert "p/default: set aside for this call: the op has no small sample" in warning and "`samples=`" in warning
+    with opdock.use("p", strict=True), pytest.raises(opdock.FallbackError, match="`samples=`"):
+        double(torch.arange(2))
+
+
+def test_indices_are_never_made_up(scratch_registry):
+    @opdock.define_op("proof.take")
+    def take(x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        return x[ids]
+
+    on_cpu(take, lambda plan, x, ids: (x[ids] + 1,))
+    assert take(torch.zeros(3), torch.tensor([1])) == 0
+
+
+def test_a_huge_call_waits_for_a_small_one_to_prove_the_kernel(scratch_registry):
+    @opdock.define_op("proof.halve")
+    def halve(x: torch.Tensor) -> torch.Tensor:
+        return x / 2
+
+    on_cpu(halve, lambda plan, x: (x * 0.5,))
+    with opdock.record() as calls:
+        for size in (2**22 + 1, 3, 2**22 + 1):
+            halve(torch.ones(size))
+    assert [call.plugin for call in calls] == ["reference", "p", "p"]
+
+
+def norm(plan, x, weight, eps, offset, casting):
+    rstd = (x.square().mean(-1) + eps).rsqrt()
+    return x * rstd[..., None] * (1 if weight is None else weight + offset), rstd
+
+
+@pytest.mark.parametrize(
+    ("forward", "options", "named"),
+    [
+        (lambda plan, x, weight, eps, offset: norm(plan, x, weight, eps, 0, ""), {"offset": 1.0}, "`offset`"),
+        (lambda plan, x, weight, eps: norm(plan, x, weight, 1e-6, 0, ""), {"eps": 1.1e-6}, "`eps`"),
+        (lambda plan, x, weight: norm(plan, x, 2 if weight is None else weight, 1e-6, 0, ""), {"weight": None}, ""),
+    ],
+    ids=["offset", "an eps near the default", "no weight"],
+)
+def test_a_kernel_that_ignores_an_option_never_serves_it(scratch_registry, logged_warnings, forward, options, named):
+    on_cpu(llm.rms_norm, forward)
+    x, weight = torch.randn(3, 8) / 1000, torch.randn(8)
+    with opdock.record() as calls:
+        llm.rms_norm(x, weight)
+        check_call("llm.rms_norm", {"x": x, "weight": weight} | options)
+    assert [call.plugin for call in calls[:2]] == ["p", "reference"]
+    (warning,) = logged_warnings()
+    assert named in warning
+
+
+def scaled_samples(make):
+    yield "plain", {"x": make(4, 3)}
+
+
+def test_an_option_that_no_sample_has_takes_the_calls_value(scratch_registry):
+    @opdock.define_op("proof.scale", samples=scaled_samples)
+    def scale(x: torch.Tensor, by: float = 1.0) -> torch.Tensor:
+        return x * by
+
+    on_cpu(scale, lambda plan, x, by: (x.clone(),))
+    assert [scale(torch.ones(2**22 + 1), by)[0] for by in (1.0, 3.0)] == [1, 3]
+
+
+def test_a_tensor_that_no_sample_has_is_proved_too(scratch_registry):
+    @opdock.define_op("proof.shift", samples=scaled_samples)
+    def shift(x: torch.Tensor, by: torch.Tensor | None = None) -> torch.Tensor:
+        return x + (0 if by is None else by)
+
+    on_cpu(shift, lambda plan, x, by: (x.clone(),))
+    x = torch.ones(())
+    assert [shift(x, by) for by in (None, x.long(), x)] == [1, 2, 2]
+
+
+def test_new_numbers_and_sizes_need_no_new_proof_and_new_settings_wait_for_a_capture(scratch_registry, monkeypatch):
+    threads = []
+
+    def forward(plan, x, weight, eps, offset, casting):
+        threads.append(threading.current_thread().name)
+        return norm(plan, x, weight, eps, offset, casting)
+
+    on_cpu(llm.rms_norm, forward)
+    for size in range(1, 6):
+        llm.rms_norm(torch.ones(size), torch.ones(size), eps=size / 10, offset=size)
+    assert (threads.count(PROOF), len(threads)) == (1, 6)
+    with monkeypatch.context() as patch:
+        patch.setattr(HostStreams, "is_capturing", lambda self, device: True)
+        llm.rms_norm(torch.ones(2))
+    assert len(threads) == 6
+    llm.rms_norm(torch.ones(2))
+    assert threads[6:] == [PROOF, "MainThread"]
 
 
 def test_a_call_with_nothing_to_prove_on_is_no_proof(scratch_registry):
