@@ -1,7 +1,8 @@
-"""A library's op that is random, writes to its inputs or hides a parameter is refused, however it is run."""
+"""A library's op that is random, writes to its inputs or hides a parameter is right or refused, however it is run."""
 
 import itertools
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import opdock
 from opdock.ops import llm
 from opdock.plugin import Kernel, like
-from opdock.runtime import effects
+from opdock.runtime import effects, torch_private
 
 pytestmark = pytest.mark.usefixtures("scratch_registry", "fresh_compiler")
 DECLARED = {"outputs": {"out": like("x")}}  # so the reference never runs on meta tensors
@@ -133,8 +134,8 @@ def test_each_kind_of_effect_is_named(fault, options):
 
 
 @both_ways
-def test_an_effect_at_one_size_alone_is_refused(options):
-    op = define(lambda x, cache: F.dropout(x, training=len(x) > 4) * cache, **options)
+def test_an_effect_at_one_size_alone_is_refused_when_compiled(options):
+    op = LANES["compiled"](define(lambda x, cache: F.dropout(x, training=len(x) > 4) * cache, **options))
     assert op(torch.ones(4), torch.ones(4)).eq(1).all()
     with pytest.raises(RuntimeError, match="is random"):
         op(torch.ones(5), torch.ones(5))
@@ -208,7 +209,122 @@ def test_a_cached_call_is_not_checked_and_no_check_is_recorded():
     with opdock.record() as calls:
         for size in (2, 2, 3, 3):
             op(torch.ones(size), torch.ones(size))
-    assert (runs, len(calls)) == ([2, 2, 2, 2, 3, 3, 3], 8)
+    assert (runs, len(calls)) == ([2, 2, 2, 2, 3, 3], 8)
+
+
+under_autograd = pytest.mark.skipif(torch_private.may_hook_saved_tensors(), reason="this torch hides a checkpoint")
+
+
+@under_autograd
+def test_dropout_that_comes_later_has_one_mask():
+    op = define(lambda x, cache: F.dropout(x) if x.max() > 5 else x * 1, **DECLARED)
+    for value in (1.0, 9.0):
+        x = torch.full((1000,), value, requires_grad=True)
+        out = op(x, torch.ones(()))
+        assert torch.equal(torch.autograd.grad(out.sum(), x)[0] * value, out)
+    assert out.eq(0).any()
+
+
+@under_autograd
+@both_ways
+def test_what_the_function_reads_may_change_in_eager_mode(options):
+    weight, scale, (x, cache) = torch.tensor(2.0), [3.0], arguments()
+    op = define(lambda x, cache: x * weight * scale[0], **options)
+    op(x, cache)
+    weight.requires_grad_()
+    out = op(x, cache)
+    scale[0] = 5.0
+    out.sum().backward()
+    assert x.grad.eq(6).all()
+    torch.testing.assert_close(weight.grad, 3 * x.sum())
+
+
+@pytest.mark.parametrize("body", [lambda x, cache: x, lambda x, cache: x.t(), lambda x, cache: x.exp()])
+def test_an_output_is_fresh_and_may_be_changed_in_place(body):
+    op, (x, cache) = define(body), arguments()
+    before = x.detach().clone()
+    for _ in range(2):
+        out = op(x, cache).mul_(2)
+        assert out.is_contiguous() and torch.equal(x, before)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (out, 2 * body(x, cache))))
+
+
+def add_kernel(op, body, backward=None):
+    kernel = Kernel(lambda call, chip: None, lambda plan, x, cache: (body(x, cache),), backward)
+    opdock.register_kernel(op, kernel, name="p", device_type="cpu", dtypes=[torch.float32], evidence="hardware")
+    return op
+
+
+def test_a_checkpoint_may_recompute_with_a_kernel():
+    def backward(plan, grad_output0, x, cache):
+        return grad_output0 * x.exp(), None
+
+    op = add_kernel(define(lambda x, cache: x.exp()), lambda x, cache: x.exp(), backward)
+    x, cache = arguments()
+    with opdock.use("reference"):
+        out = checkpoint(op, x, cache, use_reentrant=False)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], x.exp())
+
+
+RECOMPUTED = {
+    "compiled": lambda body: LANES["compiled"](define(body)),
+    "exported": lambda body: torch.export.export(Calling(define(body)), arguments()).module(),
+    "a forward": lambda body: define(body, forward=lambda call, x, cache, training: (body(x, cache),)),
+    "a kernel": lambda body: add_kernel(define(body), body),
+}
+HIDDEN = RECOMPUTED | {
+    "a backward": lambda body: define(body, backward=lambda call, grad, x, cache: (grad, None)),
+    "a checkpoint": lambda body: partial(checkpoint, define(body), use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("fault", ["a global", "a parameter", "noise"])
+@pytest.mark.parametrize("way", HIDDEN)
+def test_an_effect_that_comes_later_is_refused_where_autograd_cannot_see(way, fault):
+    bodies, (x, cache) = [lambda x, cache: x * 1], arguments()
+    op = HIDDEN[way](lambda x, cache: bodies[-1](x, cache))
+    op(x, cache).sum().backward()
+    bodies.append(IMPURE[fault][0])
+    with pytest.raises(RuntimeError, match=IMPURE[fault][1]):
+        op(x, cache).sum().backward()
+    STATE.zero_()  # a kernel is not watched
+
+
+def test_a_declared_backward_is_watched_on_every_call():
+    rate, (x, cache) = [0.0], arguments()
+    op = define(torch.mul, backward=lambda call, grad, x, cache: (F.dropout(grad, rate[0]), None))
+    op(x, cache).sum().backward()
+    rate[0] = 0.5
+    with pytest.raises(RuntimeError, match="its backward is random"):
+        op(x, cache).sum().backward()
+
+
+@pytest.mark.parametrize("way", RECOMPUTED)
+def test_a_value_that_changes_before_backward_is_refused(way):
+    scale, (x, cache) = [2.0], arguments()
+    op = RECOMPUTED[way](lambda x, cache: x * scale[0])
+    for create_graph in {False, way != "compiled"}:
+        assert torch.autograd.grad(op(x, cache).sum(), x, create_graph=create_graph)[0].eq(scale[0]).all()
+        out = op(x, cache)
+        scale[0] *= 1.01
+        with pytest.raises(RuntimeError, match="gave other results when backward ran it again"):
+            torch.autograd.grad(out.sum(), x, create_graph=create_graph)
+
+
+def test_a_kernels_own_rounding_of_a_sum_that_cancels_is_no_change():
+    op = add_kernel(define(lambda x, cache: x[0] + x[1] + x[2]), lambda x, cache: x[0] + x[2] + x[1])
+    x = torch.tensor([1.0, 1e-8, -1.0], requires_grad=True)
+    assert torch.autograd.grad(op(x, x.detach()), x)[0].eq(1).all()
+
+
+@both_ways
+def test_a_kernel_does_not_hide_an_unfrozen_parameter(options):
+    weight, (x, cache) = torch.tensor(2.0), arguments()
+    op = add_kernel(define(lambda x, cache: x * weight, **options), lambda x, cache: x * weight.detach())
+    op(x.detach(), cache)
+    weight.requires_grad_()
+    with pytest.raises(RuntimeError, match="requires a gradient but is not an argument"):
+        op(x.detach(), cache)
 
 
 def test_built_in_ops_are_not_watched(monkeypatch):
@@ -216,3 +332,8 @@ def test_built_in_ops_are_not_watched(monkeypatch):
     monkeypatch.setattr(effects, "run_watched", lambda who, *rest: watched.append(who))
     llm.swiglu(*arguments()).sum().backward()
     assert watched == []
+
+
+def test_a_function_that_fails_in_its_trial_raises_its_own_error():
+    with pytest.raises(ZeroDivisionError):
+        define(lambda x, cache: x * (1 / 0), **DECLARED)(*arguments())

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from opdock.runtime import caches, policy, reference, torch_private
 from opdock.runtime.decision import note, recordings
-from opdock.runtime.eager import autograd_function
+from opdock.runtime.eager import applier
 from opdock.runtime.errors import CompileError
 from opdock.runtime.policy import Policy
 from opdock.runtime.results import as_tuple
@@ -47,7 +47,7 @@ def _op({signature}):
         _route = None
     if _route is None:
         _results = _miss({names})
-    elif _route.differentiates:
+    elif {applies}:
         _results = _apply(_route, {names})
     elif _recordings or not _route.trusted_forward:
         _results = _route.forward({names})
@@ -103,6 +103,7 @@ def _source(spec: OpSpec) -> str:
     steps += [f"    if {name} is None: {name} = _from_data[{name!r}]({names})" for name in spec.from_data]
     return _TEMPLATE.format(
         names=names,
+        applies="_route.differentiates" + " or _route.open_forward" * (not spec.is_built_in),
         signature=", ".join(signature),
         steps="\n".join(steps),
         key=_key_source(spec),
@@ -118,7 +119,7 @@ class _Dispatcher:
     def __init__(self, spec: OpSpec, key: Callable[..., tuple[Hashable, ...]]) -> None:
         self.spec, self.key = spec, key
         self.routes = caches.new_cache()
-        self.apply = torch_private.direct_apply(autograd_function(spec))
+        self.apply = applier(spec)
         self.traced = TracedOp(spec, key).op
 
     def miss(self, *given: Any) -> Any:
@@ -141,7 +142,7 @@ class _Dispatcher:
             key = policy_text, False, *self.key(*given)
             options = [value for parameter, value in zip(spec.parameters, args, strict=True) if not parameter.is_tensor]
             caches.remember(self.routes, key, (route, *options), generation)
-        return self.apply(route, *args) if route.differentiates else route.forward(*args)
+        return self.apply(route, *args) if route.differentiates or route.open_forward else route.forward(*args)
 
     def _as_aten(self, args: tuple[Any, ...], current: Policy, reason: str) -> Any:
         call = self.spec.call(args, frozenset())

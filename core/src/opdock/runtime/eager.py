@@ -1,12 +1,13 @@
 """The eager lane: a cached Route, inside a plain autograd.Function when a gradient is needed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from opdock.runtime import reference, torch_private
+from opdock.runtime import purity, reference, torch_private
 from opdock.runtime.call import Call
+from opdock.runtime.decision import note, recordings
 from opdock.runtime.results import Results
 from opdock.runtime.route import Route
 from opdock.runtime.spec import OpSpec
@@ -27,9 +28,25 @@ def _kernel_can_read(tensors: Sequence[Any]) -> bool:
     return True
 
 
-def autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
+def applier(spec: OpSpec) -> Callable[..., Any]:
+    """`apply(route, *arguments)`, for a route that `differentiates` or has an `open_forward`."""
+    hidden = torch_private.direct_apply(_autograd_function(spec))
+
+    def apply(route: Route, *args: Any) -> Any:
+        # A checkpoint may recompute with a kernel or in the other lane, so there the spec must say what is saved.
+        if route.open_forward is None or (route.differentiates and torch_private.may_hook_saved_tensors()):
+            return hidden(route, *args)
+        results = route.open_forward(*args)
+        if recordings:
+            note(route.decision)
+        return results
+
+    return hidden if spec.is_built_in else apply
+
+
+def _autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
     """A Function whose `apply(route, *arguments)` returns the op's outputs as a tuple."""
-    count = len(spec.output_names)
+    count, taken = len(spec.output_names), len(spec.backward_names)
 
     # In the ctx style: with `setup_context`, every `apply` would inspect a signature.
     def forward(ctx: Any, route: Route, *args: Any) -> Results:
@@ -38,18 +55,29 @@ def autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
         ctx.route = route  # backward may run on a thread that `use` does not reach
         return results[:count]
 
+    def forward_keeping_outputs(ctx: Any, route: Route, *args: Any) -> Results:
+        results = route.forward(*args)
+        kept = results[:count] if route.recomputes or torch_private.may_hook_saved_tensors() else ()
+        ctx.save_for_backward(*spec.saved(route.call, args + results), *(output.clone() for output in kept))
+        ctx.route = route
+        return results[:count]
+
     def backward(ctx: Any, *grads: Any) -> Results:
         route, tensors = ctx.route, grads + ctx.saved_tensors
         if torch.is_grad_enabled():
-            gradients = reference.backward_with_graph(spec, route.call, tensors)
+            guarded = purity.for_recomputing(spec, tensors[taken:])
+            gradients = reference.backward_with_graph(guarded, route.call, tensors[:taken])
         elif _kernel_can_read(tensors):
             gradients = route.backward(*tensors)
         else:  # batched or traced gradients
+            guarded = purity.for_recomputing(spec, tensors[taken:])
             with torch_private.without_autocast():
-                gradients = reference.backward(spec, route.call, *tensors)
+                gradients = reference.backward(guarded, route.call, *tensors[:taken])
         return None, *spread(spec, route.call, gradients)
 
     name = "Opdock" + spec.name.title().replace(".", "").replace("_", "")
-    return type(
-        name, (torch.autograd.Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    )
+    steps: dict[str, Any] = {
+        "forward": forward_keeping_outputs if purity.keeps_outputs(spec) else forward,
+        "backward": backward,
+    }
+    return type(name, (torch.autograd.Function,), {key: staticmethod(step) for key, step in steps.items()})

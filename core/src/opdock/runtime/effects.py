@@ -1,9 +1,11 @@
 """Watches the aten ops of a library's own op, and refuses one that is random or writes to a tensor it did not make.
 
-Backward runs an op's function again, and compilers merge, reorder and drop its calls. Both need a pure function.
+Backward may run an op's function again, and compilers merge, reorder and drop its calls. Both need a pure function.
 """
 
+import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +15,9 @@ from torch import Tensor
 from opdock.runtime import torch_private
 
 _Result = TypeVar("_Result")
+
+# For each op, by id, the tensors from outside it that it read while they required no gradient.
+frozen: defaultdict[str, weakref.WeakValueDictionary[int, Tensor]] = defaultdict(weakref.WeakValueDictionary)
 
 
 class ImpureOpError(RuntimeError):
@@ -34,15 +39,29 @@ def write_error(who: str, target: str) -> ImpureOpError:
 
 
 def run_watched(who: str, function: Callable[[], _Result], given: Mapping[str, Any]) -> _Result:
-    """`function()`, stopped before its first draw or write. No tensor in `given` may require a gradient."""
+    """`function()`, stopped before its first draw or write. Gradients may flow from its results only to `given`."""
     with _Watch(who, given):
         results = function()
-    if any(tensor.requires_grad for tensor in _tensors([results])):
+    if _reaches_another_leaf(list(_tensors([results])), list(_tensors(list(given.values())))):
         raise ImpureOpError(
             f"{who} uses a tensor that requires a gradient but is not an argument, so it would get none; "
             "pass it in, or detach it"
         )
     return results
+
+
+def _reaches_another_leaf(results: Sequence[Tensor], given: Sequence[Tensor]) -> bool:
+    def nodes(tensors: Sequence[Tensor]) -> list[Any]:
+        return [t.grad_fn or torch.autograd.graph.get_gradient_edge(t).node for t in tensors if t.requires_grad]
+
+    waiting, seen = nodes(results), {None, *nodes(given)}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            if hasattr(node, "variable"):
+                return True
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return False
 
 
 class _Watch(torch_private.DispatchMode):
@@ -53,6 +72,7 @@ class _Watch(torch_private.DispatchMode):
         self._who = who
         self._given = {name: value for name, value in given.items() if isinstance(value, Tensor)}
         self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._given_memory = {tensor.untyped_storage() for tensor in self._given.values()}
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -62,11 +82,26 @@ class _Watch(torch_private.DispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if not hasattr(func, "_schema"):
-            return self._note_results(func(*args, **(kwargs or {})), args)
+        kwargs = kwargs or {}
+        if hasattr(func, "_schema") and _may_have_effects(func):
+            self._check_effects(func, args, kwargs)
+        # `torch.tensor` builds its result out of sight, and shows it to modes through `lift_fresh`.
+        read = () if func is torch.ops.aten.lift_fresh.default else _tensors([*args, *kwargs.values()])
+        old = set()
+        for tensor in read:
+            old.add(storage := tensor.untyped_storage())
+            if storage not in self._given_memory and storage not in self._made and not tensor.requires_grad:
+                frozen[self._who][id(tensor)] = tensor
+        results = func(*args, **kwargs)
+        for tensor in _tensors([results]):
+            if (storage := tensor.untyped_storage()) not in old:
+                self._made.add(storage)
+        return results
+
+    def _check_effects(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         parameters = func._schema.arguments
         values = {p.name: p.default_value for p in parameters}
-        values |= dict(zip(values, args, strict=False)) | dict(kwargs or {})
+        values |= dict(zip(values, args, strict=False)) | dict(kwargs)
         if _draws(func, values):
             raise random_error(self._who, f"it calls {func}")
         written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
@@ -74,13 +109,6 @@ class _Watch(torch_private.DispatchMode):
             written += ["running_mean", "running_var"]
         for tensor in _tensors([values.get(name) for name in written]):
             self._check_write(func, tensor)
-        # `torch.tensor` builds its result out of sight, and shows it to modes through `lift_fresh`.
-        old = [] if func is torch.ops.aten.lift_fresh.default else list(values.values())
-        return self._note_results(func(*args, **(kwargs or {})), old)
-
-    def _note_results(self, results: Any, old: Sequence[Any]) -> Any:
-        self._made |= {t.untyped_storage() for t in _tensors([results])} - {t.untyped_storage() for t in _tensors(old)}
-        return results
 
     def _check_write(self, func: Any, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
@@ -92,6 +120,12 @@ class _Watch(torch_private.DispatchMode):
                 raise write_error(self._who, f"a tensor from outside the op, with {func}")
         if names:
             raise write_error(self._who, f"`{names[0]}`, with {func}")
+
+
+@functools.cache
+def _may_have_effects(func: Any) -> bool:
+    takes_training = any(parameter.name == "training" for parameter in func._schema.arguments)
+    return takes_training or func._schema.is_mutable or torch.Tag.nondeterministic_seeded in func.tags
 
 
 def _draws(func: Any, values: Mapping[str, Any]) -> bool:

@@ -1,5 +1,6 @@
-"""Tries a library's own op for what inferring its outputs does not show: on real arguments, and while tracing."""
+"""Holds a library's own op to be pure: by a trial at its first call, and a watch wherever autograd cannot see it."""
 
+import dataclasses
 import pickle
 import random
 import sys
@@ -10,14 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.runtime import effects, index_checks, reference, registry, torch_private
+from opdock.runtime import assertions, effects, index_checks, reference, registry, torch_private
 from opdock.runtime.call import Call, TensorMeta, span
 from opdock.runtime.decision import unrecorded
 from opdock.runtime.environment import log
+from opdock.runtime.results import as_tuple
 from opdock.runtime.samples import same_bits
 from opdock.runtime.spec import OpSpec
 
 _COIN_FLIPS = 64  # runs of an op that may be drawing from Python's or NumPy's generator, to see a rare branch
+_TF32_SHARE = 2**-8  # how far apart two fp32 results may be if only one of them used TF32
 
 _tried: set[Hashable] = set()
 
@@ -28,31 +31,103 @@ def check(spec: OpSpec, call: Call, step: str, args: Sequence[Any], *, serves: b
     The full trial reads tensors on the host, so it runs once for each kind of call, and never during a capture.
     """
     kind = spec, step, call.device.type, call.needs_grad, *map(_kind_of, call.args.values())
-    is_forward, is_new = step == "forward", kind not in _tried
-    seen_on_meta = is_forward and not (spec.outputs or spec.forward)
-    if not is_new and (seen_on_meta or not serves):
+    if kind in _tried or registry.is_capturing(call.device):
         return
-    if registry.is_capturing(call.device):
-        return
+    is_forward = step == "forward"
     if is_forward and (check_indices := index_checks.for_call(spec, call, None)):
         check_indices(*args)
-    who = spec.name if is_forward else f"{spec.name}: its backward"
     function = partial(reference.forward if is_forward else reference.backward, spec, call)
-    values = [value.detach() if isinstance(value, Tensor) else value for value in args]
-    given = dict(zip(spec.names if is_forward else spec.backward_names, values, strict=True))
     try:
         with unrecorded(), torch_private.without_autocast(), torch_private.with_autograd():
-            if is_new:
-                _try(who, function, given)
-            else:
-                effects.run_watched(who, partial(function, *values), given)
+            _try(_who(spec, step), function, _detached(spec, step, args))
     except effects.ImpureOpError:
         raise
     except Exception:
-        log.debug("%s could not be checked for side effects", who, exc_info=True)
+        log.debug("%s could not be checked for side effects", _who(spec, step), exc_info=True)
         if serves:  # the call itself will raise it, and the next one may be fit to try
             return
     _tried.add(kind)
+
+
+def watched(spec: OpSpec, step: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Run the op's own "forward" or "backward". Autograd is on, to reveal a parameter that is not an argument."""
+    with torch_private.with_autograd():
+        given = _detached(spec, step, args)
+        return effects.run_watched(_who(spec, step), partial(function, *given.values()), given)
+
+
+def check_unfrozen(spec: OpSpec, call: Call, *args: Any) -> None:
+    """Before a kernel runs: the op's function does not, so it cannot show that a parameter it reads now trains."""
+    frozen = effects.frozen.get(spec.name)
+    if frozen and (unfrozen := [ref() for ref in frozen.valuerefs() if getattr(ref(), "requires_grad", False)]):
+        with unrecorded():
+            watched(spec, "forward", partial(reference.forward, spec, call), *args)
+        for tensor in unfrozen:  # the function detaches these
+            frozen.pop(id(tensor), None)
+
+
+def keeps_outputs(spec: OpSpec) -> bool:
+    """Whether backward takes a copy of each output after the saved tensors, to compare with what it recomputes."""
+    return not (spec.is_built_in or spec.backward)
+
+
+def for_recomputing(spec: OpSpec, outputs: Sequence[Tensor | None], *, same_code: bool = False) -> OpSpec:
+    """`spec`, whose function is watched and must give `outputs` again. `same_code` says that it gave them itself."""
+    if spec.is_built_in:
+        return spec
+
+    def function(**given: Any) -> Any:
+        is_traced = torch_private.tracing() and torch_private.dispatch_modes()
+        if is_traced or not all(torch_private.is_plain(t) for t in given.values() if isinstance(t, Tensor)):
+            return spec.reference(**given)
+        results = as_tuple(effects.run_watched(spec.name, partial(spec.reference, **given), given))
+        for first, second in zip(outputs, results, strict=False):
+            if first is not None and first.numel() and second.requires_grad:
+                _require_same(spec, first.detach(), second.detach(), given, same_code)
+        return results
+
+    return dataclasses.replace(spec, reference=function)
+
+
+def _require_same(spec: OpSpec, first: Tensor, second: Tensor, given: dict[str, Any], same_code: bool) -> None:
+    """Up to rounding: a kernel sums in its own order, and so may the same code when gradients are needed."""
+    on_host = first.device.type == "cpu"
+    if on_host and torch.equal(first, second):
+        return
+    eps = torch.finfo(first.dtype).eps
+    if same_code and on_host:
+        share = eps * (spec.tolerance.half if first.element_size() < 4 else spec.tolerance.full)
+    else:
+        share = max(eps**0.5, 0 if same_code else _TF32_SHARE)
+    # A sum that cancels is far smaller than its terms, whose rounding it carries.
+    terms = sum(_mass(t.detach()) for t in given.values() if isinstance(t, Tensor) and t.is_floating_point())
+    floor = terms * (min(eps, torch.finfo(torch.float32).eps) if same_code else eps)
+    alike = _mass(_wide(first) - _wide(second)) <= share * _mass(first) + floor
+    message = (
+        f"{spec.name} gave other results when backward ran it again, so its gradients would be wrong. A value that it "
+        "reads has changed since forward, or its kernel disagrees with it; pass that value in as an argument"
+    )
+    if not on_host:
+        assertions.assert_all(alike, message)
+    elif not alike:
+        raise effects.ImpureOpError(message)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.element_size() < 4 else tensor
+
+
+def _mass(tensor: Tensor) -> Tensor:
+    return _wide(tensor).abs().nan_to_num_(0, 0, 0).sum()
+
+
+def _who(spec: OpSpec, step: str) -> str:
+    return spec.name if step == "forward" else f"{spec.name}: its backward"
+
+
+def _detached(spec: OpSpec, step: str, args: Sequence[Any]) -> dict[str, Any]:
+    pairs = zip(spec.names if step == "forward" else spec.backward_names, args, strict=True)
+    return {name: value.detach() if isinstance(value, Tensor) else value for name, value in pairs}
 
 
 def check_traced(spec: OpSpec, call: Call) -> None:

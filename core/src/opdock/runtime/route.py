@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from opdock.runtime import assertions, caches, index_checks, purity, torch_private
+from torch import Tensor
+
+from opdock.runtime import assertions, caches, index_checks, purity, reference, torch_private
 from opdock.runtime.binding import Step, bind
 from opdock.runtime.call import Call, TensorMeta
 from opdock.runtime.decision import note, recordings
@@ -60,26 +62,45 @@ class Route:
         forward, backward = bind(spec, call, self._candidate, self.decision.plan)
         kernel = self._candidate.implementation.kernel if self._candidate else None
         self.check_indices = index_checks.for_call(spec, call, kernel)
-        if self.check_indices:
-            forward = partial(_after, self.check_indices, forward)
+        self.recomputes = not (spec.backward or (kernel and kernel.backward))
+        self.open_forward: Step | None = None  # for a library's op: its function, in sight of autograd
+        if not spec.is_built_in:
+            if kernel:
+                forward = partial(_after, partial(purity.check_unfrozen, spec, call), forward)
+            else:
+                forward = partial(purity.watched, spec, "forward", forward)
+            if self.recomputes:
+                backward = partial(_recompute, spec, call, kernel is None and spec.forward is None)
+            elif kernel and kernel.backward:
+                backward = partial(_with_first, len(spec.backward_names), backward)
+            else:
+                backward = partial(purity.watched, spec, "backward", backward)
         if assertions.is_deferred(call.device):
-            forward, backward = (partial(assertions.unless_failed, call.device, step) for step in (forward, backward))
-        if self._autocast:
-            forward = partial(_without_autocast, forward)
+            backward = partial(assertions.unless_failed, call.device, backward)
         self._gradients = spec.gradient_metas(call)
         self.trusted_forward: Step | None = None
         self.trusted_backward: Step | None = None
-        self._checked_forward = self._checked("forward", forward, spec.result_metas(call))
+        self._checked_forward = self._checked("forward", self._prepared(forward), spec.result_metas(call))
         self._checked_backward = self._checked("backward", backward, self._gradients)
         if not spec.is_built_in:
             if kernel is None or spec.outputs:  # otherwise meta tensors have shown what the reference does
-                self._check_purity_first("forward", serves=kernel is None)
+                self._check_purity_first("_checked_forward", "forward", serves=kernel is None)
             if spec.backward and not (kernel and kernel.backward):
-                self._check_purity_first("backward", serves=True)
+                self._check_purity_first("_checked_backward", "backward", serves=True)
+            if not (kernel or spec.forward or (spec.backward and call.needs_grad)):
+                step = self._prepared(partial(_under_autograd, spec))
+                self.open_forward = self._checked("forward", step, spec.result_metas(call))
+                self._check_purity_first("open_forward", "forward", serves=True)
 
-    def _check_purity_first(self, name: str, *, serves: bool) -> None:
+    def _prepared(self, forward: Step) -> Step:
+        if self.check_indices:
+            forward = partial(_after, self.check_indices, forward)
+        if assertions.is_deferred(self.call.device):
+            forward = partial(assertions.unless_failed, self.call.device, forward)
+        return partial(_without_autocast, forward) if self._autocast else forward
+
+    def _check_purity_first(self, attribute: str, name: str, *, serves: bool) -> None:
         """The check then takes itself out, so that later calls do not pass through it."""
-        attribute = f"_checked_{name}"
         step = getattr(self, attribute)
 
         def first(*args: Any) -> Any:
@@ -112,6 +133,21 @@ class Route:
         self._candidate.plugin.set_aside[variant] = f"it failed to compile in {variant}: {error}"
         caches.invalidate()
         self._choose()
+
+
+def _under_autograd(spec: OpSpec, *args: Any) -> Results:
+    """The caller may change an output in place, so it must not be a tensor that autograd has saved."""
+    return tuple(t.clone() if isinstance(t, Tensor) and t.requires_grad else t for t in spec.run_reference(args))
+
+
+def _recompute(spec: OpSpec, call: Call, same_code: bool, *tensors: Any) -> Any:
+    count = len(spec.backward_names)
+    guarded = purity.for_recomputing(spec, tensors[count:], same_code=same_code)
+    return reference.backward(guarded, call, *tensors[:count])
+
+
+def _with_first(count: int, step: Step, *args: Any) -> Any:
+    return step(*args[:count])
 
 
 def _after(check: Step, step: Step, *args: Any) -> Any:

@@ -46,7 +46,8 @@ class TracedOp:
             torch.fx.node.has_side_effect(self._forward_op)
 
         if spec.differentiable:
-            tensors = [f"Tensor? opdock_tensor{i}" for i in range(outputs + len(spec.saves))]
+            count = len(spec.backward_names) + outputs * purity.keeps_outputs(spec)
+            tensors = [f"Tensor? opdock_tensor{i}" for i in range(count)]
             fields = [header, "str opdock_kinds", "SymInt[] opdock_sizes", *tensors, *(p.schema for p in self._options)]
             self._backward_op = _define(f"{name}__backward", ", ".join(fields), len(spec.differentiable))
             _implement(self._backward_op, self._backward, self._fake_backward)
@@ -100,7 +101,8 @@ class TracedOp:
         everything = (*args, *results[:count], *residuals)
         ctx.mark_non_differentiable(*results[count:])
         ctx.set_materialize_grads(False)  # or each residual would get a gradient of zeros
-        ctx.save_for_backward(*spec.saved(call, everything))
+        kept = results[:count] if purity.keeps_outputs(spec) else ()
+        ctx.save_for_backward(*spec.saved(call, everything), *(output.detach().clone() for output in kept))
 
     def _gradients(self, ctx: Any, *grads: Tensor | None) -> Results:
         spec, call = self._spec, ctx.call
@@ -114,7 +116,9 @@ class TracedOp:
         if not call.needs_grad:
             gradients: Results = ()
         elif torch.is_grad_enabled():
-            gradients = reference.backward_with_graph(spec, call, tensors)
+            taken = len(spec.backward_names)
+            guarded = purity.for_recomputing(spec, tensors[taken:])
+            gradients = reference.backward_with_graph(guarded, call, tensors[:taken])
         else:
             layouts = _flatten([call[name] for name in spec.tensor_names])
             options = [call[parameter.name] for parameter in self._options]
