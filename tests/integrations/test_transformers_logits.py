@@ -162,6 +162,16 @@ def test_a_gradient_with_a_graph_passes_the_logits_once(first):
     assert_as_stock("Llama", [USES[first], USES["gradient penalty"]])
 
 
+def test_a_cast_of_half_logits_under_no_grad_has_no_gradient():
+    results = []
+    for model in copy.deepcopy(shared("Llama")):
+        logits = call(model.bfloat16()).logits
+        with torch.no_grad():
+            cast = logits.float()
+        results.append((cast.dtype, cast.requires_grad, (cast * 1).requires_grad))
+    assert results == [(torch.float32, False, False)] * 2
+
+
 def test_second_derivatives_match_stock():
     results = []
     for model in shared("Gemma2"):
@@ -175,6 +185,7 @@ def test_second_derivatives_match_stock():
 class Largest(TorchDispatchMode):
     """The most rows of any real tensor with a column for each class."""
 
+    __module__ = "opdock.testing"  # a user's mode would get the stock code
     rows = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -224,9 +235,24 @@ EDITS = {
     "in place": lambda head: head.weight.mul_(0.99),
     "through data": lambda head: head.weight.data.mul_(0.99),
     "one column": lambda head: head.weight.data[:, 5].zero_(),
+    "two columns swapped": lambda head: head.weight.data[:, 5:7].copy_(head.weight.data[:, [6, 5]]),
+    "two elements swapped": lambda head: head.weight.data[7, 5:7].copy_(head.weight.data[7, [6, 5]]),
+    "two rows swapped": lambda head: head.weight.data[5:7].copy_(head.weight.data[[6, 5]]),
     "one element": lambda head: head.weight.data[7, 9].add_(0.01),
     "the bias": lambda head: head.bias.data[4].add_(0.01),
 }
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_is_seen_in_half_precision(edit, dtype):
+    model = copy.deepcopy(shared("Llama")[1]).to(dtype)
+    early, late = call(model).logits, call(model).logits
+    assert early.isfinite().all()
+    with torch.no_grad():
+        EDITS[edit](model.lm_head)
+    with pytest.raises(RuntimeError, match="once the head or its input has changed"):
+        late.argmax(-1)
 
 
 @pytest.mark.parametrize("edit", EDITS)

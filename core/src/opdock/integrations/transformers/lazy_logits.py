@@ -10,7 +10,7 @@ another use of the logits has touched it, it goes through Head's plain products.
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -25,6 +25,24 @@ from opdock.runtime import torch_private
 LossOfLogits = Callable[[Tensor, Tensor], Tensor]  # and of the targets
 
 
+def soft_capped(logits: Tensor, softcap: float | None) -> Tensor:
+    return logits if softcap is None else torch.tanh(logits / softcap) * softcap
+
+
+@cache
+def _probe(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Fixed factors for a row's elements, none near 0, and small enough that a float16 product stays finite.
+
+    Half precision has too few values to give each column its own, so it gets 8 vectors, which tensor cores take in the
+    same pass. Full precision gets one, which keeps it off the matrix product and its TF32 setting.
+    """
+    shape = (width, 8) if dtype.itemsize == 2 else (width,)
+    with torch_private.without_any_mode():  # a mode must see the same ops on the first call as on later ones
+        noise = torch.rand(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu") - 0.5
+        factors: Tensor = (noise + torch.full_like(noise, 0.25).copysign(noise)) / width**0.5
+        return factors.to(dtype).to(device, non_blocking=True)
+
+
 @dataclass(frozen=True, eq=False)
 class Projection:
     """The head of one call, apart from its tensors: the hidden states, the weight, and the bias if it has one."""
@@ -35,16 +53,16 @@ class Projection:
 
     def __call__(self, *operands: Tensor) -> Tensor:
         with torch_private.without_autocast():
-            logits = F.linear(*[tensor.to(self.dtype) for tensor in operands])
-            return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
+            return soft_capped(F.linear(*[tensor.to(self.dtype) for tensor in operands]), self.softcap)
 
     def fingerprint(self, operands: Sequence[Tensor]) -> Tensor:
-        """Each row's sum and first element. A write through `.data`, as some optimizers make, changes no version."""
+        """The bias, and each row times a probe. A write through `.data`, as some optimizers make, bumps no version."""
         if self.is_captured:
             return operands[0].new_empty(0)
-        rows = [torch.atleast_2d(tensor.detach()) for tensor in operands]
-        parts = [part for x in rows for part in (x.sum(-1, dtype=working_dtype(x.dtype)), x[..., :1])]
-        return torch.cat([part.flatten() for part in parts]).nan_to_num_()
+        hidden, weight, *bias = (tensor.detach() for tensor in operands)
+        with torch_private.without_autocast():
+            products = [x @ _probe(x.shape[-1], x.dtype, x.device) for x in (hidden.flatten(0, -2), weight)]
+            return torch.cat([part.flatten() for part in (*products, *bias)]).nan_to_num_()
 
     def later(self, operands: Sequence[Tensor], fingerprint: Tensor) -> Callable[[], Tensor]:
         """A function that gives the logits that the operands have now, or raises."""
