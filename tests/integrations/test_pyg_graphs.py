@@ -14,7 +14,7 @@ pytest.importorskip("torch_geometric")
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import BaseTorchDispatchMode
 
 from opdock.integrations import pyg
 from opdock.ops.graph import edge_index as graphs
@@ -185,15 +185,10 @@ def test_checkpointing(options, sorts):
     assert len(sorts) == 2
 
 
-class Watching(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        return op(*args, **kwargs or {})
-
-
 def test_a_dispatch_mode_does_not_sort_again(sorts):
     pair, edge_index = stack("sage", "sage"), edges()
     x = floats(NODES, WIDTH)
-    with Watching():
+    with BaseTorchDispatchMode():
         torch.testing.assert_close(*(model(x, edge_index) for model in pair))
     assert len(sorts) == 2
 

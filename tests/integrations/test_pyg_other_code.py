@@ -12,6 +12,9 @@ import torch
 pytest.importorskip("torch_geometric")
 
 import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from torch_geometric import nn as gnn
 from torch_geometric.nn.aggr import base
 from torch_geometric.nn.conv import gat_conv, gatv2_conv, gcn_conv
@@ -137,6 +140,36 @@ def test_message_and_aggregate_gets_the_inputs_that_it_gets_in_pyg(monkeypatch):
     monkeypatch.setattr(gnn.GINConv, "message_and_aggregate", doubled(gnn.GINConv.message_and_aggregate))
     assert not torch.allclose(stock(x, adjacency), unchanged)
     assert_same(stock, patched, x, adjacency, on_opdock=False)
+
+
+class FunctionDoubling(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        return 2 * result if function is torch.Tensor.scatter_add_ else result
+
+
+class DispatchDoubling(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        return result.mul_(2) if op is torch.ops.aten.scatter_add_.default else result
+
+
+@pytest.mark.parametrize("mode", [FunctionDoubling, DispatchDoubling])
+def test_a_users_mode_gets_pygs_code(mode):
+    (stock, patched), inputs = twins(LAYERS["gin"]()), (floats(NODES, WIDTH), edges())
+    unchanged = stock(*inputs)
+    with mode():
+        assert not torch.allclose(stock(*inputs), unchanged)
+        assert_same(stock, patched, *inputs, on_opdock=False)
+    with torch.device("cpu"):
+        assert_same(stock, patched, *inputs)
+
+
+def test_so_does_a_checkpoint_that_is_run_again_after_the_mode():
+    pair, x, edge_index = twins(LAYERS["gin"]()), floats(NODES, WIDTH), edges()
+    with FunctionDoubling():
+        sums = [checkpoint(layer, x, edge_index, use_reentrant=False).sum() for layer in pair]
+    torch.testing.assert_close(*(torch.autograd.grad(total, x) for total in sums))
 
 
 def test_a_hook_on_every_module_sees_the_aggregation():

@@ -98,11 +98,38 @@ def test_the_auxiliary_loss_is_added():
     assert step(patched, output_router_logits=True)[0][0] > step(patched)[0][0] + 0.5
 
 
-@pytest.mark.parametrize("count", [None, 0, torch.tensor(0)])
-def test_with_every_label_ignored_the_loss_is_zero(count):
-    (loss, gradients), _ = step(stock_and_patched()[1], labels=torch.full_like(IDS, -100), num_items_in_batch=count)
-    assert loss == 0
-    assert not any(gradient.any() for gradient in gradients)
+@pytest.mark.parametrize("count", [None, 0, torch.tensor(0), 5, torch.tensor(5)])
+def test_with_every_label_ignored_the_loss_is_stocks_and_the_gradients_are_zero(count):
+    arguments = {"labels": torch.full_like(IDS, -100), "num_items_in_batch": count}
+    (theirs, _), (ours, fused) = (step(model, **arguments) for model in stock_and_patched(num_hidden_layers=1))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+    assert fused and ours[0].isnan() == (not count)
+    assert not any(gradient.any() for gradient in ours[1])
+
+
+@pytest.mark.parametrize("count", [None, torch.tensor(0)])
+def test_so_it_is_when_compiled(fresh_compiler, count):
+    compiled = torch.compile(stock_and_patched(num_hidden_layers=1)[1], fullgraph=True, backend="aot_eager")
+    (loss, gradients), fused = step(compiled, labels=torch.full_like(IDS, -100), num_items_in_batch=count)
+    assert fused and loss.isnan() and not any(gradient.any() for gradient in gradients)
+
+
+@pytest.mark.parametrize("count", [0, torch.tensor(0)])
+def test_a_count_of_zero_for_real_labels_overflows_as_in_stock(count):
+    theirs, ours = (step(model, num_items_in_batch=count)[0] for model in stock_and_patched(num_hidden_layers=1))
+    assert ours[0] == theirs[0] == torch.inf
+    torch.testing.assert_close(*([gradient.isfinite() for gradient in result[1]] for result in (ours, theirs)))
+
+
+@pytest.mark.parametrize("family", ["Llama", "Gemma2"])
+def test_a_stale_vocab_size_gets_the_stock_loss(fresh_compiler, family):
+    stock, patched = stock_and_patched(family, num_hidden_layers=1)
+    for model in (stock, patched):
+        model.vocab_size = model.config.vocab_size = 25
+        with pytest.raises(ValueError, match="to match target batch_size"):
+            step(model)
+    for model in (patched, torch.compile(patched, fullgraph=True, backend="aot_eager")):
+        assert_same_step(stock, model, fused=False, shift_labels=IDS.repeat(1, 2) % 25)  # one for each half row
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def _build(stock: Any, restore: Callable[[Any], nn.Module]) -> type[nn.Module]:
     on_graph_ops = _LAYERS[stock.__name__][1]
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if coverage.layer_obstacle(self, stock):
+        if patching.under_users_mode(self) or coverage.layer_obstacle(self, stock):
             return super(patched, self).forward(*args, **kwargs)
         return on_graph_ops(self, *args, **kwargs)
 

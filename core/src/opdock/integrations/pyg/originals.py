@@ -4,12 +4,13 @@ Only what PyG runs for a call that the patch covers is listed. `message_and_aggr
 reach it always run PyG's code.
 """
 
-import inspect
 import sys
 from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
 from torch_geometric.nn import MessagePassing
+
+from opdock.integrations.patching import defined_in
 
 _NN, _UTILS = "torch_geometric.nn", "torch_geometric.utils"
 _AGGREGATION, _GCN = f"{_NN}.aggr.base", f"{_NN}.conv.gcn_conv"
@@ -119,12 +120,6 @@ def _steps(stock: Any, step: str, collect: str, names: tuple[str, ...]) -> list[
 def _original(owner: Any, name: str, home: str, class_name: str = "") -> _Original:
     """The function that `home` defines under this name, if `owner` has it now or had it at an earlier look."""
     function = getattr(owner, name)
-    # `functools.wraps` copies a function's names, but neither its globals nor its code's file.
-    if (
-        inspect.isfunction(function)
-        and function.__globals__.get("__name__") == home
-        and function.__code__.co_filename == function.__globals__.get("__file__")
-        and function.__qualname__ == (f"{class_name}.{name}" if class_name else name)
-    ):
+    if defined_in(function, home) and function.__qualname__ == (f"{class_name}.{name}" if class_name else name):
         _seen[owner, name] = _Original(owner, name, function, function.__code__)
     return _seen.get((owner, name), _Original(owner, name, None, None))

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from opdock.integrations.patching import defined_in
 from opdock.integrations.transformers.layers import activations, gated_op
-from opdock.integrations.transformers.plainness import defined_in, is_altered, is_ordinary, weight_obstacle
+from opdock.integrations.transformers.plainness import is_altered, is_ordinary, overrides, weight_obstacle
 from opdock.integrations.transformers.stock_code import Name, attribute
 from opdock.ops import llm, moe
 from opdock.runtime import torch_private
@@ -32,14 +33,20 @@ class _Layer(NamedTuple):
     options: Any = None
 
 
-def _read(module: Any, gate: Any, registered: Any, gpt_oss: bool) -> _Layer:
+class _Registered(NamedTuple):
+    table: Any  # in which the stock forward looks its implementation up
+    originals: dict[str, Any]
+
+
+def _read(module: Any, gate: Any, registered: _Registered, gpt_oss: bool) -> _Layer:
     """Done on each call, as all of this may change after the patch. A parametrised weight is computed only once."""
     implementation = module.config._experts_implementation
     if implementation not in _IMPLEMENTATIONS:
         return _Layer(f"the model asks for the experts implementation {implementation!r}")
-    if implementation in _REGISTERED and not defined_in(registered[implementation], _SHARED):
+    table, originals = registered
+    if implementation in originals and table[implementation] is not originals[implementation]:
         return _Layer(f"another library has registered its own {implementation!r}")
-    if type(module)._apply_gate is not gate or "_apply_gate" in module.__dict__:
+    if overrides(module, "_apply_gate", gate):
         return _Layer("its gate has been overridden")
     layout = module.is_transposed, module.has_bias, not module.is_concatenated
     if layout != (gpt_oss,) * 3 or not module.has_gate or getattr(module, "has_post_expert_norm", False):
@@ -55,7 +62,7 @@ def _read(module: Any, gate: Any, registered: Any, gpt_oss: bool) -> _Layer:
         biases = {"gate_up_bias": module.gate_up_proj_bias, "down_bias": module.down_proj_bias}
     else:
         activation = module.act_fn
-        if (op := gated_op(type(activation))) is None:
+        if (op := gated_op(activation)) is None:
             return _Layer(f"no op has its activation, {type(activation).__name__}")
         options, biases = {"activation": "silu" if op is llm.swiglu else "gelu_tanh"}, {}
 
@@ -73,8 +80,10 @@ def module_obstacle(module: Any, stock: Any, gpt_oss: bool) -> str:
     return _read(module, stock._apply_gate, _registered(), gpt_oss).obstacle
 
 
-def _registered() -> Any:
-    return importlib.import_module(_SHARED).ALL_EXPERTS_FUNCTIONS
+def _registered() -> _Registered:
+    shared = importlib.import_module(_SHARED)
+    originals = {name: getattr(shared, f"{name}_experts_forward") for name in _REGISTERED}
+    return _Registered(shared.ALL_EXPERTS_FUNCTIONS, originals)
 
 
 def stands_for(stock: Any) -> list[Name]:

@@ -3,14 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
 from opdock.integrations import patching
 from opdock.integrations.transformers import attention, embedding, experts, layers, loss
-from opdock.integrations.transformers.plainness import defined_in
 from opdock.integrations.transformers.stock_code import StockCode, attribute, unless_changed
 
 OPS = ("llm.rms_norm", "llm.swiglu", "llm.geglu", "llm.rope", "llm.llama4_rope", "moe.experts", embedding.OP, loss.OP)
@@ -91,8 +90,14 @@ _USUAL_WITH_EXPERTS = _USUAL | {
     "RMSNorm": _norm(layers.norm_before_experts),
     "Experts": _experts("linear chunk act_fn", gpt_oss=False),
 }
+_GEMMA_NORM = _Recipe(
+    "llm.rms_norm",
+    layers.gemma_norm,
+    frozenset({"_norm", "float", "type_as", "weight"}),
+    module_obstacle=layers.norm_obstacle,
+)
 _SPECIAL = {
-    "Gemma2RMSNorm": _recipe("llm.rms_norm", layers.gemma_norm, "_norm float weight type_as"),
+    "Gemma2RMSNorm": _GEMMA_NORM,
     "Phi3MLP": _recipe("", layers.fused_gated_mlp, "gate_up_proj chunk activation_fn down_proj"),
     "Phi3Attention": _attention(attention.PARTIAL),
     "GptOssRMSNorm": _norm(layers.gpt_oss_norm),
@@ -106,9 +111,7 @@ _RECIPES = {
     for suffix, recipe in (_USUAL_WITH_EXPERTS if family in _WITH_EXPERTS else _USUAL).items()
     if (_source(family), prefix + suffix) != _ROUTES_ONLY
 }
-_LLAMA4_NORM = _Recipe(
-    "llm.rms_norm", layers.llama4_norm, frozenset({"_norm", "float", "type_as", "weight"}), layers.llama4_obstacle
-)
+_LLAMA4_NORM = replace(_GEMMA_NORM, build=layers.llama4_norm, class_obstacle=layers.llama4_obstacle)
 _RECIPES |= {
     (_source("llama4"), "Llama4TextRMSNorm"): _LLAMA4_NORM,
     (_source("llama4"), "Llama4TextWeightlessRMSNorm"): _LLAMA4_NORM,
@@ -181,7 +184,7 @@ def _inspect_module(module: nn.Module, has_experts: bool) -> tuple[str, str] | N
     op = recipe.op
     if not op:
         activation = getattr(module, "act_fn", None) or getattr(module, "activation_fn", None)
-        if (gated := layers.gated_op(type(activation))) is None:
+        if (gated := layers.gated_op(activation)) is None:
             return "", f"no op has its activation, {type(activation).__name__}"
         op = gated.opdock_name  # type: ignore[attr-defined]
     if "forward" in vars(module) and not isinstance(module, patching.Patched):
@@ -200,7 +203,7 @@ def class_obstacle(stock: Any) -> str:
     if recipe is None:
         return UNKNOWN
     inner = inspect.unwrap(stock.forward)
-    if not defined_in(inner, stock.__module__):
+    if not patching.defined_in(inner, stock.__module__):
         return "another library has replaced its class's forward"
     if recipe.names is not None and not recipe.names.issuperset(inner.__code__.co_names):
         return "its forward differs in this release of transformers"

@@ -1,5 +1,6 @@
 """Forwards for norms and gated MLPs. Each keeps the stock arithmetic for a call that opdock's op would change."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opdock.integrations.transformers.plainness import defined_in, is_altered
+from opdock.integrations.patching import defined_in
+from opdock.integrations.transformers.plainness import is_altered, overrides
 from opdock.integrations.transformers.stock_code import Name, attribute
 from opdock.ops import llm
 
 _Forward = Callable[..., Any]
 _LLAMA4_NAMES = frozenset({"torch", "rsqrt", "pow", "mean", "eps", "variance_epsilon"})
+_GELU = torch._C._nn.gelu  # F.gelu may already be someone's replacement
 _GATED_OPS = {
     ("torch.nn.modules.activation", "SiLU"): llm.swiglu,
     ("transformers.activations", "SiLUActivation"): llm.swiglu,
@@ -62,8 +65,17 @@ def gpt_oss_norm(stock: _Forward) -> _Forward:
     return forward
 
 
-def gemma_norm(stock: _Forward) -> _Forward:
+def norm_obstacle(module: Any, stock: Any) -> str:
+    """For the norms that do their work in `_norm`."""
+    return "its _norm has been overridden" if overrides(module, "_norm", stock._norm) else ""
+
+
+def gemma_norm(stock: Any) -> _Forward:
+    own, norm = stock.forward, stock._norm
+
     def forward(self: Any, x: Tensor) -> Any:
+        if overrides(self, "_norm", norm):
+            return own(self, x)
         return llm.rms_norm(x, self.weight, self.eps, offset=1.0, casting="gemma")
 
     return forward
@@ -80,8 +92,11 @@ def llama4_obstacle(stock: Any) -> str:
 def llama4_norm(stock: Any) -> _Forward:
     eps = "eps" if "eps" in stock._norm.__code__.co_names else "variance_epsilon"
     weighted = "weight" in stock.forward.__code__.co_names
+    own, norm = stock.forward, stock._norm
 
     def forward(self: Any, x: Tensor) -> Any:
+        if overrides(self, "_norm", norm):
+            return own(self, x)
         weight = self.weight if weighted else None
         if weight is None or keeps_dtype(x, weight):
             return llm.rms_norm(x, weight, getattr(self, eps))
@@ -90,8 +105,16 @@ def llama4_norm(stock: Any) -> _Forward:
     return forward
 
 
-def gated_op(activation: type) -> Callable[[Tensor, Tensor], Tensor] | None:
-    return _GATED_OPS.get((activation.__module__, activation.__name__))
+def gated_op(activation: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
+    kind = type(activation)
+    name = kind.__name__
+    if name == "GELUTanh" and not _is_tanh_gelu(getattr(activation, "act", None)):  # its forward only calls that
+        return None
+    return _GATED_OPS.get((kind.__module__, name))
+
+
+def _is_tanh_gelu(act: Any) -> bool:
+    return type(act) is functools.partial and act.func is _GELU and act.keywords == {"approximate": "tanh"}
 
 
 def activations() -> list[Name]:
@@ -101,7 +124,7 @@ def activations() -> list[Name]:
 
 def _gate(activation: nn.Module, gate: Tensor, up: Tensor) -> Any:
     """Checked on each call, as the activation may be swapped or hooked after the patch."""
-    op = gated_op(type(activation))
+    op = gated_op(activation)
     if op is None or is_altered(activation) or gate.dtype != up.dtype:
         return activation(gate) * up
     return op(gate, up)

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from opdock.integrations import patching
 from opdock.integrations.dropped_logits import DROPPED
-from opdock.integrations.transformers.lazy_logits import DeferredHead, Projection
-from opdock.integrations.transformers.plainness import defined_in, is_altered, weight_obstacle
+from opdock.integrations.transformers.lazy_logits import DeferredHead, Projection, soft_capped
+from opdock.integrations.transformers.plainness import is_altered, weight_obstacle
 from opdock.integrations.transformers.stock_code import Name, attribute
 from opdock.ops import llm
 from opdock.runtime import registry, torch_private
@@ -68,16 +68,19 @@ class _FusingModel(_View):
         self._deferred = DeferredHead(projection, operands)
         return self._deferred.logits
 
-    def loss_function(self, logits: Any, *args: Any, **kwargs: Any) -> Any:
+    def loss_function(self, logits: Any, labels: Tensor, vocab_size: int, *args: Any, **kwargs: Any) -> Any:
         """Whatever the forward did with the logits must count, so they must be the head's own and untouched."""
-        if logits is DROPPED or (self._deferred is not None and self._deferred.is_untouched(logits)):
-            return self._fused_loss(*args, **kwargs)
-        return self._viewed.loss_function(logits, *args, **kwargs)
+        head = self._viewed.lm_head
+        is_heads = logits is DROPPED or (self._deferred is not None and self._deferred.is_untouched(logits))
+        if is_heads and vocab_size == head.weight.shape[0]:  # the stock loss cuts the logits into rows of that size
+            return self._fused_loss(labels, *args, **kwargs)
+        if logits is DROPPED:
+            logits = soft_capped(head(self._hidden_states), self._softcap)
+        return self._viewed.loss_function(logits, labels, vocab_size, *args, **kwargs)
 
     def _fused_loss(
         self,
         labels: Tensor,
-        vocab_size: int,
         num_items_in_batch: Any = None,
         ignore_index: int = -100,
         shift_labels: Tensor | None = None,
@@ -91,13 +94,13 @@ class _FusingModel(_View):
         loss = llm.fused_linear_cross_entropy(*operands, softcap=self._softcap, **options)
         if self._deferred is not None:
             loss = self._deferred.as_loss_of_logits(loss, partial(_loss_of_logits, **options), target)
-        loss = loss.float()
+        # With no label left, stock's mean is NaN and its gradients are 0, even under a division by a count of 0. The
+        # fill gives that value and stops the infinite gradient, without asking the device.
+        is_empty = (target == ignore_index).all()
         if num_items_in_batch is None:
-            return loss
-        # The count is 0 if every label is ignored, and so is the sum.
-        if isinstance(num_items_in_batch, Tensor):
-            return loss / num_items_in_batch.masked_fill(num_items_in_batch == 0, 1).to(loss.device)
-        return loss / (num_items_in_batch or 1)
+            return loss.float().masked_fill(is_empty, math.nan)
+        count = num_items_in_batch.to(loss.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
+        return loss.float().masked_fill(is_empty, 0) / count
 
 
 def _loss_of_logits(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
@@ -125,7 +128,7 @@ def class_obstacle(stock: Any) -> str:
     source = importlib.import_module(_SOURCE)
     for name, names in _STOCK_LOSS.items():
         function: Any = getattr(source, name, None)
-        if not defined_in(function, _SOURCE) or not set(names.split()).issuperset(function.__code__.co_names):
+        if not patching.defined_in(function, _SOURCE) or not set(names.split()).issuperset(function.__code__.co_names):
             return f"transformers' {name} has been replaced, or differs in this release"
     return ""
 

@@ -1,10 +1,10 @@
-"""Tests of whether a tensor, a module or a function does only what its name says."""
+"""Tests of whether a tensor or a module does only what its name says."""
 
-import inspect
-import sys
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from opdock.ops.floats import FLOATS
 from opdock.runtime.torch_private import has_global_module_hooks
@@ -25,21 +25,16 @@ def weight_obstacle(weight: Any) -> str:
     return ""
 
 
+def overrides(module: nn.Module, name: str, function: Any) -> bool:
+    """Whether its method of this name is not `function`. Dynamo guards these look-ups, and none in `__dict__`."""
+    method = getattr(module, name)
+    is_bound = isinstance(method, MethodType) and method.__func__ is function and method.__self__ is module
+    return not is_bound or getattr(type(module), name) is not function
+
+
 def is_altered(module: nn.Module) -> bool:
     """Whether calling it may do more than its class's forward."""
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return len(hooks) > 0 or "forward" in module.__dict__ or has_global_module_hooks()
-
-
-def defined_in(function: Any, module_name: str) -> bool:
-    return inspect.isfunction(function) and home_of(function) == module_name
-
-
-def home_of(function: Any) -> str:
-    """The module in whose file it is written. Empty if it was rebuilt from text, or on a copy of the globals.
-
-    Unlike `__module__`, a function's globals are not copied by `functools.wraps`.
-    """
-    name = function.__globals__.get("__name__", "")
-    is_own = getattr(sys.modules.get(name), "__dict__", None) is function.__globals__
-    return name if is_own and not function.__code__.co_filename.startswith("<") else ""
+    if len(hooks) > 0 or "forward" in module.__dict__ or has_global_module_hooks():
+        return True
+    return is_dynamo_compiling() and overrides(module, "forward", type(module).forward)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from opdock.integrations.patching import with_signature_of
-from opdock.integrations.transformers.plainness import home_of
+from opdock.integrations.patching import home_of, under_users_mode, with_signature_of
 
 _LIBRARIES = ("torch", "transformers", "kernels", "builtins", "math")
 _CACHED = type(functools.cache(int))
@@ -22,7 +22,7 @@ _PLACEMENT = frozenset({"to", "type", "arange", "empty", "empty_like", "zeros", 
 
 
 class Name(NamedTuple):
-    """An attribute of a module or a class, and the value that it had."""
+    """An attribute of a module, a class or a function, and the value that it had."""
 
     owner: Any
     name: str
@@ -110,27 +110,40 @@ class StockCode:
         foreign = next(filter(_is_foreign, self.replaced), None)
         return f"another library has replaced {foreign}" if foreign else ""
 
-    def unchanged(self) -> Callable[[], bool]:
-        """A test of whether every name still has its value. Dynamo traces it, and so guards each."""
-        names = tuple(map(tuple, {(id(n.owner), n.name): n for n in (*self.replaced, *self.copied)}.values()))
-        # It honours no change to Tensor anyway. What is cached is a test of versions, which torch 2.7 cannot compare.
-        traceable = tuple(name for name in names if name[0] is not Tensor and not isinstance(name[2], _CACHED))
+    def watched(self) -> list[Name]:
+        """Each name once, and the code of the functions, which a hot patch or %autoreload swaps under their names."""
+        # A copied global is still called, with whatever code it has. A copied method is not.
+        bypassed = (*self.replaced, *(name for name in self.copied if isinstance(name.owner, type)))
+        functions = [layer for name in bypassed for layer in _layers(name.value) if inspect.isfunction(layer)]
+        names = (*self.replaced, *self.copied, *(attribute(function, "__code__") for function in functions))
+        return list({(id(name.owner), name.name): name for name in names}.values())
 
-        def is_unchanged() -> bool:
-            for owner, name, value in traceable if torch.compiler.is_compiling() else names:
-                if getattr(owner, name) is not value:
-                    return False
-            return True
 
-        return is_unchanged
+def _eager_test(names: list[Name]) -> Callable[[], bool]:
+    """Whether every name still has its value. Python caches the look-ups of one expression, and not those of a loop."""
+    scope: dict[str, Any] = {}
+    for i, name in enumerate(names):
+        scope[f"owner{i}"], scope[f"value{i}"] = name.owner, name.value
+    source = " and ".join(f"owner{i}.{name.name} is value{i}" for i, name in enumerate(names))
+    return eval(f"lambda: {source}", scope)  # type: ignore[no-any-return]
+
+
+def _traced_test(names: list[Name]) -> Callable[[], bool]:
+    """The same for Dynamo, which guards each name that it reads."""
+    # It honours no change to Tensor anyway. What is cached is a test of versions, which torch 2.7 cannot compare.
+    traceable = tuple(tuple(name) for name in names if name.owner is not Tensor and not isinstance(name.value, _CACHED))
+    return lambda: all(getattr(owner, name) is value for owner, name, value in traceable)
 
 
 def unless_changed(code: StockCode, stock: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
     """A forward that runs `ours`, or else the forward that the stock class has at the time."""
-    is_unchanged = code.unchanged()
+    names = code.watched()
+    eager_test, traced_test = _eager_test(names), _traced_test(names)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return ours(self, *args, **kwargs) if is_unchanged() else stock.forward(self, *args, **kwargs)
+        if not under_users_mode(self) and (traced_test() if is_dynamo_compiling() else eager_test()):
+            return ours(self, *args, **kwargs)
+        return stock.forward(self, *args, **kwargs)
 
     # Without `__wrapped__`: accelerate follows that to its end when it takes its own wrapper off.
     del with_signature_of(stock.forward, forward).__wrapped__  # type: ignore[attr-defined]
