@@ -115,17 +115,48 @@ def test_a_manifest():
 
 
 LOAD = """
-import sys, torch, opdock
+import pathlib, sys, torch, opdock
+
+def run_fresh(name, op):
+    args, kwargs, expected = torch.load(f"{sys.argv[2]}/{name}.pt")
+    with opdock.record() as calls:
+        found = torch.export.load(f"{sys.argv[2]}/{name}.pt2").module()(*args, **kwargs)
+    torch.testing.assert_close(getattr(found, "loss", found), expected)
+    assert op in {call.op for call in calls}
+
 programs = {name: torch.export.load(f"{sys.argv[1]}/{name}.pt2") for name in ("llm", "moe", "graph", "pyg")}
 args, expected = torch.load(f"{sys.argv[1]}/values.pt")["pyg"]
 torch.testing.assert_close(programs["pyg"].module()(*args), expected)
+if pathlib.Path(sys.argv[2], "pyg.pt2").exists():
+    run_fresh("pyg", "graph.spmm")
 assert not {"torch_geometric", "transformers"} & sys.modules.keys()
 import transformers.modeling_outputs  # the class that it returns, as for a stock model
 torch.export.load(f"{sys.argv[1]}/llama.pt2")
+run_fresh("llama", "llm.fused_linear_cross_entropy")
 assert "opdock.integrations.transformers" not in sys.modules
 """
 
 
+def export_afresh(folder):
+    """Patched models as this release exports them, each with its inputs and the stock model's result."""
+    from support.language_models import some_ids, stock_and_patched
+
+    def write(name, patched, args, kwargs, expected, *, strict):
+        torch.export.save(torch.export.export(patched, args, kwargs, strict=strict), folder / f"{name}.pt2")
+        torch.save((args, kwargs, expected), folder / f"{name}.pt")
+
+    (stock, patched), ids = stock_and_patched(num_hidden_layers=1), some_ids()
+    options = {"labels": ids.clone(), "use_cache": False}
+    write("llama", patched, (ids,), options, stock(ids, **options).loss, strict=False)
+    try:
+        from support import pyg
+    except ImportError:  # PyG does not import on every torch
+        return
+    (stock, patched), args = pyg.twins(pyg.LAYERS["sage"]()), (pyg.floats(pyg.NODES, pyg.WIDTH), pyg.edges())
+    write("pyg", patched, args, {}, stock(*args), strict=True)  # otherwise it would record PyG's own code
+
+
 @needs_writers_torch
-def test_exported_programs_load_after_importing_opdock_alone():
-    subprocess.run([sys.executable, "-c", LOAD, FOLDER], check=True)
+def test_stored_and_fresh_programs_load_after_importing_opdock_alone(tmp_path):
+    export_afresh(tmp_path)
+    subprocess.run([sys.executable, "-c", LOAD, FOLDER, tmp_path], check=True)
