@@ -25,6 +25,16 @@ def test_conformance(opdock_case):
     opdock_case()
 
 
+@pytest.mark.parametrize("op", ORACLES)
+def test_the_samples_have_every_choice(op):
+    """Without one, a kernel could not be checked for it before its first use, and so would not run."""
+    spec = CATALOGUE[op]
+    drawn = [in_order(spec, sample) for sample in samples(op, torch.float32, "cpu").values()]
+    usable = [sample for sample in drawn if all(value.numel() for value in sample if torch.is_tensor(value))]
+    for parameter, values in zip(spec.parameters, zip(*usable, strict=True), strict=True):
+        assert not parameter.choices or set(values) == set(parameter.choices), parameter.name
+
+
 def test_every_built_in_op_has_an_oracle():
     built_in = {name for name, spec in CATALOGUE.items() if spec.reference.__module__.startswith("opdock.")}
     assert built_in == set(ORACLES)

@@ -45,8 +45,8 @@ def test_every_call_fits_the_real_wheel_and_needs_only_what_ascend_runs_well(sim
         run_and_compare("llm.rms_norm", **rows)
         run_and_compare("llm.fused_add_rms_norm", **rows, residual=half(2, 3, 32))
         run_and_compare("llm.swiglu", gate=half(3, 8), up=half(3, 8))
-        for interleaved in (False, True):
-            tables = {"cos": half(3, 32), "sin": half(3, 32), "interleaved": interleaved}
+        for width, interleaved in ((32, False), (16, True)):
+            tables = {"cos": half(3, width), "sin": half(3, width), "rotary_dim": 32, "interleaved": interleaved}
             run_and_compare("llm.rope", q=half(2, 3, 4, 32).transpose(1, 2), k=half(2, 2, 3, 32), **tables)
         run_and_compare("moe.grouped_mm", x=half(5, 8), weight=half(3, 8, 16), bins=bins, bias=half(3, 16))
         for activation in ("silu", "gelu_tanh", "gpt_oss"):
@@ -170,7 +170,7 @@ def test_grouped_products_stop_at_each_documented_limit(within, beyond, reason):
 
 
 @pytest.mark.parametrize("bins", [[3, 2], [-1, 2], [2, 5], [2, 2**32 + 3]])
-def test_bad_offsets_never_reach_the_grouped_product_and_make_everything_nan(bins):
+def test_bad_offsets_never_reach_the_grouped_product_and_make_everything_nan(unchecked_indices, bins):
     leaves = [torch.ones(shape, device="npu", requires_grad=True) for shape in ((4, 8), (2, 8, 8), (2, 8))]
     with opdock.use("ascend/torch_npu", strict=True):
         out = moe.grouped_mm(*leaves[:2], torch.tensor(bins, device="npu"), leaves[2])

@@ -13,13 +13,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from opdock.runtime.errors import unknown_name
 from opdock.runtime.tables import render_table
-from opdock.runtime.torch_private import dispatch_modes, may_hook_saved_tensors
+from opdock.runtime.torch_private import (
+    dispatch_mode_at,
+    dispatch_modes,
+    function_mode_at,
+    function_modes,
+    in_backward,
+    may_hook_saved_tensors,
+)
 
 # Some patched forwards run the stock code unless their module has a true attribute of this name. Those can be switched
 # off under another library's wrapper, which keeps hold of the class or its forward.
@@ -27,7 +33,6 @@ SETTING = "_opdock_setting"
 
 # Their modes place, trace, cache or count ops, and know what to do with a custom one.
 _KNOWN_MODES = ("torch.", "opdock.")
-_function_modes = torch._C._len_torch_function_stack
 # By id, the modules whose last checkpointed call was under a user's mode. A WeakSet is slow to ask if it is empty.
 _checkpointed_as_stock: dict[int, weakref.ref[nn.Module]] = {}
 
@@ -105,13 +110,13 @@ def under_users_mode(module: nn.Module) -> bool:
     """Whether this call must run the stock code, for a function or dispatch mode that may change any of its ops."""
     if is_dynamo_compiling():  # it guards the function modes, and leaves to Python what a dispatch mode should see
         return _has_users_function_mode()
-    if not (_function_modes() or dispatch_modes() or _checkpointed_as_stock):
+    if not (function_modes() or dispatch_modes() or _checkpointed_as_stock):
         return False
     found = _has_users_function_mode() or _has_users_dispatch_mode()
     if (found or _checkpointed_as_stock) and may_hook_saved_tensors():
         key = id(module)
         # A checkpoint must save the same tensors when backward runs it again, by when a function mode is always off.
-        if torch._C._current_graph_task_id() != -1:
+        if in_backward():
             return key in _checkpointed_as_stock
         if found:
             _checkpointed_as_stock[key] = weakref.ref(module, functools.partial(_checkpointed_as_stock.pop, key))
@@ -121,15 +126,15 @@ def under_users_mode(module: nn.Module) -> bool:
 
 
 def _has_users_function_mode() -> bool:
-    for level in range(_function_modes()):
-        if not type(torch._C._get_function_stack_at(level)).__module__.startswith(_KNOWN_MODES):
+    for level in range(function_modes()):
+        if not type(function_mode_at(level)).__module__.startswith(_KNOWN_MODES):
             return True
     return False
 
 
 def _has_users_dispatch_mode() -> bool:
     for level in range(dispatch_modes()):
-        if not type(torch._C._get_dispatch_stack_at(level)).__module__.startswith(_KNOWN_MODES):
+        if not type(dispatch_mode_at(level)).__module__.startswith(_KNOWN_MODES):
             return True
     return False
 

@@ -45,8 +45,8 @@ def define_op(
 ) -> Callable[[_Function], _Function]:
     """Turn a typed function in plain PyTorch into an op that plugins can serve. Only `name` is required.
 
-    The function must be pure. A call raises RuntimeError if it is random, writes to a tensor that it did not make, or
-    uses a tensor that requires a gradient and is not an argument.
+    The function must be pure. The first call raises RuntimeError if it is random, writes to a tensor that it did not
+    make, or uses a tensor that requires a gradient and is not an argument.
 
     Args:
         name: "family.name", in lower case.

@@ -18,6 +18,10 @@ assert_async = torch._assert_async
 any_autocast = torch._C._is_any_autocast_enabled
 deterministic = torch._C._get_deterministic_algorithms
 dispatch_modes = torch._C._len_torch_dispatch_stack
+dispatch_mode_at = torch._C._get_dispatch_stack_at
+function_modes = torch._C._len_torch_function_stack
+function_mode_at = torch._C._get_function_stack_at
+gelu = torch._C._nn.gelu
 jit_tracing = torch._C._is_tracing
 map_instances = _pytree.tree_map_only
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -39,6 +43,10 @@ def has_device_assertion(device: torch.device) -> bool:
     """Whether `assert_async` has a kernel for this device. A fallback to the CPU would wait for the device."""
     key = torch._C._dispatch_key_for_device(device.type)
     return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_assert_async.msg", key)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def in_function_forward() -> bool:

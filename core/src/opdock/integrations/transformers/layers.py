@@ -12,10 +12,11 @@ from opdock.integrations.patching import defined_in
 from opdock.integrations.transformers.plainness import is_altered, overrides
 from opdock.integrations.transformers.stock_code import Name, attribute
 from opdock.ops import llm
+from opdock.runtime import torch_private
 
 _Forward = Callable[..., Any]
 _LLAMA4_NAMES = frozenset({"torch", "rsqrt", "pow", "mean", "eps", "variance_epsilon"})
-_GELU = torch._C._nn.gelu  # F.gelu may already be someone's replacement
+_GELU = torch_private.gelu  # F.gelu may already be someone's replacement
 _GATED_OPS = {
     ("torch.nn.modules.activation", "SiLU"): llm.swiglu,
     ("transformers.activations", "SiLUActivation"): llm.swiglu,

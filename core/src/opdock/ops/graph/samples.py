@@ -85,6 +85,8 @@ def sddmm(make: Make) -> Samples:
     yield "quotient", _sddmm(make, g, "div", "ue", (3, 5), (5,))
     yield "one-target", _sddmm(make, g, "sub", "vv", (), (6,))
     yield "copy", _sddmm(make, g, "copy_rhs", "uv", None, (41,))
+    yield "product-with-the-source", _sddmm(make, g, "mul", "eu", (2, 1), (2, 3))
+    yield "copy-of-the-source", _sddmm(make, g, "copy_lhs", "uv", (3,), None)
     yield "no-edges", _sddmm(make, _graph(make, count=0), "mul", "uv", (8,), (8,))
 
 
