@@ -77,14 +77,15 @@ class _Sizes:
         width = self.buffer[-1]
         layout = row_layout((self.tokens, width), [strides])
         rows, block, warps = _tile(TAKE_TILE, width, self.profile)
-        row_tiles = ceil_div(self.scalars[1], rows)
+        row_tiles, options = ceil_div(self.scalars[1], rows), self.profile.asserting
+        tile = {"UNIT": layout.unit, "ROWS": rows, "BLOCK": block, "ASSERTS": bool(options)}
         return self.profile.launch(
             kernels.take,
             (row_tiles * ceil_div(width, block), 1, 1),
             (*self.scalars, row_tiles, *layout.scalars),
-            self.search | {"TOP_K": self.top_k, "WIDTH": width, "UNIT": layout.unit, "ROWS": rows, "BLOCK": block},
+            self.search | {"TOP_K": self.top_k, "WIDTH": width} | tile,
             warps,
-            options=self.profile.asserting,
+            options=options,
         )
 
     def combine(self, strides: Strides) -> Launch:

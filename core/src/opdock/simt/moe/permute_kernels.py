@@ -88,7 +88,7 @@ def take(
     count: tl.tensor, size: tl.tensor, capacity: tl.tensor, row_tiles: tl.tensor, size1: tl.tensor, size2: tl.tensor,
     x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor,
     EXPERTS: tl.constexpr, STEPS: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr,
-    UNIT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    UNIT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, ASSERTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """All rows of one strip of columns come before the next strip, so that a token's repeats are read from cache."""
     program = tl.program_id(0)
@@ -111,17 +111,23 @@ def take(
         kept = (expert < EXPERTS) & (position < stop)
     assignment = tl.load(INDICES + position, kept & (position >= 0) & (position < count), -1)
     good = (assignment >= 0) & (assignment < count)
+    tl.device_assert((kept == 0) | good, _BAD_INDICES)
     token = (assignment.to(tl.int32) // TOP_K).to(tl.int64)
     source = addresses(X, token, column, size1, size2, x0, x1, x2, x3, UNIT)
     values = tl.load(source, good & (column < WIDTH), 0, eviction_policy="evict_last").to(tl.float32)
     if WEIGHTS is not None:
         values *= tl.load(WEIGHTS + assignment, good, 0).to(tl.float32)
-    spoilt = kept & ((assignment < 0) | (assignment >= count))
-    if BIN_IDS is None or PADDED_BINS is not None:
-        spoilt |= _faults(BINS, PADDED_BINS, count, size, EXPERTS) > 0
-    values = tl.where(spoilt, float("nan"), values).to(OUT.dtype.element_ty)
+    reads_bins: tl.constexpr = BIN_IDS is None or PADDED_BINS is not None
+    if not ASSERTS:
+        spoilt = kept & ((assignment < 0) | (assignment >= count))
+        if reads_bins:
+            spoilt |= _faults(BINS, PADDED_BINS, count, size, EXPERTS) > 0
+        values = tl.where(spoilt, float("nan"), values)
+    values = values.to(OUT.dtype.element_ty)
     tl.store(OUT + row * WIDTH + column, values, (row < size) & (column < WIDTH), cache_modifier=".cs")
-    tl.device_assert(spoilt == 0, _BAD_INDICES)
+    if ASSERTS and reads_bins:  # noqa: SIM102 (this test is the compiler's, and the next the device's)
+        if program == 0:
+            tl.device_assert(_faults(BINS, PADDED_BINS, count, size, EXPERTS) == 0, _BAD_INDICES)
 
 
 @triton.jit(do_not_specialize=_SIZES)
