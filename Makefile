@@ -32,7 +32,7 @@ test: $(VENV)/.installed
 # Vendors' forks track Triton 3.2. Run this after changing a simt kernel.
 test-triton-3.2: $(FORKS_TRITON)/.installed
 	PYTHONPATH=$(abspath $(FORKS_TRITON)) $(PYTEST) --thorough -k 'not every_kernel' \
-		tests/cuda/test_compiles_ahead.py tests/musa/test_plans.py
+		tests/plugins/cuda/test_compiles_ahead.py tests/plugins/musa/test_plans.py
 
 test-installs: $(VENV)/.installed-dev
 	$(PIP) uv
@@ -71,8 +71,8 @@ $(VENV)/.installed-dev: $(VENV)/.installed tools/torch_triton.py
 	$(PIP) "$$($(BIN)/python -m tools.torch_triton)"
 	touch $@
 
-# triton-ascend installs as `triton`, so it gets an environment of its own. tests/ascend looks for it inside $(VENV).
-$(ASCEND_VENV)/.installed: tests/ascend/compiler-requirements.txt | $(VENV)/.installed
+# triton-ascend installs as `triton`, so it gets an environment of its own. tests/plugins/ascend looks for it inside $(VENV).
+$(ASCEND_VENV)/.installed: tests/plugins/ascend/compiler-requirements.txt | $(VENV)/.installed
 	$(ASCEND_PYTHON) -m venv --clear --without-pip $(ASCEND_VENV)
 	$(BIN)/python -m pip --python $(ASCEND_VENV) install --quiet --requirement $<
 	touch $@

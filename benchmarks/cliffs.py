@@ -19,8 +19,8 @@ from benchmarks import timing
 from benchmarks.awkward import CASES
 from benchmarks.harness import relative_error
 from benchmarks.results import BEST, OURS, Comparison, Group, save
-from opdock.runtime.results import as_tuple
-from opdock.runtime.tables import render_table
+from opdock.runtime.base.tables import render_table
+from opdock.runtime.schema.results import as_tuple
 
 _REFERENCE = "reference"
 _LEAST_SPEEDUP = round(1 / 1.1, 2)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks import timing
 from benchmarks.results import BEST, OURS, Comparison
-from opdock.runtime.results import as_tuple
+from opdock.runtime.schema.results import as_tuple
 
 _ROUND_MS = 50  # at the floor; a long workload is repeated less often
 _MAX_ERROR = 1e-2  # relative, in the 2-norm: a few roundings to bf16

@@ -13,7 +13,7 @@ from benchmarks import timing
 from benchmarks.moe import choices
 from benchmarks.results import BEST, OURS, Comparison
 from opdock.ops import moe
-from opdock.runtime.results import as_tuple
+from opdock.runtime.schema.results import as_tuple
 
 _Steps = Mapping[str, timing.Step]
 _ASSIGNMENTS, _EXPERTS = 16384 * 8, 128

@@ -22,7 +22,7 @@ import opdock
 from benchmarks.graph_data import Size, random_edges
 from opdock.integrations import pyg as pyg_integration
 from opdock.integrations import transformers as transformers_integration
-from opdock.runtime.tables import render_table
+from opdock.runtime.base.tables import render_table
 
 _WORDS, _FEATURES, _CLASSES = 4001, 64, 10
 _READINGS = 10

@@ -23,9 +23,9 @@ from torch import Tensor
 import opdock_cuda
 from benchmarks import timing
 from opdock.plugin import CompileError
-from opdock.runtime.spec import CATALOGUE
-from opdock.simt import glu, norm, rotary
-from opdock.simt.launch import power_of_two
+from opdock.runtime.schema.spec import CATALOGUE
+from opdock.simt.common.launch import power_of_two
+from opdock.simt.llm import glu, rms_norm, rope
 from opdock_cuda import kernels
 
 _ELEMENTS = 2**26  # in each large tensor: several times the L2 cache
@@ -80,10 +80,10 @@ def sweeps() -> Iterator[Sweep]:
         op, inputs = "rms_norm" if count == 1 else "fused_add_rms_norm", partial(_norm_inputs, count, width, dtype)
         tiles = _norm_tiles(width)
         loops = list(itertools.product((1, 2, 3, 4), (1, 2, 3, 4, 8)))
-        forward = [norm.Tile(*tile) for tile in tiles]
-        backward = [norm.Tile(*tile, *loop) for tile in tiles for loop in loops]
-        yield Sweep(f"{op} {width} {dtype} forward", op, False, inputs, (norm, "forward_tile"), forward)
-        yield Sweep(f"{op} {width} {dtype} backward", op, True, inputs, (norm, "backward_tile"), backward)
+        forward = [rms_norm.Tile(*tile) for tile in tiles]
+        backward = [rms_norm.Tile(*tile, *loop) for tile in tiles for loop in loops]
+        yield Sweep(f"{op} {width} {dtype} forward", op, False, inputs, (rms_norm, "forward_tile"), forward)
+        yield Sweep(f"{op} {width} {dtype} backward", op, True, inputs, (rms_norm, "backward_tile"), backward)
     for (op, halves), is_backward in itertools.product(
         (("swiglu", False), ("geglu", False), ("swiglu", True)), (False, True)
     ):
@@ -98,10 +98,10 @@ def sweeps() -> Iterator[Sweep]:
         (32, 32, 96, True),
         (28, 4, 128, True),
     ):
-        turns = [rotary.Tile(*tile) for tile in itertools.product((1, 2, 4, 8), (2, 4, 8, 16, 32), (1, 2, 4, 8))]
+        turns = [rope.Tile(*tile) for tile in itertools.product((1, 2, 4, 8), (2, 4, 8, 16, 32), (1, 2, 4, 8))]
         turns = [t for t in turns if 8 <= t.tokens * t.heads * power_of_two(dim // 2) // (32 * t.warps) <= 16]
         name = f"rope {q}+{k} of {dim}{' transposed' * transposed}"
-        yield Sweep(name, "rope", False, partial(_rope_inputs, q, k, dim, transposed), (rotary, "choose_tile"), turns)
+        yield Sweep(name, "rope", False, partial(_rope_inputs, q, k, dim, transposed), (rope, "choose_tile"), turns)
 
 
 def _prepare(sweep: Sweep, tile: Any, inputs: list[Tensor]) -> tuple[timing.Step, int]:

@@ -16,7 +16,7 @@ import opdock
 from benchmarks.graph import Case
 from benchmarks.graph_data import DENSE, LARGE, SMALL, time_ms
 from opdock.ops import graph
-from opdock.runtime import caches
+from opdock.runtime.base import caches
 from opdock.simt.graph import tiling
 
 _CHUNKS = (64, 256)

@@ -1,6 +1,6 @@
 """Without a GPU the suite runs the cuda plugin's kernels in Triton's interpreter, as the plugin `interpreter`.
 
-The simulator changes a process for good, so `pytest --simulator NAME` runs that device's folder and nothing else.
+The simulator changes a process for good, so `pytest --simulator NAME` runs that device's folders and nothing else.
 """
 
 import gc
@@ -18,8 +18,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import opdock
-from opdock.runtime import assertions, caches, environment, registry
-from opdock.runtime.spec import CATALOGUE
+from opdock.runtime.base import caches, environment
+from opdock.runtime.execution import assertions
+from opdock.runtime.plugins import registry
+from opdock.runtime.schema.spec import CATALOGUE
 from support import backends
 from support.plugins import Site
 
@@ -33,11 +35,13 @@ if not hasattr(torch.jit, "script"):  # PyG 2.8 cannot be imported without it, s
     sys.modules["torch_geometric"] = None
 pytest_plugins = ["opdock.testing.pytest_plugin"]
 gc.set_threshold(100_000)  # the usual 700 walks torch, transformers and every collected test again and again
-SIMULATED = {"npu": Path(__file__).parent / "simulated", "musa": Path(__file__).parent / "simulated_musa"}
+TESTS = Path(__file__).parent
+SIMULATED = {"npu": ("simulator", "plugins/ascend/simulated"), "musa": ("plugins/musa/simulated",)}
 
 
 def simulator_of(path):
-    return next((name for name, folder in SIMULATED.items() if path.is_relative_to(folder)), None)
+    found = (name for name, folders in SIMULATED.items() for folder in folders if path.is_relative_to(TESTS / folder))
+    return next(found, None)
 
 
 def pytest_addoption(parser):
@@ -135,7 +139,7 @@ def logged_warnings(caplog, monkeypatch):
 @pytest.fixture
 def unchecked_indices(monkeypatch):
     """Nothing stops a bad index, so that a test can see what a kernel does until the error arrives."""
-    from opdock.simt.launch import Profile
+    from opdock.simt.common.launch import Profile
 
     monkeypatch.setattr(Profile, "asserting", {})
     monkeypatch.setattr(assertions, "assert_all", lambda condition, message: None)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from benchmarks import report
-from opdock.runtime import discovery, registry
+from opdock.runtime.plugins import discovery, registry
 from support.megablocks import own_imports
 from support.pages import ROOT, blocks
 from tools import reference

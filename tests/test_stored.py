@@ -10,7 +10,7 @@ import torch
 
 import opdock
 from opdock.ops import graph
-from opdock.runtime.manifest import read_manifest
+from opdock.runtime.plugins.manifest import read_manifest
 
 FOLDER = Path(__file__).parent / "stored" / "e56b9a9"
 SRC, DST = torch.tensor([2, 0, 1, 0, 4, 3, 3]), torch.tensor([1, 1, 2, 2, 0, 3, 1])
@@ -103,13 +103,25 @@ def test_a_llama_trains(form):
     torch.testing.assert_close({name: p.grad for name, p in model.named_parameters()}, expected["gradients"])
 
 
+@needs_writers_torch
+def test_ops_a_routing_and_a_matrix():
+    named, routing, coo = pickle.loads((FOLDER / "objects.pickle").read_bytes())
+    assert len(named) > 40
+    for name, value in named.items():
+        family, _, member = name.partition(".")
+        assert value is getattr(getattr(opdock.ops, family), member)
+        assert pickle.loads(pickle.dumps(value)) is value and value.__module__ == f"opdock.ops.{family}"
+    assert (type(routing), routing.bins.tolist()) == (opdock.ops.moe.Routing, [1, 4, 6, 7])
+    assert graph.coo_row_nnz(coo, [0, 1, 3]).tolist() == [2, 1, 2]
+
+
 def test_a_manifest():
     manifest = read_manifest(FOLDER / "opdock.toml")
-    claims = {(claim.op, claim.name): claim for claim in manifest.claims}
-    assert (manifest.device_type, manifest.notes, len(claims)) == ("musa", (), 34)
+    entries = {(entry.op, entry.name): entry for entry in manifest.entries}
+    assert (manifest.device_type, manifest.notes, len(entries)) == ("musa", (), 34)
     assert manifest.chips["mp_31"]["warp_size"] == 32
-    assert claims["graph.spmm", "triton"].priority == 10
-    fused = claims["llm.rms_norm", "rms_norm"]
+    assert entries["graph.spmm", "triton"].priority == 10
+    fused = entries["llm.rms_norm", "rms_norm"]
     assert (fused.dtypes, fused.evidence) == ((torch.float32, torch.float16, torch.bfloat16), "simulated")
     assert (fused.requires, fused.limits) == ({"contiguous": True, "non_empty": True}, {"max_elements": 2**31 - 1})
 

@@ -4,9 +4,9 @@ import importlib
 import inspect
 from collections.abc import Iterable, Sequence
 
-from opdock.runtime.call import dtype_name
-from opdock.runtime.manifest import Claim, read_manifest
-from opdock.runtime.spec import CATALOGUE, OpSpec
+from opdock.runtime.plugins.manifest import ManifestEntry, read_manifest
+from opdock.runtime.schema.call import dtype_name
+from opdock.runtime.schema.spec import CATALOGUE, OpSpec
 from tools.pages import DOCS, table, with_sections
 from tools.surface import FAMILIES, parameters
 
@@ -25,18 +25,18 @@ def _code(words: Iterable[str]) -> str:
 
 def _support() -> str:
     paths = sorted(DOCS.parent.glob("plugins/*/src/*/opdock.toml"))
-    claims = {path.parents[2].name: read_manifest(path).claims for path in paths}
+    entries = {path.parents[2].name: read_manifest(path).entries for path in paths}
 
-    def cell(own: Sequence[Claim], op: str) -> str:
-        kernels = sorted((claim for claim in own if claim.op == op), key=lambda claim: -claim.priority)
+    def cell(own: Sequence[ManifestEntry], op: str) -> str:
+        kernels = sorted((entry for entry in own if entry.op == op), key=lambda entry: -entry.priority)
         return "<br>".join(
-            f"{claim.name} ({claim.evidence}{', opt-in' * (claim.priority < 0)}): "
-            + " ".join(short for name, short in _SHORT.items() if name in map(dtype_name, claim.dtypes))
-            for claim in kernels
+            f"{entry.name} ({entry.evidence}{', opt-in' * (entry.priority < 0)}): "
+            + " ".join(short for name, short in _SHORT.items() if name in map(dtype_name, entry.dtypes))
+            for entry in kernels
         )
 
-    rows = [[f"`{spec.name}`", *(cell(own, spec.name) for own in claims.values())] for spec in _specs()]
-    return table(("op", *claims), rows)
+    rows = [[f"`{spec.name}`", *(cell(own, spec.name) for own in entries.values())] for spec in _specs()]
+    return table(("op", *entries), rows)
 
 
 def _functions(family: str) -> str:

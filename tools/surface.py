@@ -20,9 +20,9 @@ import torch
 import typer
 
 from opdock import cli
-from opdock.runtime import hookspecs, manifest
-from opdock.runtime.decision import Calls
-from opdock.runtime.spec import CATALOGUE
+from opdock.runtime.plugins import hookspecs, manifest
+from opdock.runtime.schema.spec import CATALOGUE
+from opdock.runtime.selection.decision import Calls
 
 RECORD = Path(__file__).parents[1] / "tests/surface.json"
 FAMILIES = "llm", "moe", "graph"

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import opdock
 from opdock.integrations.megablocks import install
-from opdock.runtime import reference
+from opdock.runtime.execution import reference
 from support.megablocks import own_imports
 
 ALL = ("megablocks_ops", "megablocks.backend.kernels", "stk", "grouped_gemm")
@@ -235,14 +235,14 @@ def test_gmm(backend):
 def test_gradients_run_no_forward(monkeypatch):
     e, gemm = Example("cpu"), load("grouped_gemm")
     monkeypatch.setattr(reference, "forward", lambda *args: pytest.fail("a forward ran"))
-    opdock.runtime.caches.invalidate()
+    opdock.runtime.base.caches.invalidate()
     tokens, sizes = e.column(1, 2, 3), torch.tensor([2, 0, 1])
     try:
         buffer = e.kernels.gather(tokens, e.indices, e.bin_ids, e.weights, e.bins, 2)
         assert flat(e.kernels.scatter_wgrad(buffer, tokens, e.indices, e.bin_ids, e.bins, 2))[0] == 0.5
         assert flat(gemm.backend.gmm(tokens, tokens, sizes, trans_a=True)) == [5, 0, 9]
     finally:
-        opdock.runtime.caches.invalidate()
+        opdock.runtime.base.caches.invalidate()
 
 
 def test_gradients_can_be_differentiated_and_traced():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opdock
-from opdock.runtime import index_checks
+from opdock.runtime.execution import index_checks
 from support import backends
 from support.bad_indices import CASES, OPS
 
@@ -14,11 +14,11 @@ from support.bad_indices import CASES, OPS
 def test_a_kernel_asserts_what_core_would_check(triton_backend, monkeypatch, name):
     monkeypatch.setattr(index_checks, "for_call", lambda *args: None)
     case = OPS[name]
-    opdock.runtime.caches.invalidate()
+    opdock.runtime.base.caches.invalidate()
     assert case.call(*case.arguments("cpu", bad=False)).isfinite().all()
     with pytest.raises(Exception, match=f"AssertionError.*{case.names}"):
         case.call(*case.arguments("cpu", bad=True))
-    opdock.runtime.caches.invalidate()
+    opdock.runtime.base.caches.invalidate()
 
 
 def gradient(case):

@@ -9,8 +9,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from opdock.ops import llm
-from opdock.runtime import samples
-from opdock.runtime.spec import find_spec
+from opdock.runtime.schema import samples
+from opdock.runtime.schema.spec import find_spec
 from support.processes import run_ranks, serve
 
 pytestmark = pytest.mark.xdist_group("dtensor")

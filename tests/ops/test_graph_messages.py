@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import opdock
 from opdock.ops import graph
-from opdock.runtime import caches
+from opdock.runtime.base import caches
 from opdock.simt.graph import tiling
 from support import graph_oracles as oracles
 from support.graphs import build, check, leaf, with_gradients

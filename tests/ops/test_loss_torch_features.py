@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from opdock.ops import llm
-from opdock.runtime.spec import CATALOGUE
+from opdock.runtime.schema.spec import CATALOGUE
 from support.cases import CallsByName, as_tuple, check_call, function_of, samples, tensors_of, with_grad
 from support.loss_oracles import ORACLES
 

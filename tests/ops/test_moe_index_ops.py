@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 import opdock
 from opdock.ops import moe
 from opdock.plugin import TensorMeta
-from opdock.runtime.results import as_tuple
-from opdock.runtime.samples import Placed, maker
-from opdock.runtime.spec import CATALOGUE
-from opdock.simt.moe.routing import TorchSort
+from opdock.runtime.schema.results import as_tuple
+from opdock.runtime.schema.samples import Placed, maker
+from opdock.runtime.schema.spec import CATALOGUE
+from opdock.simt.moe.route import TorchSort
 from support.index_oracles import ORACLES
 
 INTEGERS = [torch.int16, torch.int32, torch.int64]
@@ -104,8 +104,8 @@ def test_route_of_many_assignments_to_many_experts_leaves_counting(triton_backen
 
 @pytest.mark.parametrize("tokens", [0, 20, 3000])
 def test_the_router_gives_each_assignment_its_row(triton_backend, tokens):
-    from opdock.simt.launch import Launch, Profile
-    from opdock.simt.moe.routing import plan_router
+    from opdock.simt.common.launch import Launch, Profile
+    from opdock.simt.moe.route import plan_router
 
     ids = random_ints(0, (tokens, 2), -1, 7, torch.int64)
     warp_size = torch.cuda.get_device_properties().warp_size if triton_backend.device == "cuda" else 32

@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import opdock
 from opdock.ops import moe
-from opdock.runtime.samples import maker
-from opdock.runtime.spec import CATALOGUE
+from opdock.runtime.schema.samples import maker
+from opdock.runtime.schema.spec import CATALOGUE
 from support import index_oracles, moe_oracles
 from support.cases import CallsByName, as_tuple, check_call, function_of, layer, samples, tensors_of, with_grad
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from opdock.runtime.accuracy import exact_results
-from opdock.runtime.samples import in_order
-from opdock.runtime.spec import CATALOGUE
+from opdock.runtime.schema.samples import in_order
+from opdock.runtime.schema.spec import CATALOGUE
+from opdock.runtime.verify.accuracy import exact_results
 from support import graph_oracles, loss_oracles, moe_oracles
 from support.cases import OPS, as_tuple, check_call, function_of, samples, with_grad
 from support.oracles import ORACLES, run_oracle, widened

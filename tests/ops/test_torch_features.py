@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import opdock
 from opdock.ops import llm
-from opdock.runtime import policy
-from opdock.runtime.spec import CATALOGUE
+from opdock.runtime.schema.spec import CATALOGUE
+from opdock.runtime.selection import policy
 from support.cases import OPS, as_tuple, check_call, function_of, samples, with_grad
 from support.tracers import TRACERS
 

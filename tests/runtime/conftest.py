@@ -12,8 +12,8 @@ def add_swiglu(scratch_registry):
     def right(plan, gate, up):
         return (torch.nn.functional.silu(gate) * up,)
 
-    def add(name, forward=right, backward=None, plan=lambda call, chip: None, **claims):
-        claims = {"device_type": "cpu", "dtypes": [torch.float32], "evidence": "hardware"} | claims
-        opdock.register_kernel("llm.swiglu", Kernel(plan, forward, backward), name=name, **claims)
+    def add(name, forward=right, backward=None, plan=lambda call, chip: None, **entries):
+        entries = {"device_type": "cpu", "dtypes": [torch.float32], "evidence": "hardware"} | entries
+        opdock.register_kernel("llm.swiglu", Kernel(plan, forward, backward), name=name, **entries)
 
     return add

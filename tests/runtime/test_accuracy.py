@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from opdock.plugin import Tolerance
-from opdock.runtime.accuracy import mismatch
+from opdock.runtime.verify.accuracy import mismatch
 
 NAN, INF, UNIT = torch.nan, torch.inf, 2**-10  # fp16's eps
 

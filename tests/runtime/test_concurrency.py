@@ -11,7 +11,7 @@ import torch
 
 import opdock
 from opdock.ops import graph, llm, moe
-from opdock.runtime import caches
+from opdock.runtime.base import caches
 from support.plugins import CODE, MANIFEST
 
 THREADS, CALLS = 8, 150

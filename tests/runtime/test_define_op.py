@@ -12,7 +12,7 @@ from opdock.plugin import Kernel, RowAccess, like
 pytestmark = pytest.mark.usefixtures("scratch_registry", "fresh_compiler")
 
 
-def both_lanes(op):
+def both_paths(op):
     return op, torch.compile(op, fullgraph=True, backend="aot_eager")
 
 
@@ -23,7 +23,7 @@ def test_a_typed_function_is_all_that_an_op_needs():
         return (x * scale + (0 if shift is None else shift)).pow(power).t()
 
     assert (affine.__name__, affine.__doc__) == ("affine", "Its docstring.")
-    for function in both_lanes(affine):
+    for function in both_paths(affine):
         x, scale = torch.tensor([[1.0, 2.0], [3.0, 4.0]], requires_grad=True), torch.tensor(2.0, requires_grad=True)
         out = function(x, scale, power=2)
         out.sum().backward()
@@ -43,7 +43,7 @@ def test_named_results_integer_outputs_and_list_options():
         picked = torch.stack([x[:, column] for column in columns], dim=1)
         return Largest(*(picked.max(1) if side == "top" else picked.min(1)))
 
-    for function in both_lanes(largest):
+    for function in both_paths(largest):
         x = torch.tensor([[1.0, 9.0, 5.0]], requires_grad=True)
         assert [function(x, columns).values.item() for columns in ([0, 2], [0, 2], (0, 1))] == [5, 5, 9]
         result = function(x, [1, 2], "bottom")
@@ -81,7 +81,7 @@ def test_autocast_casts_the_named_operands_and_is_off_inside():
         return x.float() @ weight
 
     x, weight = torch.tensor([[1 + 2**-10]], requires_grad=True), torch.tensor([[1 + 2**-12]])
-    for function in both_lanes(project):
+    for function in both_paths(project):
         with torch.autocast("cpu", torch.bfloat16):
             out = function(x, weight)
         assert (out.item(), torch.autograd.grad(out, x)[0].dtype) == (1 + 2**-12, torch.float32)
@@ -144,7 +144,7 @@ def test_defaults_are_data_and_never_code():
     def quoted(x: Tensor, label: str = text, type: float = torch.inf) -> Tensor:
         return x.clamp(max=type) + len(label)
 
-    assert [function(torch.zeros(())).item() for function in (quoted, *both_lanes(quoted))] == [len(text)] * 3
+    assert [function(torch.zeros(())).item() for function in (quoted, *both_paths(quoted))] == [len(text)] * 3
 
 
 def plain(x: Tensor) -> Tensor:

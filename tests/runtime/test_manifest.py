@@ -7,7 +7,7 @@ import torch
 
 import opdock
 from opdock.plugin import PluginError
-from opdock.runtime.manifest import Claim, read_manifest
+from opdock.runtime.plugins.manifest import ManifestEntry, read_manifest
 from support.plugins import CODE, MANIFEST, served_by
 
 # Version 1 of the format with every key. Every later release must read this text in the same way.
@@ -47,7 +47,7 @@ def test_version_1_opens_whole(read):
         {"max_width": 8192, "max_elements": 2**31 - 1},
     )
     rest = "vendor", "npu", (torch.float16, torch.bfloat16), "compiled", 7, False, False, requires, limits
-    assert manifest.claims == (Claim("llm.swiglu", *rest), Claim("llm.geglu", *rest))
+    assert manifest.entries == (ManifestEntry("llm.swiglu", *rest), ManifestEntry("llm.geglu", *rest))
     assert (manifest.chips, manifest.notes) == ({"default": {"cores": 20}}, ())
 
 
@@ -64,7 +64,7 @@ def test_another_encoding_is_an_error_that_names_utf_8(read, encoding):
 
 def test_text_about_the_plugin_costs_no_kernel(read):
     manifest = read("vendor = 'us'\nname = 'acme'\ndescription = 'fast'\nversion = '1'\n" + MANIFEST)
-    assert manifest.claims == read(MANIFEST).claims
+    assert manifest.entries == read(MANIFEST).entries
     assert "unknown key 'vendor'" in manifest.notes[0]
 
 
@@ -110,7 +110,7 @@ def test_a_misspelt_kernels_table_is_named(read):
 @pytest.mark.parametrize("section", ["requires", "limits"])
 def test_a_kernel_with_a_condition_that_core_cannot_meet_is_skipped(read, section):
     manifest = read(f"{MANIFEST}{section} = {{ tiled = 8 }}")
-    assert manifest.claims == ()
+    assert manifest.entries == ()
     assert f"the kernel is skipped for an unknown key in `{section}` 'tiled'" in manifest.notes[0]
 
 

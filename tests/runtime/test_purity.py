@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 import opdock
 from opdock.ops import llm
 from opdock.plugin import Kernel, like
-from opdock.runtime import effects, torch_private
+from opdock.runtime.base import torch_private
+from opdock.runtime.schema import effects
 
 pytestmark = pytest.mark.usefixtures("scratch_registry", "fresh_compiler")
 DECLARED = {"outputs": {"out": like("x")}}  # so the reference never runs on meta tensors

@@ -6,7 +6,7 @@ import torch
 import opdock
 from opdock.ops import llm
 from opdock.plugin import Kernel, Refusal, TensorMeta
-from opdock.runtime import caches
+from opdock.runtime.base import caches
 from support.plugins import served_by
 
 

@@ -1,4 +1,4 @@
-"""opdock.streams on the CPU, and over a plugin's wrapper. tests/cuda has the tests on real streams."""
+"""opdock.streams on the CPU, and over a plugin's wrapper. tests/plugins/cuda has the tests on real streams."""
 
 import ctypes
 import sys

@@ -7,10 +7,11 @@ import opdock
 from opdock import Target
 from opdock.ops import graph, llm
 from opdock.plugin import PluginError
-from opdock.runtime import registry, samples
-from opdock.runtime.dispatch import FUNCTIONS
-from opdock.runtime.selection import FAULTS
-from opdock.runtime.spec import CATALOGUE
+from opdock.runtime.dispatch.function import FUNCTIONS
+from opdock.runtime.plugins import registry
+from opdock.runtime.schema import samples
+from opdock.runtime.schema.spec import CATALOGUE
+from opdock.runtime.selection.selector import FAULTS
 from support.plugins import CODE, MANIFEST, served_by
 
 CHIPS = "[chips.small]\ncores = 2\n[chips.Large]\ncores = 64\n"
@@ -121,9 +122,9 @@ def test_a_graph_of_meta_tensors_will_do():
 
 @pytest.mark.parametrize("target", NAMED, ids=lambda target: f"{target.plugin}-{target.chip}")
 def test_every_installed_chip_plans_every_op_that_its_plugin_claims(target):
-    claims = {claim.op: claim for claim in reversed(opdock.capabilities(plugin=target.plugin))}
-    for op, claim in claims.items():
-        spec, dtype = CATALOGUE[op], claim.dtypes[0] if claim.dtypes[0].is_floating_point else torch.float32
+    entries = {entry.op: entry for entry in reversed(opdock.capabilities(plugin=target.plugin))}
+    for op, entry in entries.items():
+        spec, dtype = CATALOGUE[op], entry.dtypes[0] if entry.dtypes[0].is_floating_point else torch.float32
         _, sample = next(samples.draw(spec, samples.maker(dtype)))
         decision = opdock.explain(target, FUNCTIONS[op], **dict(zip(spec.names, sample, strict=True)))
         assert decision.plugin == target.plugin, decision

@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from opdock.runtime import torch_private
+from opdock.runtime.base import torch_private
 
 
 def test_autocast():

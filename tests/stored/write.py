@@ -129,9 +129,17 @@ def write_llama(folder):
     yield "llama", (ids, {"loss": out.loss.detach(), "logits": out.logits.detach(), "gradients": gradients})
 
 
+def write_objects(folder):
+    """What a module may keep as an attribute: every op, a routing and a matrix."""
+    families = {"llm": llm, "moe": moe, "graph": graph}
+    named = {f"{key}.{name}": getattr(family, name) for key, family in families.items() for name in family.__all__}
+    (folder / "objects.pickle").write_bytes(pickle.dumps((named, moe.route(DST, 4), graph.Coo(SRC, DST, 5, 4))))
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     folder = Path(sys.argv[1])
     folder.mkdir()
     write_graphs(folder)
+    write_objects(folder)
     torch.save(dict([*write_ops(folder), *write_pyg(folder), *write_llama(folder)]), folder / "values.pt")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 import opdock
-from opdock.runtime import registry
+from opdock.runtime.plugins import registry
 from opdock.testing.simulator.interpreter import interpret_triton
 
 HAS_GPU = torch.cuda.is_available()
@@ -36,16 +36,16 @@ def install_interpreter():
     kernels = opdock_cuda.opdock_kernels()["triton"]
     cuda = next(plugin for plugin in registry.installed if plugin.name == "cuda")
     chip = cuda.manifest.chips["simulated"]
-    for claim in (claim for claim in cuda.manifest.claims if claim.name == "triton"):
-        kernel = kernels[claim.op]
+    for entry in (entry for entry in cuda.manifest.entries if entry.name == "triton"):
+        kernel = kernels[entry.op]
         opdock.register_kernel(
-            claim.op,
+            entry.op,
             opdock.plugin.Kernel(lambda call, _, k=kernel: k.plan(call, chip), kernel.forward, kernel.backward),
-            name=f"interpreter/{claim.name}",
+            name=f"interpreter/{entry.name}",
             device_type="cpu",
-            dtypes=claim.dtypes,
-            evidence=claim.evidence,
+            dtypes=entry.dtypes,
+            evidence=entry.evidence,
             priority=-1,
-            requires=claim.requires,
-            limits=claim.limits,
+            requires=entry.requires,
+            limits=entry.limits,
         )

@@ -5,9 +5,9 @@ import functools
 import torch
 
 import opdock
-from opdock.runtime.dispatch import FUNCTIONS
-from opdock.runtime.samples import Placed, maker
-from opdock.runtime.spec import CATALOGUE
+from opdock.runtime.dispatch.function import FUNCTIONS
+from opdock.runtime.schema.samples import Placed, maker
+from opdock.runtime.schema.spec import CATALOGUE
 from support.oracles import LLM, assert_within_tolerance, run_oracle
 
 OPS = sorted(LLM)  # those whose arguments are all floating-point tensors

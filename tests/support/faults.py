@@ -40,10 +40,10 @@ def norm(forward=rms_norm, backward=rms_norm_backward):
     return "llm.rms_norm", Kernel(lambda call, chip: call, forward, backward)
 
 
-def failures(planted, device, case, **claims):
+def failures(planted, device, case, **entries):
     """Register the kernel, and yield the Result of each matching case that fails."""
     op, kernel = planted
-    opdock.register_kernel(op, kernel, name="planted", device_type=device, dtypes=[torch.float16], **claims)
+    opdock.register_kernel(op, kernel, name="planted", device_type=device, dtypes=[torch.float16], **entries)
     results = (found.result() for found in find_cases("planted", case=f"*:{case}"))
     return (result for result in results if result.outcome == "failed")
 

@@ -6,7 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from opdock.runtime import caches, reference
+from opdock.runtime.base import caches
+from opdock.runtime.execution import reference
 
 
 class _Largest(TorchDispatchMode):

@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from opdock.runtime.accuracy import mismatch
-from opdock.runtime.spec import CATALOGUE
+from opdock.runtime.schema.spec import CATALOGUE
+from opdock.runtime.verify.accuracy import mismatch
 from support import graph_oracles, index_oracles, loss_oracles, moe_oracles
 
 

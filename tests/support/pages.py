@@ -26,6 +26,6 @@ def check_cpp_example(compiler, folder, device, simulator=None):
     source.write_text(contract_block("cpp", "swiglu"))
     subprocess.run([*compiler, "-shared", source, "-o", library], check=True)
     exec(contract_block("python", "native_swiglu"), scope)
-    claims = {"device_type": device, "dtypes": [torch.float32], "requires": {"contiguous": True, "non_empty": True}}
-    opdock.register_kernel("llm.swiglu", scope["native_swiglu"](library, simulator), name="native", **claims)
+    entries = {"device_type": device, "dtypes": [torch.float32], "requires": {"contiguous": True, "non_empty": True}}
+    opdock.register_kernel("llm.swiglu", scope["native_swiglu"](library, simulator), name="native", **entries)
     return {result.check for result in opdock.testing.check_op("llm.swiglu") if result.outcome == "passed"}

@@ -10,7 +10,8 @@ import torch
 
 import opdock
 from opdock.ops import llm
-from opdock.runtime import caches, discovery, registry
+from opdock.runtime.base import caches
+from opdock.runtime.plugins import discovery, registry
 
 MANIFEST = """
 api_version = 1

@@ -8,16 +8,16 @@ import sys
 from typing import Any
 
 if "torch" not in sys.modules:
-    importlib.import_module("opdock.runtime.startup")
+    importlib.import_module("opdock.runtime.base.startup")
 
 from opdock import integrations, ops, plugin, streams
-from opdock.runtime.decision import Decision, record
+from opdock.runtime.base.errors import FallbackError
 from opdock.runtime.define import define_op
-from opdock.runtime.errors import FallbackError
-from opdock.runtime.policy import set_default, use
+from opdock.runtime.plugins.registry import register_kernel
+from opdock.runtime.plugins.targets import Target
 from opdock.runtime.query import Capability, PluginInfo, capabilities, core_version, explain, plugins, supports
-from opdock.runtime.registry import register_kernel
-from opdock.runtime.targets import Target
+from opdock.runtime.selection.decision import Decision, record
+from opdock.runtime.selection.policy import set_default, use
 
 __all__ = [
     "Capability",

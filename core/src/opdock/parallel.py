@@ -16,9 +16,10 @@ from torch import Tensor
 from opdock.ops import moe
 from opdock.ops.floats import FLOATS
 from opdock.ops.indices import INTEGERS
-from opdock.runtime import assertions, environment
-from opdock.runtime.call import argument_error
-from opdock.runtime.dispatch import autocast_dtype
+from opdock.runtime.base import environment
+from opdock.runtime.dispatch.function import autocast_dtype
+from opdock.runtime.execution import assertions
+from opdock.runtime.schema.call import argument_error
 
 __all__ = ["Dispatched", "combine", "dispatch"]
 

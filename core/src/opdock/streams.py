@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.runtime import assertions, registry, torch_private
-from opdock.runtime.streams import Streams, on_device
+from opdock.runtime.base import torch_private
+from opdock.runtime.devices.streams import Streams, on_device
+from opdock.runtime.execution import assertions
+from opdock.runtime.plugins import registry
 
 __all__ = ["Event", "Stream", "current", "launch", "new", "record_stream"]
 

@@ -11,8 +11,8 @@ from opdock.cli.bench import bench
 from opdock.cli.check import check
 from opdock.cli.info import info
 from opdock.cli.new_plugin import new_plugin
-from opdock.runtime import registry
-from opdock.runtime.environment import log
+from opdock.runtime.base.environment import log
+from opdock.runtime.plugins import registry
 
 _BUILT_IN: dict[str, Callable[..., Any]] = {"info": info, "check": check, "bench": bench, "new-plugin": new_plugin}
 
@@ -27,9 +27,9 @@ def build_app() -> typer.Typer:
                 if name in commands:
                     raise ValueError("that name is taken")
                 # Typer reads every command's signature at start, so one that it cannot read would stop them all.
-                trial = typer.Typer()
-                trial.command(name)(command)
-                typer.main.get_command(trial)
+                checker = typer.Typer()
+                checker.command(name)(command)
+                typer.main.get_command(checker)
                 commands[name] = command
             except Exception as error:
                 log.warning("skipped the command %r of plugin %s: %s", name, plugin.name, error)

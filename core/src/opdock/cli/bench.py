@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from opdock.cli.shared import AsJson, OpPattern, plugin_names, stop, table
-from opdock.runtime.registry import REFERENCE
+from opdock.runtime.plugins.registry import REFERENCE
 
 
 def bench(

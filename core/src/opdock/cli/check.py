@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from opdock.cli.shared import AsJson, OpPattern, plugin_names, table
-from opdock.runtime import registry
+from opdock.runtime.plugins import registry
 
 if TYPE_CHECKING:
     from opdock.testing.conformance.cases import Result

@@ -11,9 +11,10 @@ import torch
 import typer
 
 from opdock.cli.shared import AsJson, table
-from opdock.runtime import query, registry
-from opdock.runtime.call import dtype_name
-from opdock.runtime.manifest import API_VERSION
+from opdock.runtime import query
+from opdock.runtime.plugins import registry
+from opdock.runtime.plugins.manifest import API_VERSION
+from opdock.runtime.schema.call import dtype_name
 
 
 def info(as_json: AsJson = False) -> None:
@@ -55,7 +56,7 @@ def _devices() -> list[dict[str, Any]]:
             for index in range(streams.device_count() if streams else 0):
                 device = torch.device(kind) if kind == "cpu" else torch.device(kind, index)
                 chip = dict(plugin.chip(device) or {})
-                notes = {note: None for claim in plugin.manifest.claims for note in query.chip_notes(claim, chip)}
+                notes = {note: None for entry in plugin.manifest.entries for note in query.chip_notes(entry, chip)}
                 devices.append({"device": str(device), "plugin": plugin.name, "chip": chip, "notes": list(notes)})
     return devices
 

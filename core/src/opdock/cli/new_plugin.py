@@ -12,7 +12,7 @@ import torch
 import typer
 
 from opdock.cli.shared import stop
-from opdock.runtime import discovery, registry
+from opdock.runtime.plugins import discovery, registry
 
 _TEMPLATES = resources.files("opdock.cli") / "template"
 

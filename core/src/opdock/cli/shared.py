@@ -8,10 +8,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from opdock.runtime import registry
-from opdock.runtime.errors import unknown_name
-from opdock.runtime.spec import CATALOGUE
-from opdock.runtime.tables import render_table
+from opdock.runtime.base.errors import unknown_name
+from opdock.runtime.base.tables import render_table
+from opdock.runtime.plugins import registry
+from opdock.runtime.schema.spec import CATALOGUE
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 OpPattern = Annotated[str, typer.Option("--op", help="An op's name, or a pattern such as 'llm.*'.")]
@@ -31,7 +31,7 @@ def plugin_names(plugin: str | None, op: str) -> list[str]:
     installed = list(dict.fromkeys(installed.name for installed in registry.installed))
     if plugin not in (None, registry.REFERENCE, *installed):
         stop(unknown_name("plugin", plugin, [*installed, registry.REFERENCE]))
-    ops = {*CATALOGUE, *(claim.op for installed in registry.installed for claim in installed.manifest.claims)}
+    ops = {*CATALOGUE, *(entry.op for installed in registry.installed for entry in installed.manifest.entries)}
     if not fnmatch.filter(ops, op):
         stop(unknown_name("op", op, ops))
     return installed if plugin is None else [plugin]

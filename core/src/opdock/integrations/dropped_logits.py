@@ -6,7 +6,7 @@ programs name this class, so `import opdock` registers it, and it imports nothin
 
 from typing import Any, NoReturn
 
-from opdock.runtime import torch_private
+from opdock.runtime.base import torch_private
 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul"
 _OTHER_USES = "getitem setitem len bool int float neg abs eq ne lt le gt ge array"

@@ -16,9 +16,9 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from opdock.runtime.errors import unknown_name
-from opdock.runtime.tables import render_table
-from opdock.runtime.torch_private import (
+from opdock.runtime.base.errors import unknown_name
+from opdock.runtime.base.tables import render_table
+from opdock.runtime.base.torch_private import (
     dispatch_mode_at,
     dispatch_modes,
     function_mode_at,

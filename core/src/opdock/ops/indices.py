@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from opdock.plugin import Call, IndexRule
-from opdock.runtime import torch_private
+from opdock.runtime.base import torch_private
 
 INTEGERS = (torch.int16, torch.int32, torch.int64)
 INT32_MAX = 2**31 - 1

@@ -6,11 +6,11 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from opdock.runtime.call import Call, RowAccess, TensorMeta
-from opdock.runtime.dispatch import build_function
-from opdock.runtime.errors import unknown_name
-from opdock.runtime.signature import read_parameters, read_results
-from opdock.runtime.spec import CATALOGUE, IndexRules, OpSpec, Samples, Tolerance, Workload
+from opdock.runtime.base.errors import unknown_name
+from opdock.runtime.dispatch.function import build_function
+from opdock.runtime.schema.call import Call, RowAccess, TensorMeta
+from opdock.runtime.schema.signature import read_parameters, read_results
+from opdock.runtime.schema.spec import CATALOGUE, IndexRules, OpSpec, Samples, Tolerance, Workload
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _WORD = r"[a-z][a-z0-9]*(_[a-z0-9]+)*"  # no double underscore: that separates the parts of a torch.library name
@@ -65,7 +65,7 @@ def define_op(
         differentiable_backward: `backward` can itself be differentiated, when given None for each residual.
             `create_graph` needs this unless every tensor input is saved.
         autocast: the operands of matrix products, which autocast casts.
-        samples: `(make)`, yielding (label, keyword arguments) for conformance and the first-use proof, a small and
+        samples: `(make)`, yielding (label, keyword arguments) for conformance and the self-test, a small and
             ordinary one first. `make(*shape, dtype=..., high=2)` is a random CPU tensor; integers lie in [0, high).
         workload: `(make, rows, width=...)`, returning keyword arguments of that size, for conformance and for
             `opdock bench`, which leaves `width` at its default. `width` is the first tensor's last dimension.

@@ -9,18 +9,20 @@ from typing import Any
 
 import torch
 
-from opdock.runtime import fronts, policy, registry
-from opdock.runtime.call import TensorMeta
-from opdock.runtime.decision import Decision
-from opdock.runtime.dispatch import autocast_dtype
-from opdock.runtime.errors import unknown_name
-from opdock.runtime.kernel import Chip
-from opdock.runtime.loading import ABSENT, Plugin, Status
-from opdock.runtime.manifest import DROPPED, Claim
-from opdock.runtime.registry import REFERENCE
-from opdock.runtime.selection import select
-from opdock.runtime.spec import CATALOGUE, Op, find_spec
-from opdock.runtime.targets import NOWHERE, Target, planner_for
+from opdock.runtime.base.errors import unknown_name
+from opdock.runtime.dispatch.function import autocast_dtype
+from opdock.runtime.plugins import registry
+from opdock.runtime.plugins.kernel import Chip
+from opdock.runtime.plugins.loading import ABSENT, Plugin, Status
+from opdock.runtime.plugins.manifest import DROPPED, ManifestEntry
+from opdock.runtime.plugins.registry import REFERENCE
+from opdock.runtime.plugins.targets import NOWHERE, Target, planner_for
+from opdock.runtime.schema import wrappers
+from opdock.runtime.schema.call import TensorMeta
+from opdock.runtime.schema.spec import CATALOGUE, Op, find_spec
+from opdock.runtime.selection import policy
+from opdock.runtime.selection.decision import Decision
+from opdock.runtime.selection.selector import select
 
 ANY_DEVICE = "any"
 
@@ -32,7 +34,7 @@ class PluginInfo:
     device_type: str  # empty if the manifest could not be read
     status: Status
     reason: str  # empty when ready
-    notes: tuple[str, ...] = ()  # what was skipped, set aside or turned off
+    notes: tuple[str, ...] = ()  # what was skipped, disabled or turned off
 
 
 @dataclass(frozen=True)
@@ -70,11 +72,11 @@ def info(plugin: Plugin) -> PluginInfo:
         *manifest.notes,
         *(
             f"{c.name}: {DROPPED} for an {unknown_name('op', c.op, CATALOGUE)}"
-            for c in manifest.claims
+            for c in manifest.entries
             if c.op not in CATALOGUE
         ),
         *(f"{kernel} {ABSENT}: {why}" for kernel, why in plugin.absent.items()),
-        *(f"{v.kernel} for {v.op} is set aside: {why}" for v, why in plugin.set_aside.items()),
+        *(f"{v.kernel} for {v.op} is disabled: {why}" for v, why in plugin.disabled.items()),
         *turned_off,
     ]
     return PluginInfo(plugin.name, plugin.version, manifest.device_type, status, plugin.reason, tuple(notes))
@@ -112,7 +114,7 @@ def capabilities(
                 dict(c.limits),
                 {fact: tuple(values) for fact, values in c.ran_on.items()},
             )
-            for owner, c in registry.claims_for(name)
+            for owner, c in registry.entries_for(name)
         ]
         spec = CATALOGUE[name]
         found.append(
@@ -127,11 +129,11 @@ def capabilities(
     ]
 
 
-def _evidence(plugin: Plugin, claim: Claim, device: str | torch.device | None) -> str:
-    if device is None or not claim.ran_on or claim.device_type != _device_type(device):
-        return claim.evidence
+def _evidence(plugin: Plugin, entry: ManifestEntry, device: str | torch.device | None) -> str:
+    if device is None or not entry.ran_on or entry.device_type != _device_type(device):
+        return entry.evidence
     chip = _chip(plugin, device)
-    return claim.evidence if chip is None else claim.evidence_on(chip)
+    return entry.evidence if chip is None else entry.evidence_on(chip)
 
 
 def _chip(plugin: Plugin, device: str | torch.device) -> Chip | None:
@@ -146,12 +148,12 @@ def _chip(plugin: Plugin, device: str | torch.device) -> Chip | None:
     return plugin.chip(torch.device(kind, streams.current_device() if index is None else index))
 
 
-def chip_notes(claim: Claim, chip: Chip) -> list[str]:
+def chip_notes(entry: ManifestEntry, chip: Chip) -> list[str]:
     """What this chip means for a kernel, if it is not one of those that the kernel has run on."""
-    if why := claim.why_unfit(chip):
-        return [f"{claim.name} cannot run on this chip: {why}"]
-    if why := claim.why_untried(chip):
-        return [f"{claim.name} is untried here, so it is checked against fp64 before its first use: {why}"]
+    if why := entry.why_unfit(chip):
+        return [f"{entry.name} cannot run on this chip: {why}"]
+    if why := entry.why_untried(chip):
+        return [f"{entry.name} is untried here, so it is checked against fp64 before its first use: {why}"]
     return []
 
 
@@ -160,20 +162,20 @@ def supports(op: Op, device: str | torch.device, dtype: torch.dtype | None = Non
     device_type = _device_type(device)
     _check_dtype(dtype)
     # Reading a chip's facts may initialise the device, so the kernels that need them are asked last.
-    claims = sorted(registry.claims_for(find_spec(op).name), key=lambda pair: "chip" in pair[1].requires)
+    entries = sorted(registry.entries_for(find_spec(op).name), key=lambda pair: "chip" in pair[1].requires)
     return any(
-        claim.device_type == device_type
-        and any(dtype in (None, usable) for usable in _usable_dtypes(plugin, claim))
-        and plugin.implementation(claim) is not None
-        and not ("chip" in claim.requires and claim.why_unfit(_chip(plugin, device) or {}))
-        for plugin, claim in claims
+        entry.device_type == device_type
+        and any(dtype in (None, usable) for usable in _usable_dtypes(plugin, entry))
+        and plugin.implementation(entry) is not None
+        and not ("chip" in entry.requires and entry.why_unfit(_chip(plugin, device) or {}))
+        for plugin, entry in entries
     )
 
 
-def _usable_dtypes(plugin: Plugin, claim: Claim) -> set[torch.dtype]:
-    kernel = claim.op, claim.name, claim.device_type
-    failed = [v for v in plugin.set_aside.copy() if (v.op, v.kernel, v.device_type) == kernel and not v.training]
-    return set(claim.dtypes) - {variant.dtype for variant in failed}
+def _usable_dtypes(plugin: Plugin, entry: ManifestEntry) -> set[torch.dtype]:
+    kernel = entry.op, entry.name, entry.device_type
+    failed = [v for v in plugin.disabled.copy() if (v.op, v.kernel, v.device_type) == kernel and not v.training]
+    return set(entry.dtypes) - {variant.dtype for variant in failed}
 
 
 def explain(op: Op | Target, /, *args: Any, **kwargs: Any) -> Decision:
@@ -191,7 +193,7 @@ def explain(op: Op | Target, /, *args: Any, **kwargs: Any) -> Decision:
 
 def _decide(op: Op, args: tuple[Any, ...], kwargs: Mapping[str, Any], planner: Plugin | None = None) -> Decision:
     spec = find_spec(op)
-    positional, keywords = fronts.lowered(op, args, kwargs)
+    positional, keywords = wrappers.lowered(op, args, kwargs)
     try:
         bound = inspect.signature(spec.reference).bind(*positional, **keywords)
     except TypeError as error:
@@ -212,7 +214,7 @@ def _decide(op: Op, args: tuple[Any, ...], kwargs: Mapping[str, Any], planner: P
     if chosen is None:
         return decision
     turned_off = () if planner else chosen.plugin.notes()  # those are about this machine
-    return dataclasses.replace(decision, notes=(*chip_notes(chosen.claim, chosen.chip), *turned_off))
+    return dataclasses.replace(decision, notes=(*chip_notes(chosen.entry, chosen.chip), *turned_off))
 
 
 def _device_type(device: str | torch.device) -> str:

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from opdock.plugin import Call, Chip, Kernel
-from opdock.simt import distance, embedding, entropy, glu, graph, linear_entropy, moe, norm, rotary
-from opdock.simt.launch import Launch, Profile
-from opdock.simt.moe import experts, grouped
+from opdock.simt import graph, moe
+from opdock.simt.common.launch import Launch, Profile
+from opdock.simt.llm import cross_entropy, embedding, fused_linear_cross_entropy, glu, rms_norm, rope, tvd
+from opdock.simt.moe import experts, grouped_mm
 from opdock.simt.moe.products import OuterProduct, Products, RowProduct
 
 __all__ = ["Launch", "OuterProduct", "Products", "RowProduct", "kernels"]
@@ -42,22 +43,26 @@ def kernels(
 
     plain = {**moe.KERNELS, **graph.KERNELS}
     table = {
-        "llm.rms_norm": Kernel(on_chip(norm.plan), norm.rms_norm, norm.rms_norm_backward),
-        "llm.fused_add_rms_norm": Kernel(on_chip(norm.plan), norm.fused_add_rms_norm, norm.fused_add_rms_norm_backward),
+        "llm.rms_norm": Kernel(on_chip(rms_norm.plan), rms_norm.rms_norm, rms_norm.rms_norm_backward),
+        "llm.fused_add_rms_norm": Kernel(
+            on_chip(rms_norm.plan), rms_norm.fused_add_rms_norm, rms_norm.fused_add_rms_norm_backward
+        ),
         "llm.swiglu": Kernel(on_chip(glu.plan), glu.glu, glu.glu_backward),
         "llm.geglu": Kernel(on_chip(glu.plan), glu.glu, glu.glu_backward),
-        "llm.rope": Kernel(on_chip(rotary.plan), rotary.rope, rotary.rope_backward),
-        "llm.llama4_rope": Kernel(on_chip(rotary.plan), rotary.llama4_rope, rotary.llama4_rope_backward),
-        "llm.qwen2vl_mrope": Kernel(on_chip(rotary.plan), rotary.qwen2vl_mrope, rotary.rope_backward),
+        "llm.rope": Kernel(on_chip(rope.plan), rope.rope, rope.rope_backward),
+        "llm.llama4_rope": Kernel(on_chip(rope.plan), rope.llama4_rope, rope.llama4_rope_backward),
+        "llm.qwen2vl_mrope": Kernel(on_chip(rope.plan), rope.qwen2vl_mrope, rope.rope_backward),
         "llm.embedding": Kernel(on_chip(embedding.plan), embedding.embedding, embedding.embedding_backward),
-        "llm.tvd": Kernel(on_chip(distance.plan), distance.tvd, distance.tvd_backward),
-        "llm.cross_entropy": Kernel(on_chip(entropy.plan), entropy.cross_entropy, entropy.cross_entropy_backward),
-        "llm.fused_linear_cross_entropy": Kernel(
-            on_chip(linear_entropy.plan),
-            linear_entropy.fused_linear_cross_entropy,
-            linear_entropy.fused_linear_cross_entropy_backward,
+        "llm.tvd": Kernel(on_chip(tvd.plan), tvd.tvd, tvd.tvd_backward),
+        "llm.cross_entropy": Kernel(
+            on_chip(cross_entropy.plan), cross_entropy.cross_entropy, cross_entropy.cross_entropy_backward
         ),
-        "moe.grouped_mm": Kernel(with_products(grouped.plan), grouped.grouped_mm, grouped.grouped_mm_backward),
+        "llm.fused_linear_cross_entropy": Kernel(
+            on_chip(fused_linear_cross_entropy.plan),
+            fused_linear_cross_entropy.fused_linear_cross_entropy,
+            fused_linear_cross_entropy.fused_linear_cross_entropy_backward,
+        ),
+        "moe.grouped_mm": Kernel(with_products(grouped_mm.plan), grouped_mm.grouped_mm, grouped_mm.grouped_mm_backward),
         "moe.experts": Kernel(with_products(experts.plan), experts.experts, experts.experts_backward),
         **{op: Kernel(on_chip(plan), forward, backward) for op, (plan, forward, backward) in plain.items()},
     }

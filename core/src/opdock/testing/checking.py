@@ -4,9 +4,9 @@ import dataclasses
 
 import torch
 
-from opdock.runtime import registry
-from opdock.runtime.registry import REFERENCE
-from opdock.runtime.spec import Op, Samples, find_spec
+from opdock.runtime.plugins import registry
+from opdock.runtime.plugins.registry import REFERENCE
+from opdock.runtime.schema.spec import Op, Samples, find_spec
 from opdock.testing.conformance.cases import NothingToCheck, Result, cases_of, find_targets
 
 
@@ -26,7 +26,7 @@ def check_op(
     spec = dataclasses.replace(spec, samples=samples) if samples else spec
     if spec.samples is None:
         raise ValueError(f"check_op: {spec.name} has no samples; expected `samples`, here or in define_op")
-    claimants = list(dict.fromkeys(owner.name for owner, _ in registry.claims_for(spec.name)))
+    claimants = list(dict.fromkeys(owner.name for owner, _ in registry.entries_for(spec.name)))
     results, problems = [], []
     for name in [plugin] if plugin else claimants or [REFERENCE]:
         try:

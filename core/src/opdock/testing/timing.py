@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from opdock import streams
-from opdock.runtime import policy
-from opdock.runtime.call import dtype_name
-from opdock.runtime.dispatch import FUNCTIONS
-from opdock.runtime.registry import REFERENCE
-from opdock.runtime.results import as_tuple
-from opdock.runtime.samples import Arguments, Placed
+from opdock.runtime.dispatch.function import FUNCTIONS
+from opdock.runtime.plugins.registry import REFERENCE
+from opdock.runtime.schema.call import dtype_name
+from opdock.runtime.schema.results import as_tuple
+from opdock.runtime.schema.samples import Arguments, Placed
+from opdock.runtime.selection import policy
 from opdock.testing.conformance.target import Target, require_close
 
 _ROUNDS = 5
@@ -28,15 +28,15 @@ def compare(target: Target, rows: int) -> dict[str, Any]:
     row: dict[str, Any] = {"kernel": target.backend, "op": target.spec.name, "dtype": dtype_name(target.dtype)}
     row |= {"device": str(target.device), "shape": [], "forward": None, "training": None, "failed": False, "note": ""}
     try:
-        small = target.trial(target.ordinary())
+        small = target.checker(target.ordinary())
         require_close(small, small.run().results, small.exact(), "not timed, as on a sample")
         sample = target.workload(rows) if target.spec.workload else target.sample(target.pick(torch.Size.numel))
-        trial = target.trial(sample)
-        row["shape"] = next(list(value.shape) for value in trial.sample if isinstance(value, Tensor))
-        args, grads = (Placed(values, target.device).values for values in (trial.sample, trial.grads))
+        checker = target.checker(sample)
+        row["shape"] = next(list(value.shape) for value in checker.sample if isinstance(value, Tensor))
+        args, grads = (Placed(values, target.device).values for values in (checker.sample, checker.grads))
         row["forward"] = _against_reference(target, _step(target, args, frozenset(), ()))
-        if trial.call.needs_grad:
-            row["training"] = _against_reference(target, _step(target, args, trial.call.needs_grad, grads))
+        if checker.call.needs_grad:
+            row["training"] = _against_reference(target, _step(target, args, checker.call.needs_grad, grads))
     except SkipTest as reason:
         row["note"] = str(reason)
     except Exception as error:

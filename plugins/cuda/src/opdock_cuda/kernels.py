@@ -8,7 +8,7 @@ import torch
 
 from opdock import simt
 from opdock.plugin import Call, Chip, Kernel, Refusal
-from opdock_cuda import checked_launcher, rehearsal, triton_compat
+from opdock_cuda import checked_launcher, precompile, triton_compat
 from opdock_cuda.launcher import CachedLaunch
 
 _GROUPED_PRODUCTS = "moe.grouped_mm", "moe.experts"
@@ -39,7 +39,7 @@ def portable(launch: type[simt.Launch]) -> dict[str, Kernel]:
 
     kernels = simt.kernels(launch, products, device_asserts=not torch.version.hip)
     kernels |= {op: _unless(_too_old, kernels[op]) for op in _GROUPED_PRODUCTS}
-    return _rehearsed(kernels, launch)
+    return _precompiled(kernels, launch)
 
 
 def gluon(launch: type[simt.Launch]) -> dict[str, Kernel] | Refusal:
@@ -53,7 +53,7 @@ def gluon(launch: type[simt.Launch]) -> dict[str, Kernel] | Refusal:
         return Refusal(f"Gluon has changed in Triton {triton_compat.VERSION}: {type(error).__name__}: {error}")
     kernels = simt.kernels(launch, lambda chip: hopper.HopperProducts, device_asserts=True)
     own = {op: _unless(lambda call, chip: hopper.refusal(call), kernels[op]) for op in _GROUPED_PRODUCTS}
-    return _rehearsed(own, launch)
+    return _precompiled(own, launch)
 
 
 def _too_old(call: Call, chip: Chip) -> Refusal | None:
@@ -72,7 +72,7 @@ def _unless(refusal: Callable[[Call, Chip], Refusal | None], kernel: Kernel) -> 
     return dataclasses.replace(kernel, plan=plan)
 
 
-def _rehearsed(kernels: dict[str, Kernel], launch: type[simt.Launch]) -> dict[str, Kernel]:
+def _precompiled(kernels: dict[str, Kernel], launch: type[simt.Launch]) -> dict[str, Kernel]:
     if not issubclass(launch, CachedLaunch):
         return kernels
-    return {op: rehearsal.rehearsed(kernel) if op in rehearsal.OPS else kernel for op, kernel in kernels.items()}
+    return {op: precompile.precompiled(kernel) if op in precompile.OPS else kernel for op, kernel in kernels.items()}

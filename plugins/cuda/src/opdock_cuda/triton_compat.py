@@ -15,8 +15,8 @@ Start = Callable[[Sequence[Any]], None]  # launches a kernel, given its leading 
 VERSION = triton.__version__.partition("+")[0]
 RELEASE = tuple(map(int, re.findall(r"\d+", VERSION)[:2]))
 
-# A wrong argument to the C launcher is a crash or a wrong result. Add a release once tests/cuda passes with it on a
-# GPU, or if its launcher's source is that of one here, as 3.7.0's is 3.7.1's.
+# A wrong argument to the C launcher is a crash or a wrong result. Add a release once tests/plugins/cuda passes with
+# it on a GPU, or if its launcher's source is that of one here, as 3.7.0's is 3.7.1's.
 C_LAUNCHER_RELEASES = ("3.6.0", "3.7.0", "3.7.1", "3.8.0", "3.9.0")
 HAS_GLUON = HAS_BF16X6 = RELEASE >= (3, 6)
 

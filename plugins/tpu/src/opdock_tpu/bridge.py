@@ -1,36 +1,15 @@
 """Runs a JAX program on torch's tensors: through torch-tpu on a TPU, and in Pallas' interpreter anywhere else."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opdock_tpu.plans import Planned, Program, spread
+
 interpreted = {"cpu"}  # device types; the simulator adds its own
 _INT32 = torch.iinfo(torch.int32)
-
-
-@dataclass(frozen=True)
-class Planned:
-    """An op's plan. With its tensors' shapes and dtypes, it fixes all that is compiled."""
-
-    device_kind: str = field(repr=False)
-
-
-@dataclass(frozen=True)
-class Program:
-    """`function(plan, *arrays)`, which takes and returns None for a tensor that is not there."""
-
-    function: Callable[..., tuple[Any, ...]]
-    plan: Planned
-    given: tuple[bool, ...]
-    wanted: tuple[bool, ...]
-
-    def __call__(self, *arrays: Any) -> list[Any]:
-        """Takes and returns only those that are there."""
-        results = self.function(self.plan, *_spread(arrays, self.given))
-        return [result for result, wanted in zip(results, self.wanted, strict=True) if wanted]
 
 
 def run(
@@ -38,7 +17,7 @@ def run(
 ) -> tuple[Any, ...]:
     """The function's results, with None for those that are not `wanted`."""
     program = Program(function, plan, tuple(tensor is not None for tensor in tensors), wanted)
-    return _spread(launch(program, [tensor.detach() for tensor in tensors if tensor is not None]), wanted)
+    return spread(launch(program, [tensor.detach() for tensor in tensors if tensor is not None]), wanted)
 
 
 def launch(program: Program, tensors: list[Tensor]) -> list[Tensor]:
@@ -54,8 +33,3 @@ def launch(program: Program, tensors: list[Tensor]) -> list[Tensor]:
 def as_ids(ids: Tensor) -> Tensor:
     """int32, with no read by the host. An id beyond that range stays out of every table's, where a cast would wrap."""
     return (ids.clamp(_INT32.min, _INT32.max) if ids.dtype == torch.int64 else ids).int()
-
-
-def _spread(values: Any, there: tuple[bool, ...]) -> tuple[Any, ...]:
-    rest = iter(values)
-    return tuple(next(rest) if is_there else None for is_there in there)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from opdock.ops.graph import Graph
-from opdock.runtime.call import argument_error
+from opdock.runtime.schema.call import argument_error
 
 
 def from_dgl(g: Any) -> Graph:

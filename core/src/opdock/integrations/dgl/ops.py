@@ -12,11 +12,11 @@ from torch import Tensor
 from opdock.integrations.dgl.graphs import as_graph
 from opdock.ops import graph as graph_ops
 from opdock.ops.graph import ids, structure
+from opdock.ops.graph.edge_chunks import Target
+from opdock.ops.graph.edge_softmax import End
 from opdock.ops.graph.messages import Binary, BinaryOrDot
-from opdock.ops.graph.reducing import Reduce
-from opdock.ops.graph.softmax import End
-from opdock.ops.graph.walks import Target
-from opdock.runtime.signature import check_choice
+from opdock.ops.graph.reductions import Reduce
+from opdock.runtime.schema.signature import check_choice
 
 __all__ = ["copy_e", "copy_u", "copy_v", "edge_softmax", "gsddmm", "gspmm", "segment_reduce", "segment_softmax"]
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from opdock.integrations.megablocks import extension, grouped_gemm, kernels, stk
-from opdock.runtime.tables import render_table
+from opdock.runtime.base.tables import render_table
 
 __all__ = ["Installation", "install"]
 

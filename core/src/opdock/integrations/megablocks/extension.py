@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from opdock.integrations.megablocks.adjoint import adjoint
+from opdock.integrations.megablocks.backward_only import backward_only
 from opdock.ops import moe
 
 __all__ = [
@@ -53,4 +53,4 @@ def replicate_forward(x: Tensor, bins: Tensor, out: Tensor) -> None:
 
 
 def replicate_backward(grad: Tensor, bins: Tensor, out: Tensor) -> None:
-    fill("replicate_backward", out, adjoint(moe.replicate, "x", grad, out, bins, grad.shape[-1]))
+    fill("replicate_backward", out, backward_only(moe.replicate, "x", grad, out, bins, grad.shape[-1]))

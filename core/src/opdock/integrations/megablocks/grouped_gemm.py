@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.integrations.megablocks.adjoint import adjoint
+from opdock.integrations.megablocks.backward_only import backward_only
 from opdock.integrations.megablocks.extension import fill
 from opdock.ops import moe
 from opdock.ops.indices import INTEGERS, are_end_offsets
-from opdock.runtime import assertions
-from opdock.runtime.dispatch import autocast_operand
+from opdock.runtime.dispatch.function import autocast_operand
+from opdock.runtime.execution import assertions
 
 
 def _bins(batch_sizes: Tensor, a: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ def backend_gmm(
                 bins = assertions.checked(bins, are_end_offsets(bins, a.shape[0]), "gmm: `batch_sizes` do not fit `a`")
             a, b = autocast_operand(a), autocast_operand(b)
             weight = a.new_empty(bins.shape[0], a.shape[1], b.shape[-1])
-            result = adjoint(moe.grouped_mm, "weight", b, a, weight, bins)
+            result = backward_only(moe.grouped_mm, "weight", b, a, weight, bins)
         else:
             # MegaBlocks restores only CUDA's autocast for backward. Elsewhere its weights come back uncast.
             uncast = b.dtype == torch.float32 and a.dtype in (torch.float16, torch.bfloat16)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from opdock.integrations.megablocks.adjoint import adjoint
+from opdock.integrations.megablocks.backward_only import backward_only
 from opdock.ops import moe
 
 __all__ = [
@@ -24,7 +24,7 @@ def gather(x: Tensor, indices: Tensor, bin_ids: Tensor, weights: Tensor | None, 
     if weights is None:
         return moe.gather(x, indices, bin_ids, bins, top_k)
     buffer = x.new_empty(indices.numel(), *x.shape[1:])
-    return adjoint(scatter, "x", x, buffer, indices, bin_ids, weights, bins, top_k)
+    return backward_only(scatter, "x", x, buffer, indices, bin_ids, weights, bins, top_k)
 
 
 def padded_gather(
@@ -33,7 +33,7 @@ def padded_gather(
     if weights is None:
         return moe.padded_gather(x, indices, bin_ids, bins, padded_bins, top_k)
     buffer = x.new_empty(int(padded_bins[-1]), *x.shape[1:])
-    return adjoint(padded_scatter, "x", x, buffer, indices, bin_ids, weights, bins, padded_bins, top_k)
+    return backward_only(padded_scatter, "x", x, buffer, indices, bin_ids, weights, bins, padded_bins, top_k)
 
 
 def binned_gather(
@@ -42,19 +42,19 @@ def binned_gather(
     if weights is None:
         return moe.binned_gather(x, indices, bins, expert_capacity, top_k)
     buffer = x.new_empty(bins.numel(), expert_capacity, *x.shape[1:])
-    return adjoint(binned_scatter, "x", x, buffer, indices, weights, bins, top_k)
+    return backward_only(binned_scatter, "x", x, buffer, indices, weights, bins, top_k)
 
 
 def scatter_wgrad(x: Tensor, grad: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor, top_k: int) -> Tensor:
-    return adjoint(scatter, "weights", grad, x, indices, bin_ids, x.new_empty(indices.shape), bins, top_k)
+    return backward_only(scatter, "weights", grad, x, indices, bin_ids, x.new_empty(indices.shape), bins, top_k)
 
 
 def padded_scatter_wgrad(
     x: Tensor, grad: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor, padded_bins: Tensor, top_k: int
 ) -> Tensor:
     weights = x.new_empty(indices.shape)
-    return adjoint(padded_scatter, "weights", grad, x, indices, bin_ids, weights, bins, padded_bins, top_k)
+    return backward_only(padded_scatter, "weights", grad, x, indices, bin_ids, weights, bins, padded_bins, top_k)
 
 
 def binned_scatter_wgrad(x: Tensor, grad: Tensor, indices: Tensor, bins: Tensor, top_k: int) -> Tensor:
-    return adjoint(binned_scatter, "weights", grad, x, indices, x.new_empty(indices.shape), bins, top_k)
+    return backward_only(binned_scatter, "weights", grad, x, indices, x.new_empty(indices.shape), bins, top_k)

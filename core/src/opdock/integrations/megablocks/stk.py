@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from opdock.runtime.dispatch import autocast_dtype, autocast_operand
+from opdock.runtime.dispatch.function import autocast_dtype, autocast_operand
 
 
 def _no_sparse(*args: object, **kwargs: object) -> NoReturn:

@@ -42,5 +42,5 @@ def _restore(stock: Any) -> nn.Module:
     """Pickled models name this function. If the class can no longer be patched, the module loads with its own code."""
     from opdock.integrations.pyg import classes
 
-    cls: Any = stock if classes.class_obstacle(stock) else classes.patched_class(stock, _restore)
+    cls: Any = stock if classes.why_class_unsupported(stock) else classes.patched_class(stock, _restore)
     return cls.__new__(cls)  # type: ignore[no-any-return]

@@ -11,8 +11,8 @@ from opdock.integrations.pyg import coverage
 from opdock.integrations.pyg.convolutions import aggregated, ends
 from opdock.ops.graph import Graph, edge_softmax, sddmm
 from opdock.ops.graph.edge_index import Layout
-from opdock.ops.graph.lookup import find
-from opdock.runtime import torch_private
+from opdock.ops.graph.edge_index_op import find
+from opdock.runtime.base import torch_private
 
 
 def gat(

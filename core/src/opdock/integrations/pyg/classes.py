@@ -32,10 +32,10 @@ def inspect_module(module: nn.Module) -> tuple[str, str] | None:
     ops = _LAYERS[stock.__name__][0] if _is_known(stock) else ""
     if ops and "forward" in vars(module) and stock is type(module):
         return ops, "another library has set this module's forward; patch the model before that"
-    return ops, class_obstacle(stock) or coverage.layer_obstacle(module, stock)
+    return ops, why_class_unsupported(stock) or coverage.why_layer_unsupported(module, stock)
 
 
-def class_obstacle(stock: Any) -> str:
+def why_class_unsupported(stock: Any) -> str:
     """Why this class cannot be patched as it stands now, or an empty string."""
     if not _is_known(stock):
         return _UNKNOWN
@@ -57,7 +57,7 @@ def _build(stock: Any, restore: Callable[[Any], nn.Module]) -> type[nn.Module]:
     on_graph_ops = _LAYERS[stock.__name__][1]
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if patching.under_users_mode(self) or coverage.layer_obstacle(self, stock):
+        if patching.under_users_mode(self) or coverage.why_layer_unsupported(self, stock):
             return super(patched, self).forward(*args, **kwargs)
         return on_graph_ops(self, *args, **kwargs)
 

@@ -10,7 +10,7 @@ from torch_geometric.nn.conv import gcn_conv
 from opdock.integrations.pyg import coverage
 from opdock.ops.graph import Graph, sddmm, spmm
 from opdock.ops.graph.edge_index import Layout, apply
-from opdock.ops.graph.lookup import find
+from opdock.ops.graph.edge_index_op import find
 
 
 def aggregated(layer: Any, graph: Graph, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:

@@ -8,8 +8,8 @@ from torch_geometric.nn.aggr import MaxAggregation, MeanAggregation, MinAggregat
 
 from opdock.integrations.pyg import originals
 from opdock.ops.graph.edge_index import Layout
-from opdock.ops.graph.reducing import Reduce
-from opdock.runtime import torch_private
+from opdock.ops.graph.reductions import Reduce
+from opdock.runtime.base import torch_private
 
 REDUCERS: dict[type, Reduce] = {
     SumAggregation: "sum",
@@ -20,7 +20,7 @@ REDUCERS: dict[type, Reduce] = {
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-def layer_obstacle(layer: Any, stock: Any) -> str:
+def why_layer_unsupported(layer: Any, stock: Any) -> str:
     """Why this layer must run its own code as it stands now, or an empty string. Every call asks."""
     aggregation = layer.aggr_module
     if type(aggregation) not in REDUCERS:

@@ -75,5 +75,5 @@ def patch(
 
 def _restore(stock: Any) -> nn.Module:
     """Pickled models name this function. If the class can no longer be patched, the module loads with its own code."""
-    cls: Any = stock if families.class_obstacle(stock) else families.patched_class(stock, _restore)
+    cls: Any = stock if families.why_class_unsupported(stock) else families.patched_class(stock, _restore)
     return cls.__new__(cls)  # type: ignore[no-any-return]

@@ -17,7 +17,7 @@ from torch import Tensor
 from opdock.integrations.transformers.layers import keeps_dtype
 from opdock.integrations.transformers.stock_code import StockCode, attribute
 from opdock.ops import llm
-from opdock.runtime.spec import find_spec
+from opdock.runtime.schema.spec import find_spec
 
 _Function = Callable[..., Any]
 
@@ -84,7 +84,7 @@ USUAL, PARTIAL, HALF_TABLES = _rope(), _rope(partial=True), _rope(half_tables=Tr
 LLAMA4 = Rotation("llm.llama4_rope", "apply_rotary_emb", _replace_llama4, _llama4_example)
 
 
-def obstacle(forward: Any, rotation: Rotation) -> str:
+def why_unsupported(forward: Any, rotation: Rotation) -> str:
     """Why this forward cannot be given opdock's rope, or an empty string."""
     inner = inspect.unwrap(forward)
     if rotation.name not in inner.__code__.co_names or _rebuilt(forward, inner) is None:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from opdock.integrations.patching import defined_in
+from opdock.integrations.transformers.guards import is_altered, is_ordinary, overrides, why_weight_unsupported
 from opdock.integrations.transformers.layers import activations, gated_op
-from opdock.integrations.transformers.plainness import is_altered, is_ordinary, overrides, weight_obstacle
 from opdock.integrations.transformers.stock_code import Name, attribute
 from opdock.ops import llm, moe
-from opdock.runtime import torch_private
-from opdock.runtime.dispatch import autocast_dtype
+from opdock.runtime.base import torch_private
+from opdock.runtime.dispatch.function import autocast_dtype
 
 _Forward = Callable[..., Any]
 _SHARED = "transformers.integrations.moe"  # it wraps each family's forward, and holds the default gate
@@ -28,7 +28,7 @@ _GATE_NAMES = frozenset({"chunk", "act_fn", "clamp", "limit", "torch", "sigmoid"
 class _Layer(NamedTuple):
     """A module as `moe.experts` takes it, or else the reason why it cannot."""
 
-    obstacle: str = ""
+    why_unsupported: str = ""
     matrices: tuple[Tensor, ...] = ()
     options: Any = None
 
@@ -68,16 +68,16 @@ def _read(module: Any, gate: Any, registered: _Registered, gpt_oss: bool) -> _La
 
     gate_up, down = module.gate_up_proj, module.down_proj
     for weight in (gate_up, down, *biases.values()):
-        if reason := weight_obstacle(weight):
+        if reason := why_weight_unsupported(weight):
             return _Layer(reason)
     if gate_up.ndim != 3 or down.ndim != 3 or gate_up.shape[0] != module.num_experts:
         return _Layer("its weights are not one matrix for each expert")
     return _Layer("", (gate_up.mT, down.mT) if gpt_oss else (gate_up, down), {**options, **biases})
 
 
-def module_obstacle(module: Any, stock: Any, gpt_oss: bool) -> str:
+def why_module_unsupported(module: Any, stock: Any, gpt_oss: bool) -> str:
     """Why this module's calls would all keep their own code as it stands now, or an empty string."""
-    return _read(module, stock._apply_gate, _registered(), gpt_oss).obstacle
+    return _read(module, stock._apply_gate, _registered(), gpt_oss).why_unsupported
 
 
 def _registered() -> _Registered:
@@ -91,7 +91,7 @@ def stands_for(stock: Any) -> list[Name]:
     return [attribute(stock, "forward"), attribute(stock, "_apply_gate"), *shared, *activations()]
 
 
-def class_obstacle(stock: Any, gpt_oss: bool) -> str:
+def why_class_unsupported(stock: Any, gpt_oss: bool) -> str:
     """What can be wrong with a class of experts, besides the body of its forward."""
     if not defined_in(stock.forward, _SHARED) or stock.forward.__wrapped__ is not inspect.unwrap(stock.forward):
         return "another library has replaced its class's forward"
@@ -103,7 +103,7 @@ def class_obstacle(stock: Any, gpt_oss: bool) -> str:
 
 
 def _serve(stock: _Forward, module: Any, layer: _Layer, x: Tensor, expert_ids: Any, weights: Any) -> Any:
-    if layer.obstacle or not (is_ordinary(x) and is_ordinary(expert_ids) and is_ordinary(weights)):
+    if layer.why_unsupported or not (is_ordinary(x) and is_ordinary(expert_ids) and is_ordinary(weights)):
         return stock(module, x, expert_ids, weights)
     if torch_private.transforms_active():  # our reference reads the routing on the host, so vmap cannot batch it
         return stock(module, x, expert_ids, weights)

@@ -42,8 +42,8 @@ class _Recipe:
     build: Callable[[Any], Callable[..., Any]]  # from the stock class to our forward
     # The attributes and globals that the stock forward may name. With any other, it does more than ours would.
     names: frozenset[str] | None = None
-    class_obstacle: Callable[[Any], str] = lambda stock: ""
-    module_obstacle: Callable[[Any, Any], str] = lambda module, stock: ""
+    why_class_unsupported: Callable[[Any], str] = lambda stock: ""
+    why_module_unsupported: Callable[[Any, Any], str] = lambda module, stock: ""
     stock_code: Callable[[Any], StockCode] = _own_code
 
 
@@ -60,7 +60,7 @@ def _attention(rotation: attention.Rotation) -> _Recipe:
     return _Recipe(
         rotation.op,
         lambda stock: attention.with_opdock_rope(stock.forward, rotation),
-        class_obstacle=lambda stock: attention.obstacle(stock.forward, rotation),
+        why_class_unsupported=lambda stock: attention.why_unsupported(stock.forward, rotation),
         stock_code=lambda stock: attention.stock_code(stock, rotation),
     )
 
@@ -71,8 +71,8 @@ def _experts(names: str, *, gpt_oss: bool) -> _Recipe:
         "moe.experts",
         experts.gpt_oss_experts if gpt_oss else experts.gated_experts,
         frozenset(f"{loop} dtype gate_up_proj down_proj {names}".split()),
-        functools.partial(experts.class_obstacle, gpt_oss=gpt_oss),
-        functools.partial(experts.module_obstacle, gpt_oss=gpt_oss),
+        functools.partial(experts.why_class_unsupported, gpt_oss=gpt_oss),
+        functools.partial(experts.why_module_unsupported, gpt_oss=gpt_oss),
         lambda stock: StockCode.of(experts.stands_for(stock)),
     )
 
@@ -94,7 +94,7 @@ _GEMMA_NORM = _Recipe(
     "llm.rms_norm",
     layers.gemma_norm,
     frozenset({"_norm", "float", "type_as", "weight"}),
-    module_obstacle=layers.norm_obstacle,
+    why_module_unsupported=layers.why_norm_unsupported,
 )
 _SPECIAL = {
     "Gemma2RMSNorm": _GEMMA_NORM,
@@ -111,7 +111,7 @@ _RECIPES = {
     for suffix, recipe in (_USUAL_WITH_EXPERTS if family in _WITH_EXPERTS else _USUAL).items()
     if (_source(family), prefix + suffix) != _ROUTES_ONLY
 }
-_LLAMA4_NORM = replace(_GEMMA_NORM, build=layers.llama4_norm, class_obstacle=layers.llama4_obstacle)
+_LLAMA4_NORM = replace(_GEMMA_NORM, build=layers.llama4_norm, why_class_unsupported=layers.llama4_obstacle)
 _RECIPES |= {
     (_source("llama4"), "Llama4TextRMSNorm"): _LLAMA4_NORM,
     (_source("llama4"), "Llama4TextWeightlessRMSNorm"): _LLAMA4_NORM,
@@ -128,7 +128,7 @@ _RECIPES |= {
         embedding.OP,
         lambda stock: embedding.plain_embedding(stock.forward),
         frozenset({"F", "embedding", "weight", "padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse"}),
-        module_obstacle=embedding.module_obstacle,
+        why_module_unsupported=embedding.why_module_unsupported,
     ),
 }
 # This needs no list of names: the stock forward runs, and whatever it does with the logits counts.
@@ -136,8 +136,8 @@ _LOSS = _Recipe(
     loss.OP,
     loss.with_fused_loss,
     None,
-    loss.class_obstacle,
-    loss.module_obstacle,
+    loss.why_class_unsupported,
+    loss.why_module_unsupported,
     lambda stock: StockCode.of(loss.stands_for(stock), [attribute(stock, "forward")]),
 )
 _RECIPES |= {(_source(family), f"{prefix}ForCausalLM"): _LOSS for family, prefix in _FAMILIES.items()}
@@ -189,7 +189,7 @@ def _inspect_module(module: nn.Module, has_experts: bool) -> tuple[str, str] | N
         op = gated.opdock_name  # type: ignore[attr-defined]
     if "forward" in vars(module) and not isinstance(module, patching.Patched):
         return op, "another library has set this module's forward; patch the model before that"
-    return op, class_obstacle(stock) or recipe.module_obstacle(module, stock)
+    return op, why_class_unsupported(stock) or recipe.why_module_unsupported(module, stock)
 
 
 def _holds_head(module: nn.Module) -> bool:
@@ -197,7 +197,7 @@ def _holds_head(module: nn.Module) -> bool:
     return "lm_head" in dict(module.named_children()) or (named and _in_family(module, _TEXT_ONLY))
 
 
-def class_obstacle(stock: Any) -> str:
+def why_class_unsupported(stock: Any) -> str:
     """Why this class cannot be patched as it stands now, or an empty string."""
     recipe = _recipe_of(stock)
     if recipe is None:
@@ -207,7 +207,7 @@ def class_obstacle(stock: Any) -> str:
         return "another library has replaced its class's forward"
     if recipe.names is not None and not recipe.names.issuperset(inner.__code__.co_names):
         return "its forward differs in this release of transformers"
-    return recipe.class_obstacle(stock) or recipe.stock_code(stock).obstacle()
+    return recipe.why_class_unsupported(stock) or recipe.stock_code(stock).why_unsupported()
 
 
 def patched_class(stock: Any, restore: Callable[[Any], nn.Module]) -> type[nn.Module]:

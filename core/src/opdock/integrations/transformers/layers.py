@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from opdock.integrations.patching import defined_in
-from opdock.integrations.transformers.plainness import is_altered, overrides
+from opdock.integrations.transformers.guards import is_altered, overrides
 from opdock.integrations.transformers.stock_code import Name, attribute
 from opdock.ops import llm
-from opdock.runtime import torch_private
+from opdock.runtime.base import torch_private
 
 _Forward = Callable[..., Any]
 _LLAMA4_NAMES = frozenset({"torch", "rsqrt", "pow", "mean", "eps", "variance_epsilon"})
@@ -66,7 +66,7 @@ def gpt_oss_norm(stock: _Forward) -> _Forward:
     return forward
 
 
-def norm_obstacle(module: Any, stock: Any) -> str:
+def why_norm_unsupported(module: Any, stock: Any) -> str:
     """For the norms that do their work in `_norm`."""
     return "its _norm has been overridden" if overrides(module, "_norm", stock._norm) else ""
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from opdock.integrations.dropped_logits import cannot_compute
 from opdock.integrations.transformers.lazy_tensor import LazyTensor, Values
 from opdock.ops.floats import working_dtype
-from opdock.runtime import torch_private
+from opdock.runtime.base import torch_private
 
 LossOfLogits = Callable[[Tensor, Tensor], Tensor]  # and of the targets
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opdock.integrations.dropped_logits import cannot_compute
-from opdock.runtime import torch_private
+from opdock.runtime.base import torch_private
 
 aten = torch.ops.aten
 

@@ -17,12 +17,13 @@ from torch import Tensor, nn
 
 from opdock.integrations import patching
 from opdock.integrations.dropped_logits import DROPPED
+from opdock.integrations.transformers.guards import is_altered, why_weight_unsupported
 from opdock.integrations.transformers.lazy_logits import DeferredHead, Projection, soft_capped
-from opdock.integrations.transformers.plainness import is_altered, weight_obstacle
 from opdock.integrations.transformers.stock_code import Name, attribute
 from opdock.ops import llm
-from opdock.runtime import registry, torch_private
-from opdock.runtime.dispatch import autocast_dtype
+from opdock.runtime.base import torch_private
+from opdock.runtime.dispatch.function import autocast_dtype
+from opdock.runtime.plugins import registry
 
 OP = "llm.fused_linear_cross_entropy"
 _SOURCE = "transformers.loss.loss_utils"
@@ -123,7 +124,7 @@ def stands_for(stock: Any) -> list[Name]:
     return [attribute(nn.Linear, "forward"), attribute(source, "ForCausalLMLoss"), attribute(torch, "tanh")]
 
 
-def class_obstacle(stock: Any) -> str:
+def why_class_unsupported(stock: Any) -> str:
     """What can be wrong with a class of models, besides the body of its forward."""
     source = importlib.import_module(_SOURCE)
     for name, names in _STOCK_LOSS.items():
@@ -133,7 +134,7 @@ def class_obstacle(stock: Any) -> str:
     return ""
 
 
-def _obstacle(model: Any, stock_loss: Any, capped: bool) -> str:
+def _why_unsupported(model: Any, stock_loss: Any, capped: bool) -> str:
     """Asked on each call, as all of this may change after the patch."""
     head = model.lm_head
     if type(head) is not nn.Linear:
@@ -141,7 +142,7 @@ def _obstacle(model: Any, stock_loss: Any, capped: bool) -> str:
     if is_altered(head):
         return "its head has a hook or another forward"
     for parameter in (head.weight, head.bias):
-        if parameter is not None and (reason := weight_obstacle(parameter)):
+        if parameter is not None and (reason := why_weight_unsupported(parameter)):
             return reason
     if model.loss_function is not stock_loss:
         return "it has its own loss_function"
@@ -151,9 +152,9 @@ def _obstacle(model: Any, stock_loss: Any, capped: bool) -> str:
     return ""
 
 
-def module_obstacle(model: Any, stock: Any) -> str:
+def why_module_unsupported(model: Any, stock: Any) -> str:
     """Why this model's calls would all keep their own loss as it stands now, or an empty string."""
-    return _obstacle(model, importlib.import_module(_SOURCE).ForCausalLMLoss, _is_capped(stock))
+    return _why_unsupported(model, importlib.import_module(_SOURCE).ForCausalLMLoss, _is_capped(stock))
 
 
 def with_fused_loss(stock: Any) -> Callable[..., Any]:
@@ -165,7 +166,7 @@ def with_fused_loss(stock: Any) -> Callable[..., Any]:
         labels = args[position] if len(args) > position else kwargs.get("labels")
         # torch.jit.trace can return only tensors that it saw computed.
         needs_aten = torch.jit.is_tracing() or torch_private.transforms_active()  # type: ignore[attr-defined]
-        if labels is None or not setting or needs_aten or _obstacle(self, stock_loss, capped):
+        if labels is None or not setting or needs_aten or _why_unsupported(self, stock_loss, capped):
             return own(self, *args, **kwargs)
         wanted = setting is True or (self.training and torch.is_grad_enabled()) or _can_compute_later(self.lm_head)
         return own(_FusingModel(self, capped) if wanted else self, *args, **kwargs)

@@ -106,7 +106,7 @@ class StockCode:
     def key(self) -> tuple[int, ...]:
         return tuple(id(name.value) for name in (*self.replaced, *self.copied))
 
-    def obstacle(self) -> str:
+    def why_unsupported(self) -> str:
         foreign = next(filter(_is_foreign, self.replaced), None)
         return f"another library has replaced {foreign}" if foreign else ""
 

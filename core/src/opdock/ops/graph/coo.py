@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from opdock.ops.graph import ids, samples
-from opdock.ops.graph.neighbours import Ranges, expanded, pick, require_total, total_length
+from opdock.ops.graph.in_edges import Ranges, expanded, pick, require_total, total_length
 from opdock.ops.indices import below, check_integer, check_shape
 from opdock.plugin import Call, IndexRule, TensorMeta, like
-from opdock.runtime.call import argument_error
 from opdock.runtime.define import define_op
-from opdock.runtime.fronts import front_of
-from opdock.runtime.signature import is_int
+from opdock.runtime.schema.call import argument_error
+from opdock.runtime.schema.signature import is_int
+from opdock.runtime.schema.wrappers import wrapper_of
 
 _COMMON: dict[str, Any] = {"differentiable": (), "dtypes": ids.ID_DTYPES, "needs_kernel": False}
 
@@ -132,7 +132,7 @@ def _lower_nnz(coo: Coo, rows: ids.Ids) -> tuple[Any, ...]:
     return coo.row, ids.as_ids("graph.coo_row_nnz", "rows", rows, coo.row.device), coo.num_rows
 
 
-@front_of(_row_nnz, _lower_nnz)
+@wrapper_of(_row_nnz, _lower_nnz)
 def coo_row_nnz(coo: Coo, rows: ids.Ids) -> Tensor:
     """How many entries each of `rows` has. For a single row, the result has no dimension."""
     counts = _row_nnz(*_lower_nnz(coo, rows))
@@ -153,7 +153,7 @@ def _lower_slice(coo: Coo, rows: ids.Ids | slice, where: str = "graph.coo_slice_
     return coo.row, coo.col, coo.data, wanted, coo.num_rows
 
 
-@front_of(_slice_rows, _lower_slice)
+@wrapper_of(_slice_rows, _lower_slice)
 def coo_slice_rows(coo: Coo, rows: ids.Ids | slice) -> Coo:
     """The matrix whose row i is the i-th of `rows`, a slice or a list. Its entries keep their order and ids."""
     arguments = _lower_slice(coo, rows)
@@ -170,7 +170,7 @@ def _lower_entries(coo: Coo, row: int) -> tuple[Any, ...]:
     return _lower_slice(coo, row, "graph.coo_row_entries")
 
 
-@front_of(_slice_rows, _lower_entries)
+@wrapper_of(_slice_rows, _lower_entries)
 def coo_row_entries(coo: Coo, row: int) -> tuple[Tensor, Tensor]:
     """The edge ids and then the columns of one row's entries, in storage order."""
     _, col, data = _slice_rows(*_lower_entries(coo, row))
@@ -182,7 +182,7 @@ def _lower_sort(coo: Coo, sort_column: bool = False) -> tuple[Any, ...]:
     return coo.row, coo.col, coo.data, sort_column
 
 
-@front_of(_sort, _lower_sort)
+@wrapper_of(_sort, _lower_sort)
 def coo_sort(coo: Coo, sort_column: bool = False) -> Coo:
     """The matrix with its entries in a stable order by row, or by row and then column. Their ids move with them."""
     arguments = _lower_sort(coo, sort_column)

@@ -15,9 +15,9 @@ from torch import Tensor
 from opdock.ops.floats import working_dtype
 from opdock.ops.graph import structure
 from opdock.ops.graph.ids import check_ranges
-from opdock.ops.graph.keeping import Kept, is_keepable, is_readable
+from opdock.ops.graph.stream_cache import StreamCached, is_keepable, is_readable
 from opdock.ops.graph.structure import Graph
-from opdock.runtime import torch_private
+from opdock.runtime.base import torch_private
 
 
 class Layout(NamedTuple):
@@ -46,11 +46,11 @@ class _Snapshot:
     """The ids that an `edge_index` held at one time, and what has been made from them."""
 
     def __init__(self, ids: Tensor) -> None:
-        self._kind, self._ids = _kind(ids), Kept(ids)
+        self._kind, self._ids = _kind(ids), StreamCached(ids)
         self._graphs: dict[Layout, Graph] = {}
         self._checked: set[Layout] = set()
-        self._norms: dict[tuple[Layout, torch.dtype], Kept] = {}
-        self._positions: Kept | None = None
+        self._norms: dict[tuple[Layout, torch.dtype], StreamCached] = {}
+        self._positions: StreamCached | None = None
 
     def matches(self, edge_index: Tensor) -> bool:
         return self._kind == _kind(edge_index) and torch.equal(self._ids.get()[0], edge_index)
@@ -82,13 +82,13 @@ class _Snapshot:
         graph = self.unchecked(layout)
         self.check(layout)
         if norm is not None and (layout, norm) not in self._norms:
-            self._norms[layout, norm] = Kept(_norm(graph, norm))
+            self._norms[layout, norm] = StreamCached(_norm(graph, norm))
         weights = None if norm is None else self._norms[layout, norm].get()[0]
         if not positions:
             return Derived(graph, weights)
         if self._positions is None:
             is_loop = torch.eq(*self._ids.get()[0])
-            self._positions = Kept((~is_loop).nonzero()[:, 0], is_loop.nonzero()[:, 0])
+            self._positions = StreamCached((~is_loop).nonzero()[:, 0], is_loop.nonzero()[:, 0])
         return Derived(graph, weights, *self._positions.get())
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.ops.graph.keeping import is_readable
+from opdock.ops.graph.stream_cache import is_readable
 from opdock.ops.indices import INT32_MAX
-from opdock.runtime.call import argument_error
-from opdock.runtime.signature import is_int
+from opdock.runtime.schema.call import argument_error
+from opdock.runtime.schema.signature import is_int
 
 ID_DTYPES = (torch.int32, torch.int64)
 Ids = Tensor | int | Sequence[int]

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from opdock.ops.floats import check_floating
-from opdock.ops.graph.bags import sum_of_products
-from opdock.ops.graph.walks import Operand, Target, Walk
+from opdock.ops.graph.cpu_spmm import sum_of_products
+from opdock.ops.graph.edge_chunks import EdgeChunks, Operand, Target
 from opdock.plugin import Call
 
 Binary = Literal["add", "sub", "mul", "div", "copy_lhs", "copy_rhs"]
@@ -106,7 +106,7 @@ class Message:
     def dtype(self) -> torch.dtype:
         return self.operands[LHS].data.dtype
 
-    def values(self, walk: Walk, part: slice, only: Tensor | None = None) -> Tensor:
+    def values(self, walk: EdgeChunks, part: slice, only: Tensor | None = None) -> Tensor:
         """Zero outside `only`, where autograd then multiplies no infinite or NaN operand by zero."""
 
         def read(side: int) -> Tensor:
@@ -116,14 +116,14 @@ class Message:
         found = read(LHS) if self.op == "copy" else _VALUES[self.op](read(LHS), read(RHS))
         return found if only is None else torch.where(only, found, 0)
 
-    def sums(self, walk: Walk) -> Tensor:
+    def sums(self, walk: EdgeChunks) -> Tensor:
         fast = None
         if self.op in ("copy", "mul"):
             fast = sum_of_products(walk, *self.operands[: 1 + (self.op == "mul")])
         return walk.fold(lambda part: self.values(walk, part), self.features, "sum") if fast is None else fast
 
     def gradient(
-        self, walk: Walk, side: int, grad: Operand, like: Tensor, only: Callable[[slice], Tensor] | None = None
+        self, walk: EdgeChunks, side: int, grad: Operand, like: Tensor, only: Callable[[slice], Tensor] | None = None
     ) -> Tensor:
         """Of the operand `like`. One on nodes needs a walk that they own. Messages outside `only` get nothing."""
         own, other = self.operands[side], self.operands[1 - side]

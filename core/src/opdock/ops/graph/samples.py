@@ -1,4 +1,4 @@
-"""Sample calls of the graph ops, for conformance, the first-use proof and `opdock bench`."""
+"""Sample calls of the graph ops, for conformance, the self-test and `opdock bench`."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opdock.ops.graph.grouping import DST, SRC, group
+from opdock.ops.graph.csr import DST, SRC, group
 
 Make = Callable[..., Tensor]
 Samples = Iterator[tuple[str, dict[str, Any]]]

@@ -7,10 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from opdock.ops.floats import check_floating, widen
-from opdock.ops.graph import reducing, samples, softmax
+from opdock.ops.graph import reductions, samples
+from opdock.ops.graph.edge_chunks import EdgeChunks
+from opdock.ops.graph.edge_softmax import softmax, softmax_gradient
 from opdock.ops.graph.messages import RHS, Message
-from opdock.ops.graph.reducing import Reduce, Ties
-from opdock.ops.graph.walks import Walk
+from opdock.ops.graph.reductions import Reduce, Ties
 from opdock.ops.indices import INT32_MAX, check_integer, check_shape
 from opdock.plugin import Call, IndexRule, RowAccess, TensorMeta, like
 from opdock.runtime.define import define_op
@@ -43,20 +44,20 @@ def _describe(call: Call) -> list[RowAccess]:
     return [RowAccess("scatter", call["lengths"].shape[0], math.prod(features), count, call.dtype, combine, "sorted")]
 
 
-def _as_edges(lengths: Tensor, values: Tensor) -> tuple[Walk, Message]:
-    return Walk.segments(lengths, values.shape[0]), Message.of("copy_rhs", None, "u", values, "e")
+def _as_edges(lengths: Tensor, values: Tensor) -> tuple[EdgeChunks, Message]:
+    return EdgeChunks.segments(lengths, values.shape[0]), Message.of("copy_rhs", None, "u", values, "e")
 
 
 def _reduce_forward(call: Call, lengths: Tensor, values: Tensor, reduce: Reduce, ties: Ties) -> tuple[Any, ...]:
-    return reducing.reduced(*_as_edges(lengths, values), reduce, ties, bool(call.needs_grad))
+    return reductions.reduced(*_as_edges(lengths, values), reduce, ties, bool(call.needs_grad))
 
 
 def _reduce_backward(
     call: Call, grad_out: Tensor, lengths: Tensor, values: Tensor, winners: Tensor | None, extremes: Tensor | None
 ) -> tuple[Tensor]:
     walk, message = _as_edges(lengths, values)
-    shares = reducing.shares(walk, grad_out, call["reduce"], call["ties"], winners)
-    return (message.gradient(walk, RHS, shares, values, reducing.winning(walk, message, winners, extremes)),)
+    shares = reductions.shares(walk, grad_out, call["reduce"], call["ties"], winners)
+    return (message.gradient(walk, RHS, shares, values, reductions.winning(walk, message, winners, extremes)),)
 
 
 @define_op(
@@ -64,7 +65,7 @@ def _reduce_backward(
     check=_check,
     index_rules=_length_rules,
     outputs={"out": _out},
-    residuals=reducing.residuals(_out),
+    residuals=reductions.residuals(_out),
     describe=_describe,
     forward=_reduce_forward,
     backward=_reduce_backward,
@@ -78,11 +79,11 @@ def segment_reduce(lengths: Tensor, values: Tensor, reduce: Reduce = "sum", *, t
 
     The gradient of a maximum or minimum goes to the first row that reached it, or with "split" to all equally.
     """
-    return reducing.differentiably(*_as_edges(lengths, widen(values)), reduce, ties).to(values.dtype)
+    return reductions.differentiably(*_as_edges(lengths, widen(values)), reduce, ties).to(values.dtype)
 
 
 def _softmax_backward(call: Call, grad_out: Tensor, out: Tensor, lengths: Tensor) -> tuple[Tensor]:
-    return (softmax.gradient(Walk.segments(lengths, out.shape[0]), grad_out, out),)
+    return (softmax_gradient(EdgeChunks.segments(lengths, out.shape[0]), grad_out, out),)
 
 
 @define_op(
@@ -91,7 +92,7 @@ def _softmax_backward(call: Call, grad_out: Tensor, out: Tensor, lengths: Tensor
     index_rules=_length_rules,
     outputs={"out": like("values")},
     describe=_describe,
-    forward=lambda call, lengths, values: (softmax.normalised(Walk.segments(lengths, values.shape[0]), values),),
+    forward=lambda call, lengths, values: (softmax(EdgeChunks.segments(lengths, values.shape[0]), values),),
     backward=_softmax_backward,
     differentiable=["values"],
     saves=["out", "lengths"],
@@ -101,4 +102,4 @@ def _softmax_backward(call: Call, grad_out: Tensor, out: Tensor, lengths: Tensor
 )
 def segment_softmax(lengths: Tensor, values: Tensor) -> Tensor:
     """A softmax of [rows, ...] within each run of `lengths[i]` rows, for each feature."""
-    return softmax.normalised(Walk.segments(lengths, values.shape[0]).at_once(), widen(values)).to(values.dtype)
+    return softmax(EdgeChunks.segments(lengths, values.shape[0]).at_once(), widen(values)).to(values.dtype)

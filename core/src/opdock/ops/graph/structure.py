@@ -8,14 +8,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from opdock.ops.graph import ids, storing
-from opdock.ops.graph.grouping import DST, SRC, Grouping, group
-from opdock.ops.graph.keeping import Kept, is_keepable, is_readable
-from opdock.ops.graph.neighbours import edges_into
+from opdock.ops.graph import ids, serialization
+from opdock.ops.graph.csr import DST, SRC, Grouping, group
+from opdock.ops.graph.in_edges import edges_into
+from opdock.ops.graph.stream_cache import StreamCached, is_keepable, is_readable
 from opdock.ops.indices import INT32_MAX, owners_of
-from opdock.runtime import assertions, environment, torch_private
-from opdock.runtime.call import argument_error, dtype_name
-from opdock.runtime.signature import check_choice
+from opdock.runtime.base import environment, torch_private
+from opdock.runtime.execution import assertions
+from opdock.runtime.schema.call import argument_error, dtype_name
+from opdock.runtime.schema.signature import check_choice
 
 _PUBLIC_NAME = "opdock.ops.graph.Graph"  # pickles and exported programs hold it
 _LEAVES = ("edges", "by_src", "src_offsets", "by_dst", "dst_offsets")
@@ -42,10 +43,14 @@ class Graph:
             else:
                 good = (torch.minimum(*edges.unbind()) >= 0) & (edges[SRC] < sizes[SRC]) & (edges[DST] < sizes[DST])
                 edges = assertions.checked(edges, good, "Graph: `src` or `dst` names a node that does not exist")
-            self._fill(Kept(_as_int32(edges)), sizes, src.dtype, [None, None])
+            self._fill(StreamCached(_as_int32(edges)), sizes, src.dtype, [None, None])
 
     def _fill(
-        self, edges: Kept, sizes: tuple[int, int] | None, id_dtype: torch.dtype, groupings: list[Kept | None]
+        self,
+        edges: StreamCached,
+        sizes: tuple[int, int] | None,
+        id_dtype: torch.dtype,
+        groupings: list[StreamCached | None],
     ) -> Graph:
         self._edges, self._sizes, self._id_dtype, self._groupings = edges, sizes, id_dtype, groupings
         return self
@@ -146,13 +151,13 @@ class Graph:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return storing.state_of(self._edge_list(), (self.num_src, self.num_dst), self._id_dtype)
+        return serialization.state_of(self._edge_list(), (self.num_src, self.num_dst), self._id_dtype)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._fill(*storing.read_state(state), [None, None])
+        self._fill(*serialization.read_state(state), [None, None])
 
-    def _derived(self, edges: Tensor, sizes: tuple[int, int], groupings: list[Kept | None]) -> Graph:
-        return object.__new__(Graph)._fill(Kept(edges), sizes, self._id_dtype, groupings)
+    def _derived(self, edges: Tensor, sizes: tuple[int, int], groupings: list[StreamCached | None]) -> Graph:
+        return object.__new__(Graph)._fill(StreamCached(edges), sizes, self._id_dtype, groupings)
 
     def _size(self, end: int) -> int:
         return self._grouping(end)[1].shape[0] - 1 if self._sizes is None else self._sizes[end]
@@ -170,7 +175,7 @@ class Graph:
             return group(edges, end, self._size(end))
         with torch_private.outside_inference():
             grouping = group(edges, end, self._size(end))
-        self._groupings[end] = Kept(*grouping)
+        self._groupings[end] = StreamCached(*grouping)
         return grouping
 
 
@@ -179,7 +184,7 @@ def unchecked(src: Tensor, dst: Tensor, sizes: tuple[int, int]) -> Graph:
     _check_ends(src, dst)
     with torch_private.outside_inference():
         edges = _as_int32(torch.stack([src, dst]))
-    return object.__new__(Graph)._fill(Kept(edges), sizes, src.dtype, [None, None])
+    return object.__new__(Graph)._fill(StreamCached(edges), sizes, src.dtype, [None, None])
 
 
 def _as_int32(edges: Tensor) -> Tensor:
@@ -244,10 +249,12 @@ def _flatten(g: Graph) -> tuple[list[Tensor], str]:
 def _unflatten(leaves: Iterable[Any], id_dtype: str) -> Graph:
     """Leaves need not be tensors, so nothing here looks at them."""
     edges, *rest = leaves
-    groupings: list[Kept | None] = [Kept(*rest[:2], just_made=False), Kept(*rest[2:], just_made=False)]
-    return object.__new__(Graph)._fill(Kept(edges, just_made=False), None, getattr(torch, id_dtype), groupings)
+    groupings: list[StreamCached | None] = [
+        StreamCached(*rest[:2], just_made=False),
+        StreamCached(*rest[2:], just_made=False),
+    ]
+    return object.__new__(Graph)._fill(StreamCached(edges, just_made=False), None, getattr(torch, id_dtype), groupings)
 
 
-Graph.__module__ = _PUBLIC_NAME.rpartition(".")[0]
 torch_private.register_pytree(Graph, _PUBLIC_NAME, _LEAVES, _flatten, _unflatten)
 torch.serialization.add_safe_globals([Graph])

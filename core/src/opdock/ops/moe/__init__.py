@@ -1,12 +1,12 @@
 """Mixture-of-experts ops."""
 
-from opdock.ops.moe.counting import exclusive_cumsum, histogram, inclusive_cumsum, round_up
-from opdock.ops.moe.expert_layer import experts
-from opdock.ops.moe.grouped import grouped_mm
-from opdock.ops.moe.permute import binned_gather, binned_scatter, gather, padded_gather, padded_scatter, scatter
-from opdock.ops.moe.routing import Routing, route
-from opdock.ops.moe.sorting import sort
-from opdock.ops.moe.spreading import replicate, topology
+from opdock.ops.moe.experts import experts
+from opdock.ops.moe.gather_scatter import binned_gather, binned_scatter, gather, padded_gather, padded_scatter, scatter
+from opdock.ops.moe.grouped_mm import grouped_mm
+from opdock.ops.moe.histogram_cumsum import exclusive_cumsum, histogram, inclusive_cumsum, round_up
+from opdock.ops.moe.replicate_topology import replicate, topology
+from opdock.ops.moe.route import Routing, route
+from opdock.ops.moe.sort import sort
 
 __all__ = [
     "Routing",

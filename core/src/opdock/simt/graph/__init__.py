@@ -3,13 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from opdock.simt.graph import aggregate, edgewise, softmax
+from opdock.simt.graph import edge_softmax, sddmm, spmm
 
 # For each op: its plan, its forward and its backward.
 KERNELS: dict[str, tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any] | None]] = {
-    "graph.spmm": (aggregate.plan_spmm, aggregate.spmm, aggregate.spmm_backward),
-    "graph.segment_reduce": (aggregate.plan_segments, aggregate.segment_reduce, aggregate.segment_reduce_backward),
-    "graph.sddmm": (edgewise.plan, edgewise.sddmm, edgewise.sddmm_backward),
-    "graph.edge_softmax": (softmax.plan_edges, softmax.edge_softmax, softmax.edge_softmax_backward),
-    "graph.segment_softmax": (softmax.plan_segments, softmax.segment_softmax, softmax.segment_softmax_backward),
+    "graph.spmm": (spmm.plan_spmm, spmm.spmm, spmm.spmm_backward),
+    "graph.segment_reduce": (spmm.plan_segments, spmm.segment_reduce, spmm.segment_reduce_backward),
+    "graph.sddmm": (sddmm.plan, sddmm.sddmm, sddmm.sddmm_backward),
+    "graph.edge_softmax": (edge_softmax.plan_edges, edge_softmax.edge_softmax, edge_softmax.edge_softmax_backward),
+    "graph.segment_softmax": (
+        edge_softmax.plan_segments,
+        edge_softmax.segment_softmax,
+        edge_softmax.segment_softmax_backward,
+    ),
 }

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from opdock.simt.common.search import bins_before
 from opdock.simt.graph.terms import OTHER, OWNER, checked_id, spans, term
-from opdock.simt.search import bins_before
 
 
 @triton.jit(do_not_specialize=["count", "owners", "others", "steps"])

@@ -12,9 +12,9 @@ It has about one vector for each thread, and a loop loads DEPTH such tiles befor
 import triton
 import triton.language as tl
 
-from opdock.simt.graph.states import collapsed, identity, merged, weighted_mean
+from opdock.simt.common.search import bins_before
+from opdock.simt.graph.accumulators import collapsed, identity, merged, weighted_mean
 from opdock.simt.graph.terms import EDGE, OTHER, checked_id, spans, term
-from opdock.simt.search import bins_before
 
 BUNDLE = tl.constexpr(32)
 _SIZES = ["tiles", "count", "owners", "others", "steps"]

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opdock.simt.launch import Launch, Profile, ceil_div
+from opdock.simt.common.launch import Launch, Profile, ceil_div
 
 _BLOCK = tl.constexpr(2048)
 _PROGRAMS = tl.constexpr(256)

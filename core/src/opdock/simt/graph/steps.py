@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from opdock.plugin import TensorMeta
+from opdock.simt.common.gather_rows import plan_lookup
+from opdock.simt.common.launch import Launch, Profile, ceil_div
 from opdock.simt.graph import tiling
 from opdock.simt.graph.edge_kernels import each_edge
 from opdock.simt.graph.formulas import IN_ORDER, Operand, Sizes, Term
 from opdock.simt.graph.node_kernels import BUNDLE, reduce_bundles, reduce_chunks, reduce_nodes
-from opdock.simt.launch import Launch, Profile, ceil_div
-from opdock.simt.lookup import plan_lookup
 
 _SECONDS = {"first": torch.int32, "split": torch.int32, "softmax": torch.float32, "weighted": torch.float32}
 
@@ -24,7 +24,7 @@ def _bounds(sizes: Sizes, owner: str) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class AtNodes:
-    """Reduces a term at each node. `states` has the kinds of reduction."""
+    """Reduces a term at each node. `accumulators` has the kinds of reduction."""
 
     nodes: Launch
     chunks: Launch | None

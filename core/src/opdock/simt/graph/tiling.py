@@ -4,8 +4,8 @@ import functools
 import math
 from typing import Literal, NamedTuple
 
+from opdock.simt.common.launch import Profile, ceil_div, power_of_two
 from opdock.simt.graph.formulas import Sizes, Term
-from opdock.simt.launch import Profile, ceil_div, power_of_two
 
 _CACHE = 32 * 2**20  # bytes of a table that stay in the L2 cache of a data-centre GPU
 _LINE, _VECTOR = 128, 16  # bytes

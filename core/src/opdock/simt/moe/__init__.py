@@ -3,21 +3,25 @@
 from collections.abc import Callable
 from typing import Any
 
-from opdock.simt.moe import counting, permute, routing, sorting, spreading
+from opdock.simt.moe import gather_scatter, histogram_cumsum, replicate_topology, route, sort
 
 # For each op without a matrix product: its plan, its forward and, if it has one, its backward.
 KERNELS: dict[str, tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any] | None]] = {
-    "moe.route": (routing.plan, routing.route, None),
-    "moe.sort": (sorting.plan, sorting.sort, None),
-    "moe.histogram": (counting.plan_histogram, counting.histogram, None),
-    "moe.inclusive_cumsum": (counting.plan_cumsum, counting.cumsum, None),
-    "moe.exclusive_cumsum": (counting.plan_cumsum, counting.cumsum, None),
-    "moe.replicate": (spreading.plan_replicate, spreading.replicate, spreading.replicate_backward),
-    "moe.topology": (spreading.plan_topology, spreading.topology, None),
-    "moe.gather": (permute.plan, permute.gather, permute.gather_backward),
-    "moe.padded_gather": (permute.plan, permute.padded_gather, permute.padded_gather_backward),
-    "moe.binned_gather": (permute.plan, permute.binned_gather, permute.binned_gather_backward),
-    "moe.scatter": (permute.plan, permute.scatter, permute.scatter_backward),
-    "moe.padded_scatter": (permute.plan, permute.padded_scatter, permute.padded_scatter_backward),
-    "moe.binned_scatter": (permute.plan, permute.binned_scatter, permute.binned_scatter_backward),
+    "moe.route": (route.plan, route.route, None),
+    "moe.sort": (sort.plan, sort.sort, None),
+    "moe.histogram": (histogram_cumsum.plan_histogram, histogram_cumsum.histogram, None),
+    "moe.inclusive_cumsum": (histogram_cumsum.plan_cumsum, histogram_cumsum.cumsum, None),
+    "moe.exclusive_cumsum": (histogram_cumsum.plan_cumsum, histogram_cumsum.cumsum, None),
+    "moe.replicate": (
+        replicate_topology.plan_replicate,
+        replicate_topology.replicate,
+        replicate_topology.replicate_backward,
+    ),
+    "moe.topology": (replicate_topology.plan_topology, replicate_topology.topology, None),
+    "moe.gather": (gather_scatter.plan, gather_scatter.gather, gather_scatter.gather_backward),
+    "moe.padded_gather": (gather_scatter.plan, gather_scatter.padded_gather, gather_scatter.padded_gather_backward),
+    "moe.binned_gather": (gather_scatter.plan, gather_scatter.binned_gather, gather_scatter.binned_gather_backward),
+    "moe.scatter": (gather_scatter.plan, gather_scatter.scatter, gather_scatter.scatter_backward),
+    "moe.padded_scatter": (gather_scatter.plan, gather_scatter.padded_scatter, gather_scatter.padded_scatter_backward),
+    "moe.binned_scatter": (gather_scatter.plan, gather_scatter.binned_scatter, gather_scatter.binned_scatter_backward),
 }

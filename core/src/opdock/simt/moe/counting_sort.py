@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from opdock.plugin import TensorMeta
-from opdock.simt.launch import Launch, Profile, ceil_div, power_of_two
+from opdock.simt.common.launch import Launch, Profile, ceil_div, power_of_two
 
 TILE = 1024
 _TILE_BITS = tl.constexpr(TILE.bit_length() - 1)

@@ -14,13 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from opdock.plugin import Call, Refusal, TensorMeta
-from opdock.simt.launch import ByStrides, Launch, Profile, ceil_div, power_of_two
+from opdock.simt.common.launch import ByStrides, Launch, Profile, ceil_div, power_of_two
+from opdock.simt.common.rows import Strides, packed
 from opdock.simt.moe.gates import Gate
+from opdock.simt.moe.gather_scatter import plan_combine
 from opdock.simt.moe.groups import Tiler, plan_clearing, plan_sums, plan_tiler
-from opdock.simt.moe.permute import plan_combine
 from opdock.simt.moe.products import MOST_ROWS, OuterProduct, Products, RowProduct, transposed
-from opdock.simt.moe.routing import Router, plan_router
-from opdock.simt.rows import Strides, packed
+from opdock.simt.moe.route import Router, plan_router
 
 _Step = Callable[..., None]
 

@@ -15,8 +15,8 @@ import triton.language as tl
 from torch import Tensor
 
 from opdock.plugin import TensorMeta
-from opdock.simt.launch import Launch, Profile, ceil_div, power_of_two
-from opdock.simt.partials import plan_sum
+from opdock.simt.common.launch import Launch, Profile, ceil_div, power_of_two
+from opdock.simt.common.partial_sums import plan_sum
 
 _TILES, _EXPERTS = 16, 128  # that one program of `cut_tiles` compares at a time
 _CLEARED = 4096  # elements that one program of `clear_spare_rows` writes at a time

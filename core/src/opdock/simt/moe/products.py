@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from opdock.plugin import TensorMeta
-from opdock.simt.launch import Grid, Launch, Profile, ceil_div, power_of_two
+from opdock.simt.common.launch import Grid, Launch, Profile, ceil_div, power_of_two
 from opdock.simt.moe import gates, groups, product_kernels
 from opdock.simt.moe.gates import Gate
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from opdock.plugin import TensorMeta
-from opdock.simt.launch import Profile
+from opdock.simt.common.launch import Profile
 
 _ELEMENTS = 2048
 _WIDTHS = (2, 8, 64, 512)

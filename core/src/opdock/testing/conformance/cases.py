@@ -13,13 +13,15 @@ from unittest import SkipTest
 import torch
 
 from opdock import streams
-from opdock.runtime import proof, query, registry
-from opdock.runtime.call import dtype_name
-from opdock.runtime.errors import unknown_name
-from opdock.runtime.manifest import DROPPED, Claim
-from opdock.runtime.registry import REFERENCE
-from opdock.runtime.samples import draw, maker
-from opdock.runtime.spec import CATALOGUE, OpSpec
+from opdock.runtime import query
+from opdock.runtime.base.errors import unknown_name
+from opdock.runtime.plugins import registry
+from opdock.runtime.plugins.manifest import DROPPED, ManifestEntry
+from opdock.runtime.plugins.registry import REFERENCE
+from opdock.runtime.schema.call import dtype_name
+from opdock.runtime.schema.samples import draw, maker
+from opdock.runtime.schema.spec import CATALOGUE, OpSpec
+from opdock.runtime.verify import self_test
 from opdock.testing.conformance import compiled, derived, placement, sampled
 from opdock.testing.conformance.target import Target, fail
 from opdock.testing.simulator import api
@@ -77,7 +79,7 @@ class Case:
     def run(self) -> None:
         """Raise AssertionError or the kernel's own error for a failure, and unittest.SkipTest if it does not apply."""
         target, simulator = self.target, self.target.simulator
-        with proof.waived(target.spec.name, target.backend):
+        with self_test.waived(target.spec.name, target.backend):
             try:
                 self.function()
             except AssertionError as error:
@@ -100,12 +102,12 @@ class Case:
 
     def as_result(self, outcome: Literal["passed", "failed", "skipped"], message: str = "") -> Result:
         target = self.target
-        where = target.plugin, target.claim.name, target.spec.name, dtype_name(target.dtype), str(target.device)
+        where = target.plugin, target.entry.name, target.spec.name, dtype_name(target.dtype), str(target.device)
         return Result(self.id, *where, self.check, outcome, message)
 
 
 def cases_of(target: Target) -> Iterator[Case]:
-    yield from (Case(target, "claim", *variant) for variant in derived.claim(target))
+    yield from (Case(target, "claim", *variant) for variant in derived.entry(target))
     for label in target.labels:
         for check in sampled.checks(target):
             yield Case(target, check.__name__, label, partial(check, target, label))
@@ -153,8 +155,10 @@ def find_targets(
     if plugin == REFERENCE:
         kind = _simulated(asked) if simulate else asked or streams.current().device.type
         names = [name for name in sorted(fnmatch.filter(specs, op)) if specs[name].samples]
-        claims = [
-            Claim(name, REFERENCE, kind, _reference_dtypes(specs[name]), "hardware", capturable=specs[name].capturable)
+        entries = [
+            ManifestEntry(
+                name, REFERENCE, kind, _reference_dtypes(specs[name]), "hardware", capturable=specs[name].capturable
+            )
             for name in names
         ]
     else:
@@ -164,18 +168,18 @@ def find_targets(
             asked = asked and kind
         if owner.status != "ready":
             raise NothingToCheck(f"it is {owner.status}: {owner.reason}", is_fault=owner.status == "broken")
-        claims = [claim for claim in owner.manifest.claims if asked in ("", claim.device_type)]
-    claims = [claim for claim in claims if fnmatch.fnmatchcase(claim.op, op)]
-    if not any(claim.op in specs for claim in claims):
+        entries = [entry for entry in owner.manifest.entries if asked in ("", entry.device_type)]
+    entries = [entry for entry in entries if fnmatch.fnmatchcase(entry.op, op)]
+    if not any(entry.op in specs for entry in entries):
         if op == "*" and plugin != REFERENCE and (dropped := _dropped(plugin)):
             raise NothingToCheck(dropped)
         raise NothingToCheck(f"it has no kernel for {op!r}" + f" on {asked}" * bool(asked), is_fault=False)
     index = "".join((device or "").partition(":")[1:])
     return [
-        Target(plugin, claim, specs[claim.op], dtype, _device(claim.device_type + index))
-        for claim in claims
-        if claim.op in specs
-        for dtype in claim.dtypes
+        Target(plugin, entry, specs[entry.op], dtype, _device(entry.device_type + index))
+        for entry in entries
+        if entry.op in specs
+        for dtype in entry.dtypes
     ]
 
 

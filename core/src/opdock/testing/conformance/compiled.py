@@ -7,9 +7,9 @@ from unittest import SkipTest
 
 import torch
 
-from opdock.runtime.dispatch import FUNCTIONS
-from opdock.runtime.policy import Policy
-from opdock.runtime.samples import Placed
+from opdock.runtime.dispatch.function import FUNCTIONS
+from opdock.runtime.schema.samples import Placed
+from opdock.runtime.selection.policy import Policy
 from opdock.testing.conformance.target import Target, Variants, require_close
 
 _KNOWN_TO_OPCHECK = ("cpu", "cuda")  # its test of autograd's registration rejects other devices
@@ -19,13 +19,13 @@ def opcheck(target: Target) -> Variants:
     def run() -> None:
         if importlib.util.find_spec("numpy") is None:
             raise SkipTest("torch.library.opcheck needs numpy")
-        spec, trial = target.spec, target.trial(target.ordinary())
-        trains = [name in trial.call.needs_grad for name in spec.names]
-        placed = Placed(trial.sample, target.device).values
+        spec, checker = target.spec, target.checker(target.ordinary())
+        trains = [name in checker.call.needs_grad for name in spec.names]
+        placed = Placed(checker.sample, target.device).values
         args = [value.requires_grad_() if train else value for value, train in zip(placed, trains, strict=True)]
         tests = ["test_schema", "test_faketensor"]
         tests += ["test_autograd_registration"] * (target.device.type in _KNOWN_TO_OPCHECK)
-        tests += ["test_aot_dispatch_dynamic"] * target.claim.deterministic  # it compares two runs
+        tests += ["test_aot_dispatch_dynamic"] * target.entry.deterministic  # it compares two runs
         op = getattr(torch.ops.opdock, f"{spec.name.replace('.', '__')}__forward").default
         needs = sum(train << position for position, train in enumerate(trains))
         policy = Policy(target.backend, strict=True).encode()
@@ -45,8 +45,8 @@ def compile(target: Target) -> Variants:
         fresh = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
         # The op is opaque to every back end, and this one runs on any device.
         compiled = torch.compile(fresh, fullgraph=True, dynamic=False, backend="aot_eager")
-        trial = target.trial(target.ordinary())
-        args, grads = (Placed(values, target.device).values for values in (trial.sample, trial.grads))
-        require_close(trial, target.call(trial, args, grads, compiled), trial.exact())
+        checker = target.checker(target.ordinary())
+        args, grads = (Placed(values, target.device).values for values in (checker.sample, checker.grads))
+        require_close(checker, target.call(checker, args, grads, compiled), checker.exact())
 
     yield "fullgraph", run

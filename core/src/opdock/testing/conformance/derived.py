@@ -9,10 +9,10 @@ from unittest import SkipTest
 import torch
 from torch import Tensor
 
-from opdock.runtime.call import TensorMeta
-from opdock.runtime.loading import ABSENT
-from opdock.runtime.samples import Arguments, maker
-from opdock.runtime.trial import Trial
+from opdock.runtime.plugins.loading import ABSENT
+from opdock.runtime.schema.call import TensorMeta
+from opdock.runtime.schema.samples import Arguments, maker
+from opdock.runtime.verify.kernel_checker import KernelChecker
 from opdock.testing.conformance.sampled import require_own_backward
 from opdock.testing.conformance.target import Target, Variants, fail, require_close
 
@@ -52,41 +52,41 @@ def _each(layout: _Layout, values: Arguments) -> Arguments:
     return tuple(layout(value) if isinstance(value, Tensor) else value for value in values)
 
 
-def _require_right(trial: Trial, sample: Arguments | None = None, grads: Any = None, **options: Any) -> None:
-    require_close(trial, trial.run(sample, grads, **options).results, trial.exact(sample, grads))
+def _require_right(checker: KernelChecker, sample: Arguments | None = None, grads: Any = None, **options: Any) -> None:
+    require_close(checker, checker.run(sample, grads, **options).results, checker.exact(sample, grads))
 
 
-def _require_right_if_uniform(target: Target, trial: Trial, grads: Any = None) -> None:
+def _require_right_if_uniform(target: Target, checker: KernelChecker, grads: Any = None) -> None:
     """Equal rows can cancel a result, such as a softmax's gradient. That noise is judged on top of an ordinary one."""
-    found, exact = dict(trial.run(None, grads).results), dict(trial.exact(None, grads))
-    ordinary = target.trial(target.ordinary()).exact()
+    found, exact = dict(checker.run(None, grads).results), dict(checker.exact(None, grads))
+    ordinary = target.checker(target.ordinary()).exact()
     for name in found.keys() & ordinary.keys():
         if exact[name].is_floating_point() and exact[name].norm() < _CANCELLED * ordinary[name].norm():
             found[name], exact[name] = found[name].cpu() + ordinary[name], exact[name] + ordinary[name]
-    require_close(trial, found, exact)
+    require_close(checker, found, exact)
 
 
 def strides(target: Target) -> Variants:
     def of_inputs(layout: _Layout) -> None:
-        _require_right_if_uniform(target, target.trial(_each(layout, target.ordinary())))
+        _require_right_if_uniform(target, target.checker(_each(layout, target.ordinary())))
 
-    def used_plan() -> Trial:
+    def used_plan() -> KernelChecker:
         """One plan serves every address, and every layout of what backward gets."""
-        trial = target.trial(target.ordinary())
-        trial.run()
-        return trial
+        checker = target.checker(target.ordinary())
+        checker.run()
+        return checker
 
     def of_addresses() -> None:
-        trial = used_plan()
-        _require_right(trial, _each(_misaligned, target.ordinary(seed=2)), _each(_misaligned, trial.grads))
+        checker = used_plan()
+        _require_right(checker, _each(_misaligned, target.ordinary(seed=2)), _each(_misaligned, checker.grads))
 
     def of_gradients(layout: _Layout) -> None:
-        require_own_backward(trial := used_plan())
-        _require_right_if_uniform(target, trial, _each(layout, trial.grads))
+        require_own_backward(checker := used_plan())
+        _require_right_if_uniform(target, checker, _each(layout, checker.grads))
 
     def of_saved() -> None:
-        require_own_backward(trial := used_plan())
-        _require_right(trial, before_backward=lambda name, saved: _transposed(saved))
+        require_own_backward(checker := used_plan())
+        _require_right(checker, before_backward=lambda name, saved: _transposed(saved))
 
     for label, layout in (("stepped", _stepped), ("transposed", _transposed), ("broadcast", _broadcast)):
         yield f"{label}-inputs", partial(of_inputs, layout)
@@ -99,24 +99,24 @@ def strides(target: Target) -> Variants:
 
 def sizes(target: Target) -> Variants:
     def of(rows: int, width: int) -> None:
-        _require_right(target.trial(target.workload(rows, width=width)))
+        _require_right(target.checker(target.workload(rows, width=width)))
 
     def at_most(count: int) -> None:
         width = min(_WIDTHS[1], limits.get("max_width", count))
-        call = target.trial(target.workload(1, width=width)).call
+        call = target.checker(target.workload(1, width=width)).call
         metas = [meta for meta in (*call.args.values(), *call.outputs) if isinstance(meta, TensorMeta)]
         of(max(1, count // max(meta.numel for meta in metas)), width)
 
     def too_large() -> None:
         raise SkipTest(f"a limit above {_MOST_ELEMENTS} elements is too large to reach")
 
-    limits = target.claim.limits
+    limits = target.entry.limits
     if target.spec.workload is None and not limits:
         return
     for width in _WIDTHS:
         if width < limits.get("max_width", math.inf):
             yield f"width-{width}", partial(of, 3, width)
-    if target.dtype == target.claim.dtypes[0]:  # slow in an interpreter, and a grid is the same for the others
+    if target.dtype == target.entry.dtypes[0]:  # slow in an interpreter, and a grid is the same for the others
         yield f"{_MANY_ROWS}-rows", partial(of, _MANY_ROWS, 8)
     for name, reach in (("max_width", partial(of, 2)), ("max_elements", at_most)):
         if name in limits:
@@ -126,23 +126,23 @@ def sizes(target: Target) -> Variants:
 def state(target: Target) -> Variants:
     def call_in_between() -> None:
         """As with two layers: another call runs between a forward and its backward, and before its results are read."""
-        trial, other = target.trial(target.ordinary()), target.ordinary(seed=2)
+        checker, other = target.checker(target.ordinary()), target.ordinary(seed=2)
 
         def after_another(name: str, saved: Tensor) -> Tensor:
-            trial.run(other)
+            checker.run(other)
             return saved
 
-        run = trial.run(before_backward=after_another)
-        trial.run(other)
-        require_close(trial, run.results, trial.exact(), "with another call in between")
+        run = checker.run(before_backward=after_another)
+        checker.run(other)
+        require_close(checker, run.results, checker.exact(), "with another call in between")
 
     yield "call-in-between", call_in_between
 
 
 def frozen(target: Target) -> Variants:
     def only(name: str, size: Callable[[torch.Size], float]) -> None:
-        require_own_backward(trial := target.trial(target.sample(target.pick(size)), trainable=[name]))
-        _require_right(trial)
+        require_own_backward(checker := target.checker(target.sample(target.pick(size)), trainable=[name]))
+        _require_right(checker)
 
     for name in target.spec.gradient_of if len(target.spec.gradient_of) > 1 else ():
         yield f"all-but-{name}", partial(only, name, lambda shape: 0)
@@ -157,7 +157,7 @@ def nonfinite(target: Target) -> Variants:
             raise SkipTest("the sample has no floating-point tensor there")
         tensor[(0,) * tensor.ndim] = value
         # Whether a gradient at infinity is 0, inf or NaN depends on how its formula is arranged.
-        _require_right(target.trial(sample, trainable=() if value == torch.inf else None))
+        _require_right(target.checker(sample, trainable=() if value == torch.inf else None))
 
     for position, parameter in enumerate(target.spec.parameters):
         if parameter.is_tensor and target.dtype.is_floating_point:
@@ -168,27 +168,27 @@ def nonfinite(target: Target) -> Variants:
 def accumulation(target: Target) -> Variants:
     def of_one_sign(size: Callable[[torch.Size], float]) -> None:
         """Such a sum soon outgrows its terms, and stalls if it is kept in half precision."""
-        trial = target.trial(target.sample(target.pick(size), positive=True))
-        _require_right(trial, grads=trial.make_grads(maker(target.dtype, seed=1, positive=True)))
+        checker = target.checker(target.sample(target.pick(size), positive=True))
+        _require_right(checker, grads=checker.make_grads(maker(target.dtype, seed=1, positive=True)))
 
     if target.dtype in (torch.float16, torch.bfloat16):
         yield "widest", partial(of_one_sign, _width)
         yield "most-rows", partial(of_one_sign, lambda shape: shape.numel() / _width(shape))
 
 
-def claim(target: Target) -> Variants:
+def entry(target: Target) -> Variants:
     def serves_a_sample() -> None:
         if not target.labels:
             fail(f"{target.spec.name} has no `samples`, so nothing can be checked")
         if not target.served:
             try:
-                target.trial(target.sample(target.labels[0]))
+                target.checker(target.sample(target.labels[0]))
             except SkipTest as reason:
                 if ABSENT in str(reason):
                     raise
                 fail(f"it takes none of the op's samples; the first was {reason}")
             fail("it takes none of the op's samples but empty ones")
-        target.trial(target.ordinary())
+        target.checker(target.ordinary())
 
     yield "serves-a-sample", serves_a_sample
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from opdock import streams
-from opdock.runtime import registry
-from opdock.runtime.host_streams import HostStreams
-from opdock.runtime.samples import Placed
+from opdock.runtime.devices.host_streams import HostStreams
+from opdock.runtime.plugins import registry
+from opdock.runtime.schema.samples import Placed
 from opdock.testing.conformance.target import Target, Variants, fail, require_close
 
 # Seconds for which a real stream is held up. A longer delay is tried when a slow host could explain the outcome.
@@ -26,9 +26,9 @@ def device(target: Target) -> Variants:
         current = wrapper.current_device()
         for index in (current, (current + 1) % wrapper.device_count(), current):  # what a kernel keeps would show
             there = torch.device(target.device.type, index)
-            trial = target.trial(target.ordinary(), device=there)
-            found = target.call(trial, Placed(trial.sample, there).values, Placed(trial.grads, there).values)
-            require_close(trial, found, trial.exact(), f"on {there} while device {current} was current")
+            checker = target.checker(target.ordinary(), device=there)
+            found = target.call(checker, Placed(checker.sample, there).values, Placed(checker.grads, there).values)
+            require_close(checker, found, checker.exact(), f"on {there} while device {current} was current")
             if (left := wrapper.current_device()) != current:
                 wrapper.set_device(current)
                 fail(f"it left device {left} current, in place of {current}")
@@ -60,7 +60,7 @@ def stream(target: Target) -> Variants:
     yield "late-inputs", late_inputs
     yield "busy-device", busy_device
     yield "two-streams", two_streams
-    if target.claim.capturable:
+    if target.entry.capturable:
         yield "no-host-wait", no_host_wait
 
 
@@ -71,8 +71,8 @@ class _SideStream:
         wrapper = registry.streams_for(target.device.type)
         if wrapper is None or isinstance(wrapper, HostStreams):
             raise SkipTest(f"{target.device.type} has no streams")
-        self._target, self._trial = target, target.trial(target.ordinary(seed=seed))
-        values = (*self._trial.sample, *self._trial.grads)
+        self._target, self._checker = target, target.checker(target.ordinary(seed=seed))
+        values = (*self._checker.sample, *self._checker.grads)
         self._real, self._blank, warm_up = (Placed(values, target.device) for _ in range(3))
         for blank, harmless in zip(self._blank.buffers, warm_up.buffers, strict=True):
             blank.fill_(torch.nan if blank.is_floating_point() else 0)
@@ -111,11 +111,11 @@ class _SideStream:
     def finish(self, found: dict[str, Tensor], when: str) -> None:
         self._side.synchronize()
         self._main.synchronize()
-        require_close(self._trial, found, self._trial.exact(), when)
+        require_close(self._checker, found, self._checker.exact(), when)
 
     def _run(self, placed: Placed) -> dict[str, Tensor]:
-        count = len(self._trial.sample)
-        found = self._target.call(self._trial, placed.values[:count], placed.values[count:])
+        count = len(self._checker.sample)
+        found = self._target.call(self._checker, placed.values[:count], placed.values[count:])
         return {name: tensor.clone() for name, tensor in found.items()}  # what the next op on this stream would read
 
     def _hold_up(self, seconds: float) -> streams.Event:

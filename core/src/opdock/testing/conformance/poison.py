@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opdock.runtime.call import TensorMeta
+from opdock.runtime.schema.call import TensorMeta
 
 NAN, LARGE = 0xFF, 0x5A  # as floats; an element that holds each in turn was never written
 

@@ -8,16 +8,16 @@ from unittest import SkipTest
 import torch
 from torch import Tensor
 
-from opdock.runtime.call import TensorMeta
-from opdock.runtime.samples import bits, same_bits
-from opdock.runtime.trial import Run, Trial
+from opdock.runtime.schema.call import TensorMeta
+from opdock.runtime.schema.samples import bits, same_bits
+from opdock.runtime.verify.kernel_checker import KernelChecker, Run
 from opdock.testing.conformance.poison import LARGE, NAN, Freed, Poison
 from opdock.testing.conformance.target import Target, fail, require_close
 
 
 @dataclass(frozen=True)
 class _Observation:
-    trial: Trial
+    checker: KernelChecker
     exact: dict[str, Tensor]
     first: Run
     second: Run
@@ -26,39 +26,39 @@ class _Observation:
 
     def require_close(self, names: Sequence[str]) -> None:
         for run, when in ((self.first, ""), (self.second, "on the second call")):
-            require_close(self.trial, {n: t for n, t in run.results.items() if n in names}, self.exact, when)
+            require_close(self.checker, {n: t for n, t in run.results.items() if n in names}, self.exact, when)
 
 
 @functools.lru_cache(maxsize=1)  # a sample's cases follow one another
 def _observe(target: Target, label: str) -> _Observation:
-    trial = target.trial(target.sample(label))
-    poison = Poison(NAN, target.device, _results(trial))
+    checker = target.checker(target.sample(label))
+    poison = Poison(NAN, target.device, _results(checker))
     saved: dict[str, tuple[Tensor, Tensor]] = {}
 
     def remember(name: str, tensor: Tensor) -> Tensor:
         return saved.setdefault(name, (tensor, tensor.clone()))[0]
 
-    first = trial.run(around=Freed(LARGE, target.device, _results(trial)), before_backward=remember)
-    second = trial.run(around=poison)
-    return _Observation(trial, trial.exact(), first, second, poison.overrun(), saved)
+    first = checker.run(around=Freed(LARGE, target.device, _results(checker)), before_backward=remember)
+    second = checker.run(around=poison)
+    return _Observation(checker, checker.exact(), first, second, poison.overrun(), saved)
 
 
-def _results(trial: Trial) -> tuple[TensorMeta | None, ...]:
-    return *trial.call.outputs, *trial.call.residuals, *trial.call.gradients
+def _results(checker: KernelChecker) -> tuple[TensorMeta | None, ...]:
+    return *checker.call.outputs, *checker.call.residuals, *checker.call.gradients
 
 
 def values(target: Target, label: str) -> None:
     seen = _observe(target, label)
     seen.require_close(target.spec.output_names)
-    if seen.trial.call.needs_grad:
-        trial = target.trial(seen.trial.sample, trainable=())
-        found = trial.run(around=Freed(NAN, target.device, trial.call.outputs)).results
-        require_close(trial, found, seen.exact, "with no gradient needed")
+    if seen.checker.call.needs_grad:
+        checker = target.checker(seen.checker.sample, trainable=())
+        found = checker.run(around=Freed(NAN, target.device, checker.call.outputs)).results
+        require_close(checker, found, seen.exact, "with no gradient needed")
 
 
 def residuals(target: Target, label: str) -> None:
     seen = _observe(target, label)
-    if not any(seen.trial.call.residuals):
+    if not any(seen.checker.call.residuals):
         raise SkipTest("this sample has no residual")
     seen.require_close(list(target.spec.residuals))
 
@@ -66,20 +66,20 @@ def residuals(target: Target, label: str) -> None:
 def gradients(target: Target, label: str) -> None:
     seen = _observe(target, label)
     seen.require_close(target.spec.gradient_names)
-    require_own_backward(seen.trial)
+    require_own_backward(seen.checker)
 
 
-def require_own_backward(trial: Trial) -> None:
-    if not trial.call.needs_grad:
+def require_own_backward(checker: KernelChecker) -> None:
+    if not checker.call.needs_grad:
         raise SkipTest("the plan refuses to train on this sample, or no input takes a gradient")
-    if trial.candidate and trial.candidate.implementation.kernel.backward is None:
+    if checker.candidate and checker.candidate.implementation.kernel.backward is None:
         raise SkipTest("left to the reference: the kernel has no backward")
 
 
 def inputs(target: Target, label: str) -> None:
     seen = _observe(target, label)
     changed = [f"`{name}`" for name, (tensor, copy) in seen.saved.items() if not same_bits(tensor, copy)]
-    changed += seen.trial.changed(seen.first) + seen.trial.changed(seen.second)
+    changed += seen.checker.changed(seen.first) + seen.checker.changed(seen.second)
     if changed:
         fail(f"it wrote to or beside {', '.join(dict.fromkeys(changed))}")
 
@@ -94,7 +94,7 @@ def written(target: Target, label: str) -> None:
             fail(f"two calls returned `{name}` in the same memory")
         unwritten = (bits(second) == NAN).all(-1)
         if unwritten.any():  # unless that is its value
-            third = seen.trial.run(around=Poison(LARGE, target.device, _results(seen.trial))).results[name]
+            third = seen.checker.run(around=Poison(LARGE, target.device, _results(seen.checker))).results[name]
             unwritten &= (bits(third) == LARGE).all(-1)
         if unwritten.any():
             index = unwritten.nonzero()[0].tolist()
@@ -118,6 +118,6 @@ def checks(target: Target) -> list[Callable[[Target, str], None]]:
         gradients: spec.differentiable,
         inputs: True,
         written: True,
-        determinism: target.claim.deterministic,
+        determinism: target.entry.deterministic,
     }
     return [check for check, applies in wanted.items() if applies]

@@ -10,16 +10,17 @@ from unittest import SkipTest
 import torch
 from torch import Tensor
 
-from opdock.runtime import policy, samples
-from opdock.runtime.decision import record
-from opdock.runtime.dispatch import FUNCTIONS
-from opdock.runtime.manifest import Claim
-from opdock.runtime.registry import REFERENCE
-from opdock.runtime.results import as_tuple
-from opdock.runtime.samples import Arguments
-from opdock.runtime.selection import FAULTS, NOT_READY
-from opdock.runtime.spec import OpSpec
-from opdock.runtime.trial import Trial
+from opdock.runtime.dispatch.function import FUNCTIONS
+from opdock.runtime.plugins.manifest import ManifestEntry
+from opdock.runtime.plugins.registry import REFERENCE
+from opdock.runtime.schema import samples
+from opdock.runtime.schema.results import as_tuple
+from opdock.runtime.schema.samples import Arguments
+from opdock.runtime.schema.spec import OpSpec
+from opdock.runtime.selection import policy
+from opdock.runtime.selection.decision import record
+from opdock.runtime.selection.selector import FAULTS, NOT_READY
+from opdock.runtime.verify.kernel_checker import KernelChecker
 from opdock.testing.simulator.api import Simulator, running
 
 Variants = Iterator[tuple[str, Callable[[], None]]]  # what a check yields: a label, and a function that may raise
@@ -32,14 +33,14 @@ def fail(message: str) -> NoReturn:
 @dataclass(frozen=True, eq=False)
 class Target:
     plugin: str
-    claim: Claim
+    entry: ManifestEntry
     spec: OpSpec
     dtype: torch.dtype
     device: torch.device
 
     @property
     def backend(self) -> str:
-        return REFERENCE if self.plugin == REFERENCE else f"{self.plugin}/{self.claim.name}"
+        return REFERENCE if self.plugin == REFERENCE else f"{self.plugin}/{self.entry.name}"
 
     @property
     def simulator(self) -> Simulator | None:
@@ -82,27 +83,31 @@ class Target:
             raise SkipTest("the op has no `workload` to give other sizes")
         return samples.in_order(self.spec, self.spec.workload(samples.maker(self.dtype), rows, **width))
 
-    def trial(
+    def checker(
         self, sample: Arguments, trainable: Iterable[str] | None = None, device: torch.device | None = None
-    ) -> Trial:
+    ) -> KernelChecker:
         """A Trial on this kernel and no other. By default it differentiates every input, if the plan allows."""
-        attempt = partial(Trial, self.spec, sample, device or self.device, self.backend)
-        trial = attempt(self.spec.gradient_of if trainable is None else trainable)
-        if trainable is None and trial.refusal and not trial.refusal.startswith(FAULTS):
-            trial = attempt(())
-        if trial.call.dtype != self.dtype:
+        attempt = partial(KernelChecker, self.spec, sample, device or self.device, self.backend)
+        checker = attempt(self.spec.gradient_of if trainable is None else trainable)
+        if trainable is None and checker.refusal and not checker.refusal.startswith(FAULTS):
+            checker = attempt(())
+        if checker.call.dtype != self.dtype:
             raise SkipTest("the sample has a dtype of its own")
-        if trial.refusal and trial.refusal.startswith((*FAULTS, NOT_READY)):
-            fail(f"the reference would run in its place: {trial.refusal}")
-        if trial.refusal:
-            raise SkipTest(f"left to the reference: {trial.refusal}")
-        return trial
+        if checker.refusal and checker.refusal.startswith((*FAULTS, NOT_READY)):
+            fail(f"the reference would run in its place: {checker.refusal}")
+        if checker.refusal:
+            raise SkipTest(f"left to the reference: {checker.refusal}")
+        return checker
 
     def call(
-        self, trial: Trial, args: Sequence[Any], grads: Sequence[Tensor], function: Callable[..., Any] | None = None
+        self,
+        checker: KernelChecker,
+        args: Sequence[Any],
+        grads: Sequence[Tensor],
+        function: Callable[..., Any] | None = None,
     ) -> dict[str, Tensor]:
         """The outputs and gradients of the op itself, through autograd. It is a failure if another kernel ran."""
-        spec, needs_grad = self.spec, trial.call.needs_grad
+        spec, needs_grad = self.spec, checker.call.needs_grad
         named = {
             n: v.detach().requires_grad_() if n in needs_grad else v for n, v in zip(spec.names, args, strict=True)
         }
@@ -115,7 +120,7 @@ class Target:
                 found = torch.autograd.grad([p[0] for p in pairs], list(leaves.values()), [p[1] for p in pairs])
                 results |= zip(leaves, found, strict=True)
         ran = [call for call in calls if call.op == spec.name]
-        if not ran or any((call.plugin, call.kernel) != (self.plugin, self.claim.name) for call in ran):
+        if not ran or any((call.plugin, call.kernel) != (self.plugin, self.entry.name) for call in ran):
             fail("another kernel ran in its place: " + "; ".join(map(str, ran)))
         return {name: tensor.detach() for name, tensor in results.items()}
 
@@ -125,7 +130,7 @@ class Target:
 
     def _declines(self, sample: Arguments) -> bool:
         try:
-            self.trial(sample)
+            self.checker(sample)
         except SkipTest:
             return True
         except AssertionError:  # each case that picks this sample will say so
@@ -133,6 +138,6 @@ class Target:
         return False
 
 
-def require_close(trial: Trial, found: dict[str, Tensor], exact: dict[str, Tensor], when: str = "") -> None:
-    if problem := trial.mismatch(found, exact):
+def require_close(checker: KernelChecker, found: dict[str, Tensor], exact: dict[str, Tensor], when: str = "") -> None:
+    if problem := checker.mismatch(found, exact):
         fail(f"{when}, {problem}" if when else problem)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from opdock.runtime.environment import warn_once
+from opdock.runtime.base.environment import warn_once
 from opdock.testing.simulator.backend import DEVICES
 from opdock.testing.simulator.driver import Driver
 from opdock.testing.simulator.memory import View

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from opdock.runtime.call import span
+from opdock.runtime.schema.call import span
 
-if TYPE_CHECKING:
-    from opdock.testing.simulator.schedule import Queue, Work
+# The scheduler's streams and work, which a block only keeps for it.
+Queue: TypeAlias = Any
+Work: TypeAlias = Any
 
 POISON = 0xFF  # NaN in every floating type, and -1 in the signed integers
 _ALIGNMENT = 512  # as on a GPU. As much slack follows each block, so that a short overrun spares the heap

@@ -5,17 +5,17 @@ host, `histc`, which can miscount, and `repeat_interleave`, whose output is limi
 """
 
 from opdock.plugin import Kernel
-from opdock_ascend.composites import counting, neighbours, sorting, spreading
+from opdock_ascend.composites import histogram_cumsum, in_edges, replicate_topology, sort
 
 
 def kernels() -> dict[str, Kernel]:
     return {
-        "moe.histogram": Kernel(counting.plan, counting.histogram),
-        "moe.route": Kernel(counting.plan, counting.route),
-        "moe.inclusive_cumsum": Kernel(lambda call, chip: None, counting.inclusive_cumsum),
-        "moe.exclusive_cumsum": Kernel(lambda call, chip: None, counting.exclusive_cumsum),
-        "moe.sort": Kernel(lambda call, chip: None, sorting.sort),
-        "moe.replicate": Kernel(spreading.plan_replicate, spreading.replicate),
-        "moe.topology": Kernel(spreading.plan_topology, spreading.topology),
-        "graph.in_edges": Kernel(neighbours.plan, neighbours.in_edges),
+        "moe.histogram": Kernel(histogram_cumsum.plan, histogram_cumsum.histogram),
+        "moe.route": Kernel(histogram_cumsum.plan, histogram_cumsum.route),
+        "moe.inclusive_cumsum": Kernel(lambda call, chip: None, histogram_cumsum.inclusive_cumsum),
+        "moe.exclusive_cumsum": Kernel(lambda call, chip: None, histogram_cumsum.exclusive_cumsum),
+        "moe.sort": Kernel(lambda call, chip: None, sort.sort),
+        "moe.replicate": Kernel(replicate_topology.plan_replicate, replicate_topology.replicate),
+        "moe.topology": Kernel(replicate_topology.plan_topology, replicate_topology.topology),
+        "graph.in_edges": Kernel(in_edges.plan, in_edges.in_edges),
     }

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from opdock.plugin import Call, Chip, Refusal
-from opdock_ascend.composites import counting
-from opdock_ascend.fused import grouped
+from opdock_ascend.composites import histogram_cumsum
+from opdock_ascend.fused import grouped_mm
 from opdock_ascend.fused.gates import Gate
 from opdock_ascend.fused.groups import Groups, refusal
 
@@ -17,13 +17,13 @@ _ELSEWHERE = -1  # in `rows`: the assignment's expert is on another rank
 @dataclass(frozen=True)
 class Plan:
     gate: Gate
-    gradients: grouped.Plan
+    gradients: grouped_mm.Plan
 
 
 def plan(call: Call, chip: Chip) -> Plan | Refusal:
     experts, hidden, inner = call["down"].shape
     gate = Gate(call["activation"], call["interleaved"], call["alpha"], call["limit"])
-    gradients = grouped.Plan.of(call, gate_up=call.gradients[1], down=call.gradients[2])
+    gradients = grouped_mm.Plan.of(call, gate_up=call.gradients[1], down=call.gradients[2])
     return refusal(experts, call["expert_ids"].numel, hidden, inner, 2 * inner) or Plan(gate, gradients)
 
 
@@ -59,7 +59,7 @@ def forward(
     alpha: float,
     limit: float,
 ) -> tuple[Tensor, ...]:
-    indices, _, _, bins = counting.route(None, expert_ids, gate_up.shape[0])
+    indices, _, _, bins = histogram_cumsum.route(None, expert_ids, gate_up.shape[0])
     count = indices.shape[0]
     groups = Groups.of(bins, count)
     positions = torch.arange(count, dtype=torch.int32, device=x.device).masked_fill_(groups.spare[:, 0], _ELSEWHERE)

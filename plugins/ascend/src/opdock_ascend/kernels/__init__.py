@@ -11,34 +11,57 @@ from opdock.plugin import Call, Chip, Kernel
 
 def kernels() -> dict[str, Kernel]:
     """The kernel of each op, by the op's name."""
-    from opdock_ascend.kernels import distance, embedding, entropy, glu, linear_entropy, norm, permute, rotary
-    from opdock_ascend.kernels.graph import aggregate, edgewise, softmax
+    from opdock_ascend.kernels import (
+        cross_entropy,
+        embedding,
+        fused_linear_cross_entropy,
+        gather_scatter,
+        glu,
+        rms_norm,
+        rope,
+        tvd,
+    )
+    from opdock_ascend.kernels.graph import edge_softmax, sddmm, spmm
     from opdock_ascend.kernels.launch import refusal
 
     def kernel(plan: Callable[[Call, Chip], Any], forward: Callable[..., Any], backward: Callable[..., Any]) -> Kernel:
         return Kernel(lambda call, chip: refusal(call, chip) or plan(call, chip), forward, backward)
 
     return {
-        "llm.rms_norm": kernel(norm.plan, norm.rms_norm, norm.rms_norm_backward),
-        "llm.fused_add_rms_norm": kernel(norm.plan, norm.fused_add_rms_norm, norm.fused_add_rms_norm_backward),
+        "llm.rms_norm": kernel(rms_norm.plan, rms_norm.rms_norm, rms_norm.rms_norm_backward),
+        "llm.fused_add_rms_norm": kernel(
+            rms_norm.plan, rms_norm.fused_add_rms_norm, rms_norm.fused_add_rms_norm_backward
+        ),
         "llm.swiglu": kernel(glu.plan, glu.forward, glu.backward),
         "llm.geglu": kernel(glu.plan, glu.forward, glu.backward),
-        "llm.rope": kernel(rotary.plan, rotary.rope, rotary.rope_backward),
-        "llm.llama4_rope": kernel(rotary.plan, rotary.llama4_rope, rotary.llama4_rope_backward),
-        "llm.qwen2vl_mrope": kernel(rotary.plan, rotary.qwen2vl_mrope, rotary.qwen2vl_mrope_backward),
+        "llm.rope": kernel(rope.plan, rope.rope, rope.rope_backward),
+        "llm.llama4_rope": kernel(rope.plan, rope.llama4_rope, rope.llama4_rope_backward),
+        "llm.qwen2vl_mrope": kernel(rope.plan, rope.qwen2vl_mrope, rope.qwen2vl_mrope_backward),
         "llm.embedding": kernel(embedding.plan, embedding.forward, embedding.backward),
-        "llm.tvd": kernel(distance.plan, distance.forward, distance.backward),
-        "llm.cross_entropy": kernel(entropy.plan, entropy.forward, entropy.backward),
-        "llm.fused_linear_cross_entropy": kernel(linear_entropy.plan, linear_entropy.forward, linear_entropy.backward),
-        "moe.gather": kernel(permute.plan, permute.gather, permute.gather_backward),
-        "moe.padded_gather": kernel(permute.plan, permute.padded_gather, permute.padded_gather_backward),
-        "moe.binned_gather": kernel(permute.plan, permute.binned_gather, permute.binned_gather_backward),
-        "moe.scatter": kernel(permute.plan, permute.scatter, permute.scatter_backward),
-        "moe.padded_scatter": kernel(permute.plan, permute.padded_scatter, permute.padded_scatter_backward),
-        "moe.binned_scatter": kernel(permute.plan, permute.binned_scatter, permute.binned_scatter_backward),
-        "graph.spmm": kernel(aggregate.plan, aggregate.spmm, aggregate.spmm_backward),
-        "graph.segment_reduce": kernel(aggregate.plan, aggregate.segment_reduce, aggregate.segment_reduce_backward),
-        "graph.sddmm": kernel(edgewise.plan, edgewise.forward, edgewise.backward),
-        "graph.edge_softmax": kernel(softmax.plan, softmax.edge_softmax, softmax.edge_softmax_backward),
-        "graph.segment_softmax": kernel(softmax.plan, softmax.segment_softmax, softmax.segment_softmax_backward),
+        "llm.tvd": kernel(tvd.plan, tvd.forward, tvd.backward),
+        "llm.cross_entropy": kernel(cross_entropy.plan, cross_entropy.forward, cross_entropy.backward),
+        "llm.fused_linear_cross_entropy": kernel(
+            fused_linear_cross_entropy.plan, fused_linear_cross_entropy.forward, fused_linear_cross_entropy.backward
+        ),
+        "moe.gather": kernel(gather_scatter.plan, gather_scatter.gather, gather_scatter.gather_backward),
+        "moe.padded_gather": kernel(
+            gather_scatter.plan, gather_scatter.padded_gather, gather_scatter.padded_gather_backward
+        ),
+        "moe.binned_gather": kernel(
+            gather_scatter.plan, gather_scatter.binned_gather, gather_scatter.binned_gather_backward
+        ),
+        "moe.scatter": kernel(gather_scatter.plan, gather_scatter.scatter, gather_scatter.scatter_backward),
+        "moe.padded_scatter": kernel(
+            gather_scatter.plan, gather_scatter.padded_scatter, gather_scatter.padded_scatter_backward
+        ),
+        "moe.binned_scatter": kernel(
+            gather_scatter.plan, gather_scatter.binned_scatter, gather_scatter.binned_scatter_backward
+        ),
+        "graph.spmm": kernel(spmm.plan, spmm.spmm, spmm.spmm_backward),
+        "graph.segment_reduce": kernel(spmm.plan, spmm.segment_reduce, spmm.segment_reduce_backward),
+        "graph.sddmm": kernel(sddmm.plan, sddmm.forward, sddmm.backward),
+        "graph.edge_softmax": kernel(edge_softmax.plan, edge_softmax.edge_softmax, edge_softmax.edge_softmax_backward),
+        "graph.segment_softmax": kernel(
+            edge_softmax.plan, edge_softmax.segment_softmax, edge_softmax.segment_softmax_backward
+        ),
     }

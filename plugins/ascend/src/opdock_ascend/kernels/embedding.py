@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from opdock.plugin import Call, Chip, Refusal
-from opdock_ascend.composites.sorting import stable_order
+from opdock_ascend.composites.sort import stable_order
+from opdock_ascend.kernels.gather_scatter import TAKE
+from opdock_ascend.kernels.graph.edge_orders import EdgeOrder
 from opdock_ascend.kernels.graph.steps import Steps
 from opdock_ascend.kernels.graph.terms import LEFT, Operand, Term
-from opdock_ascend.kernels.graph.walks import Walk
 from opdock_ascend.kernels.launch import Launch
 from opdock_ascend.kernels.layouts import as_ids, as_table, unused
-from opdock_ascend.kernels.permute import TAKE
 
 _SMALL_TABLE = 2**22  # elements, whose copy costs about as much as a launch
 
@@ -46,7 +46,9 @@ def backward(plan: Plan, grad_out: Tensor, indices: Tensor) -> tuple[Tensor]:
     ids = as_ids(indices, plan.rows).view(-1).clamp(-1, plan.rows)
     order = stable_order(ids + 1, (plan.rows + 1).bit_length())
     owners, rows = ids.index_select(0, order), torch.arange(plan.rows + 1, dtype=torch.int32, device=ids.device)
-    walk = Walk(ids.shape[0], {"v": owners, "e": order.int()}, "v", torch.searchsorted(owners, rows, out_int32=True))
+    walk = EdgeOrder(
+        ids.shape[0], {"v": owners, "e": order.int()}, "v", torch.searchsorted(owners, rows, out_int32=True)
+    )
     grad = plan.backward.sums(walk, Term(LEFT, Operand(grad_out.reshape(-1, 1, plan.width), "e")), grad_out.dtype)
     if plan.padding_idx is not None:
         grad[plan.padding_idx].zero_()

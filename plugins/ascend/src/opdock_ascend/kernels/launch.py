@@ -54,7 +54,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Tiling:
-    """A kernel, and the few tiles that it may have. tests/ascend compiles every one of them."""
+    """A kernel, and the few tiles that it may have. tests/plugins/ascend compiles every one of them."""
 
     kernel: Any
     blocks: tuple[int, ...]  # the tiles' widths

@@ -9,7 +9,7 @@ from typing import Any
 
 from opdock.plugin import Call, Chip, Kernel, Refusal
 from opdock_tpu import steps
-from opdock_tpu.kernels import aggregate, embedding, glu, norm, permute
+from opdock_tpu.kernels import embedding, gather_scatter, glu, rms_norm, spmm
 
 
 def kernels() -> dict[str, dict[str, Kernel]]:
@@ -17,13 +17,15 @@ def kernels() -> dict[str, dict[str, Kernel]]:
         return {
             "llm.embedding": _kernel(partial(embedding.plan, forward, gradient), embedding.forward, embedding.backward),
             "moe.gather": _kernel(
-                partial(permute.plan_gather, forward, gradient), permute.gather, permute.gather_backward
+                partial(gather_scatter.plan_gather, forward, gradient),
+                gather_scatter.gather,
+                gather_scatter.gather_backward,
             ),
         }
 
     def scatter(forward: steps.PlanScatter) -> dict[str, Kernel]:
-        plan = partial(permute.plan_scatter, forward)
-        return {"moe.scatter": _kernel(plan, permute.scatter, permute.scatter_backward)}
+        plan = partial(gather_scatter.plan_scatter, forward)
+        return {"moe.scatter": _kernel(plan, gather_scatter.scatter, gather_scatter.scatter_backward)}
 
     return {
         "one_hot": gathers(partial(steps.gather, read="one_hot"), steps.one_hot_add) | scatter(steps.one_hot_add),
@@ -33,12 +35,12 @@ def kernels() -> dict[str, dict[str, Kernel]]:
         "segments": {
             **scatter(steps.segments),
             "graph.segment_reduce": _kernel(
-                aggregate.plan_segment_reduce, aggregate.segment_reduce, aggregate.segment_reduce_backward
+                spmm.plan_segment_reduce, spmm.segment_reduce, spmm.segment_reduce_backward
             ),
-            "graph.spmm": _kernel(aggregate.plan_spmm, aggregate.spmm, aggregate.spmm_backward),
+            "graph.spmm": _kernel(spmm.plan_spmm, spmm.spmm, spmm.spmm_backward),
         },
         "blocks": {
-            "llm.rms_norm": _kernel(norm.plan, norm.forward, norm.backward),
+            "llm.rms_norm": _kernel(rms_norm.plan, rms_norm.forward, rms_norm.backward),
             "llm.swiglu": _kernel(glu.plan, glu.forward, glu.backward),
         },
     }

@@ -1,11 +1,10 @@
 """swiglu, on blocks of elements."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from opdock.plugin import Call, Chip
 from opdock_tpu import bridge, steps
+from opdock_tpu.plans import GluPlan
 from opdock_tpu.steps import HALF_ROWS
 
 _WIDEST = 8192
@@ -13,27 +12,22 @@ _ELEMENTS = HALF_ROWS * _WIDEST  # in a block. The compiler unrolls a block's ar
 _ELEMENT_BYTES = 4 * (2 * 5 + 6)  # of VMEM: two of each of backward's five blocks, and its intermediate values
 
 
-@dataclass(frozen=True)
-class Plan(bridge.Planned):
-    block: tuple[int, int]
-
-
-def plan(call: Call, chip: Chip) -> Plan:
+def plan(call: Call, chip: Chip) -> GluPlan:
     gate = call["gate"]
     width = gate.shape[-1] if gate.ndim else 1
     columns = min(steps.round_up(width, steps.LANES), _WIDEST)
     rows = min(_ELEMENTS // columns // HALF_ROWS * HALF_ROWS, steps.round_up(gate.numel // width, HALF_ROWS))
     steps.require_vmem(rows * columns * _ELEMENT_BYTES, chip)
-    return Plan(chip["device_kind"], (rows, columns))
+    return GluPlan(chip["device_kind"], (rows, columns))
 
 
-def forward(plan: Plan, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+def forward(plan: GluPlan, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
     from opdock_tpu.pallas import glu
 
     return bridge.run(glu.forward, plan, gate, up)
 
 
-def backward(plan: Plan, grad_out: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+def backward(plan: GluPlan, grad_out: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
     from opdock_tpu.pallas import glu
 
     return bridge.run(glu.backward, plan, grad_out, gate, up, wanted=(True, True))

@@ -3,18 +3,18 @@
 import jax.numpy as jnp
 from jax import Array
 
-from opdock_tpu.kernels.embedding import Plan
 from opdock_tpu.pallas.chunks import BAD, NONE, checked
 from opdock_tpu.pallas.gathers import gather
 from opdock_tpu.pallas.scatters import Terms, scatter
+from opdock_tpu.plans import EmbeddingPlan
 
 
-def forward(plan: Plan, indices: Array, weight: Array) -> tuple[Array]:
+def forward(plan: EmbeddingPlan, indices: Array, weight: Array) -> tuple[Array]:
     rows = gather(plan.forward, weight, checked(indices.reshape(-1), plan.rows))
     return (rows.reshape(*indices.shape, weight.shape[1]),)
 
 
-def backward(plan: Plan, grad_out: Array, indices: Array) -> tuple[Array]:
+def backward(plan: EmbeddingPlan, grad_out: Array, indices: Array) -> tuple[Array]:
     ids, positions = checked(indices.reshape(-1), plan.rows), jnp.arange(indices.size, dtype=jnp.int32)
     sources = positions if plan.padding_idx is None else jnp.where(ids == plan.padding_idx, NONE, positions)
     divisors = jnp.full(plan.rows, jnp.where((ids == BAD).any(), jnp.nan, 1), jnp.float32)

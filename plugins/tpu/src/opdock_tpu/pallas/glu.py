@@ -8,19 +8,19 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from opdock_tpu.kernels.glu import Plan
 from opdock_tpu.pallas.chunks import Ref
+from opdock_tpu.plans import GluPlan
 from opdock_tpu.steps import ceil_div
 
 
-def forward(plan: Plan, gate: Array, up: Array) -> tuple[Array, ...]:
+def forward(plan: GluPlan, gate: Array, up: Array) -> tuple[Array, ...]:
     def swiglu(a: Array, b: Array) -> tuple[Array]:
         return ((a * lax.logistic(a)).astype(gate.dtype).astype(jnp.float32) * b,)
 
     return _elementwise(plan, swiglu, 1, gate, up)
 
 
-def backward(plan: Plan, grad_out: Array, gate: Array, up: Array) -> tuple[Array, ...]:
+def backward(plan: GluPlan, grad_out: Array, gate: Array, up: Array) -> tuple[Array, ...]:
     def swiglu_backward(grad: Array, a: Array, b: Array) -> tuple[Array, Array]:
         sigmoid = lax.logistic(a)
         return grad * b * (sigmoid + a * sigmoid * lax.logistic(-a)), grad * (a * sigmoid)  # 1 - sigmoid would cancel
@@ -29,7 +29,7 @@ def backward(plan: Plan, grad_out: Array, gate: Array, up: Array) -> tuple[Array
 
 
 def _elementwise(
-    plan: Plan, formula: Callable[..., tuple[Array, ...]], count: int, *arrays: Array
+    plan: GluPlan, formula: Callable[..., tuple[Array, ...]], count: int, *arrays: Array
 ) -> tuple[Array, ...]:
     """The `count` results of `formula`, which works in fp32, in the shape and dtype that the arrays share."""
     shape = arrays[0].shape

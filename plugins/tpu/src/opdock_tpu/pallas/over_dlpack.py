@@ -13,8 +13,8 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interprete
 from jax.experimental.pallas import tpu as pltpu
 from torch import Tensor
 
-from opdock_tpu.bridge import Program
 from opdock_tpu.pallas import usual_settings
+from opdock_tpu.plans import Program
 
 _lock = threading.Lock()  # the interpreter has one state for the process
 _logs: dict[int, Any] = {}  # a race raises nothing, and each kernel of a program starts a new log of them

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from opdock.plugin import CompileError
-from opdock_tpu.bridge import Program
 from opdock_tpu.pallas import usual_settings
+from opdock_tpu.plans import Program
 
 # One torch op serves every program. It takes only tensors and plain values, so a number stands for the program.
 _lock = threading.Lock()

@@ -10,8 +10,8 @@ from opdock.plugin import Chip, RowAccess
 from opdock_ascend.kernels.device import terms as device
 from opdock_ascend.kernels.device.edges import at_edges
 from opdock_ascend.kernels.device.nodes import at_nodes
+from opdock_ascend.kernels.graph.edge_orders import EdgeOrder
 from opdock_ascend.kernels.graph.terms import Operand, Term
-from opdock_ascend.kernels.graph.walks import Walk
 from opdock_ascend.kernels.launch import Launch, Tiling, ceil_div
 from opdock_ascend.kernels.layouts import unused
 
@@ -43,18 +43,18 @@ class Steps:
 
         return Steps(heads, columns, *map(launch, (SUMS, EDGES, EXTREMES, SUMS_OF_THREE, EDGES_OF_THREE)))
 
-    def sums(self, walk: Walk, term: Term, dtype: torch.dtype, *, mean: bool = False) -> Tensor:
+    def sums(self, walk: EdgeOrder, term: Term, dtype: torch.dtype, *, mean: bool = False) -> Tensor:
         launch = self.of_sums_of_three if term.g else self.of_sums
         return self._at_nodes(launch, walk, term, dtype, mean, None)[0]
 
     def extremes(
-        self, walk: Walk, term: Term, dtype: torch.dtype, reduce: str, ties: str | None = None
+        self, walk: EdgeOrder, term: Term, dtype: torch.dtype, reduce: str, ties: str | None = None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The maxima or minima, and with `ties` the residuals."""
         signed = replace(term, scale=1.0 if reduce == "max" else -1.0)
         return self._at_nodes(self.of_extremes, walk, signed, dtype, False, ties)
 
-    def each(self, walk: Walk, term: Term, dtype: torch.dtype, heads: int, columns: int) -> Tensor:
+    def each(self, walk: EdgeOrder, term: Term, dtype: torch.dtype, heads: int, columns: int) -> Tensor:
         """For a walk in edge order. The term is summed over its heads or its columns if the result has just one."""
         launch, sums_columns = self.of_edges_of_three if term.g else self.of_edges, columns < self.columns
         inner = term.common_dtype(self.columns)
@@ -68,7 +68,7 @@ class Steps:
         launch(*arguments, offsets, offsets.shape[0] - 1, out, sums, heads, self.heads // heads, int(sums_columns))
         return (sums.t().unsqueeze(2).contiguous() if sums_columns else out).to(dtype)
 
-    def gradient(self, walk: Walk, term: Term, own: Operand) -> Tensor:
+    def gradient(self, walk: EdgeOrder, term: Term, own: Operand) -> Tensor:
         """The sum of `term` for each element of the operand `own`. If that is on nodes, they own the walk."""
         (_, heads, columns), dtype = own.data.shape, own.data.dtype
         if own.at == "e":
@@ -79,7 +79,7 @@ class Steps:
         return self.sums(walk, term, torch.float32).sum_to_size(own.data.shape).to(dtype)
 
     def _at_nodes(
-        self, launch: Launch, walk: Walk, term: Term, dtype: torch.dtype, mean: bool, ties: str | None
+        self, launch: Launch, walk: EdgeOrder, term: Term, dtype: torch.dtype, mean: bool, ties: str | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         offsets = walk.offsets
         assert offsets is not None

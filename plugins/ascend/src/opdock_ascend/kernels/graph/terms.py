@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opdock.plugin import Refusal, TensorMeta
 from opdock_ascend.kernels.device import terms as device
-from opdock_ascend.kernels.graph.walks import Walk
+from opdock_ascend.kernels.graph.edge_orders import EdgeOrder
 from opdock_ascend.kernels.layouts import as_floats, unused, with_room
 
 LEFT, MUL, ADD, SUB, DIV, EXP, RIGHT, ONE, INVERSE, SLOPE = (
@@ -82,7 +82,7 @@ class Term:
         dtypes = {given.data.dtype for given in rows if given}
         return dtypes.pop() if len(dtypes) == 1 and self.g is None else torch.float32
 
-    def arguments(self, walk: Walk, columns: int, block: int, dtype: torch.dtype) -> list[Tensor | float]:
+    def arguments(self, walk: EdgeOrder, columns: int, block: int, dtype: torch.dtype) -> list[Tensor | float]:
         like = next(given.data for given in (self.a, self.b, self.g) if given)
         no_rows, no_floats, no_ids = (unused(like, kind) for kind in (dtype, torch.float32, torch.int32))
 

@@ -1,0 +1,156 @@
+"""fused_linear_cross_entropy: a model's head and its loss, a chunk of rows at a time.
+
+For "sum" and "mean", forward finds the gradients while it has each chunk's logits. They are the residuals, in fp32 and
+for an incoming gradient of 1, and backward only scales them. For "none", backward forms the logits again.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opdock.ops.floats import check_floating, check_same_dtype, working_dtype
+from opdock.ops.indices import check_shape
+from opdock.ops.llm import loss_terms
+from opdock.ops.llm.loss_terms import Objective, Reduction
+from opdock.plugin import Call, TensorMeta, Tolerance
+from opdock.runtime.define import define_op
+
+_INPUTS = ("x", "weight", "bias")
+_CHUNK = 2**25  # logits at a time, of which the reference holds several copies in fp32
+_MOST_ROWS = 4096  # a product that sums more of them loses precision
+# A gradient takes on the errors of two matrix products, each of whose operands is rounded to x's dtype.
+_TOLERANCE = Tolerance(half=4, full=256)
+
+
+def _check(call: Call) -> None:
+    check_floating(call, "x")
+    check_shape(call, "x", "rows", "hidden")
+    check_same_dtype(call, "weight", "x")
+    check_shape(call, "weight", "classes", call["x"].shape[1])
+    classes = call["weight"].shape[0]
+    if call["bias"] is not None:
+        check_same_dtype(call, "bias", "x")
+        check_shape(call, "bias", classes)
+    loss_terms.check_options(call, "weight", call["x"].shape[0], classes)
+
+
+def _unit_gradient(name: str) -> Callable[[Call], TensorMeta | None]:
+    def meta(call: Call) -> TensorMeta | None:
+        needed = name in call.needs_grad and call["reduction"] != "none"
+        return TensorMeta.contiguous(call[name].shape, working_dtype(call.dtype)) if needed else None
+
+    return meta
+
+
+def _sweep(
+    call: Call,
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    class_weight: Tensor | None,
+    wanted: frozenset[str],
+    upstream: Tensor | None = None,
+) -> tuple[Any, ...]:
+    """Each row's loss, then the wanted gradients of x, weight and bias in the working dtype."""
+    (count, _), classes, wide = x.shape, weight.shape[0], working_dtype(x.dtype)
+    objective = Objective.of(target, class_weight, classes, x.dtype, call.args)
+    step = max(1, min(_CHUNK // classes, _MOST_ROWS, (count + 1) // 2))
+    factor_dtype = x.dtype if x.dtype == torch.bfloat16 else wide  # a mean's gradients are too small for fp16
+    matrix = weight.to(factor_dtype) if "x" in wanted else weight
+    losses, of_x, totals = [], [], dict[str, Tensor]()
+
+    def add(name: str, part: Tensor) -> None:
+        totals[name] = totals[name].add_(part) if name in totals else part.to(wide)
+
+    for rows in (slice(start, start + step) for start in range(0, max(count, 1), step)):
+        z = objective.capped(F.linear(x[rows], weight, bias), rows)
+        stats = loss_terms.row_stats(z)
+        losses.append(objective.losses(z, stats, rows))
+        if not wanted:
+            continue
+        grad = objective.gradient(z, stats, rows, upstream)
+        if "bias" in wanted:
+            add("bias", grad.sum(0))
+        grad = grad.to(factor_dtype)
+        if "x" in wanted:
+            of_x.append((grad @ matrix).to(wide))
+        if "weight" in wanted:
+            add("weight", grad.T @ x[rows].to(factor_dtype))
+    return torch.cat(losses), torch.cat(of_x) if of_x else None, totals.get("weight"), totals.get("bias")
+
+
+def _forward(
+    call: Call, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, *options: Any
+) -> tuple[Any, ...]:
+    wanted = frozenset() if call["reduction"] == "none" else call.needs_grad
+    losses, *gradients = _sweep(call, x, weight, target, bias, options[-1], wanted)
+    return loss_terms.reduced(losses, call["reduction"]), *gradients
+
+
+def _backward(
+    call: Call, grad_loss: Tensor, x: Tensor, weight: Tensor, target: Tensor, bias: Any, class_weight: Any, *units: Any
+) -> tuple[Tensor | None, ...]:
+    if call["reduction"] == "none":
+        gradients = _sweep(call, x, weight, target, bias, class_weight, call.needs_grad, grad_loss)[1:]
+    else:
+        gradients = tuple(None if unit is None else unit * grad_loss for unit in units)
+    return tuple(None if gradient is None else gradient.to(x.dtype) for gradient in gradients)
+
+
+def _head(make: Callable[..., Tensor], rows: int, classes: int, hidden: int) -> dict[str, Any]:
+    """The logits are about 1 at most, even for inputs of one sign. Rounding larger ones moves the softmax by more."""
+    return {"x": make(rows, hidden), "weight": make(classes, hidden) / hidden}
+
+
+def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]]:
+    def inputs(rows: int, classes: int) -> dict[str, Any]:
+        return _head(make, rows, classes, 8 + classes % 3) | {"bias": make(classes) / 4 if rows % 2 else None}
+
+    return loss_terms.samples(make, inputs)
+
+
+def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict[str, Any]:
+    classes = 32000 if width == 1024 else 12
+    return _head(make, rows, classes, width) | {
+        "target": make(rows, dtype=torch.int64, high=classes),
+        "reduction": "sum",
+    }
+
+
+@define_op(
+    "llm.fused_linear_cross_entropy",
+    check=_check,
+    index_rules=lambda args: [loss_terms.target_rule(args, args["weight"].shape[0])],
+    outputs={"loss": loss_terms.loss_meta},
+    residuals={f"unit_{name}": _unit_gradient(name) for name in _INPUTS},
+    forward=_forward,
+    backward=_backward,
+    differentiable=_INPUTS,
+    autocast=_INPUTS,
+    samples=_samples,
+    workload=_workload,
+    tolerance=_TOLERANCE,
+)
+def fused_linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    class_weight: Tensor | None = None,
+) -> Tensor:
+    """`cross_entropy(x @ weight.T + bias, target, ...)` for [rows, hidden], without ever holding all the logits.
+
+    The logits are rounded to x's dtype, and the gradients add up in fp32. The targets are not shifted.
+    """
+    options = ignore_index, reduction, label_smoothing, softcap, z_loss
+    return loss_terms.plain_loss(F.linear(x, weight, bias), target, class_weight, *options)

@@ -1,0 +1,1 @@
+"""The path of a call, from the function that users call to a cached kernel."""

@@ -1,0 +1,211 @@
+"""Builds the function that users call. Its source is generated, so that the usual call binds no signature.
+
+Only parameter names, which Python has already accepted as identifiers, are written into that source.
+"""
+
+import functools
+import linecache
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdock.runtime.base import caches, torch_private
+from opdock.runtime.base.errors import CompileError
+from opdock.runtime.dispatch.bound_kernel import BoundKernel
+from opdock.runtime.dispatch.eager import applier
+from opdock.runtime.dispatch.traced import TracedOp
+from opdock.runtime.execution import reference
+from opdock.runtime.schema.results import as_tuple
+from opdock.runtime.schema.signature import INTS, REQUIRED, Parameter
+from opdock.runtime.schema.spec import OpSpec
+from opdock.runtime.selection import policy
+from opdock.runtime.selection.decision import note, recordings
+from opdock.runtime.selection.policy import Policy
+from opdock.runtime.selection.selector import announce, select
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by op name
+
+# All that could change a call's lane, validity, kernel or plan is in the key, so a hit needs no further check.
+_KEY_TEMPLATE = """\
+def _key({names}):
+    _grad = _grad_enabled()
+    return ({key})
+"""
+_TEMPLATE = """\
+def _op({signature}):
+{steps}
+    if _is_dynamo_compiling():
+        if _transforms_active():
+            _results = _transformed({names})
+            return {result}
+        _results = _traced(_ambient.policy, {names})
+        return {traced_result}
+    _grad = _grad_enabled()
+    try:
+        _route, {options} = _routes[(_policy(), _dispatch_modes() or _transforms_active(), {key})]
+    except _Exception:
+        _route = None
+    if _route is None:
+        _results = _miss({names})
+    elif {applies}:
+        _results = _apply(_route, {names})
+    elif _recordings or not _route.trusted_forward:
+        _results = _route.forward({names})
+    else:
+        try:
+            _results = _route.trusted_forward({names})
+        except _CompileError:  # of a variant for other pointers; `forward` recovers from it
+            _results = _route.forward({names})
+    return {result}
+"""
+_TENSOR_KEY = "_type({0}), {0}.shape, {0}.stride(), {0}.dtype, {0}.device, _grad and {0}.requires_grad, {0}.is_neg()"
+
+
+def autocast_dtype(value: Any) -> torch.dtype | None:
+    """The dtype that autocast gives an operand of a matrix product, if it casts this one."""
+    if not isinstance(value, Tensor) or not value.is_floating_point() or value.dtype == torch.float64:
+        return None
+    device_type = value.device.type
+    enabled = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if enabled else None
+
+
+def autocast_operand(value: Any) -> Any:
+    dtype = autocast_dtype(value)
+    return value if dtype is None else value.to(dtype)
+
+
+def _key_of(parameter: Parameter) -> str:
+    name = parameter.name
+    if parameter.is_tensor:
+        fields = _TENSOR_KEY.format(name)
+    elif parameter.kind is INTS:
+        fields = f"_type({name}), *{name}, *_map(_type, {name}), None"
+    else:
+        return f"_type({name}), {name}"  # 1, 1.0 and True are equal, but not equally valid
+    return f"None if {name} is None else ({fields})" if parameter.optional else f"({fields})"
+
+
+def _key_source(spec: OpSpec) -> str:
+    return ", ".join(["_grad", "_any_autocast()", "_deterministic()", *map(_key_of, spec.parameters)])
+
+
+def _source(spec: OpSpec) -> str:
+    signature: list[str] = []
+    for position, parameter in enumerate(spec.parameters):
+        if parameter.keyword_only and "*" not in signature:
+            signature.append("*")
+        signature.append(parameter.name + ("" if parameter.default is REQUIRED else f"=_defaults[{position}]"))
+    count = len(spec.output_names)
+    result = f"{'_output_type' * bool(spec.output_type)}({', '.join(f'_results[{i}]' for i in range(count))})"
+    names = ", ".join(spec.names)
+    steps = [f"    {name} = _autocast({name})" for name in spec.autocast]
+    steps += [f"    if {name} is None: {name} = _from_data[{name!r}]({names})" for name in spec.from_data]
+    return _TEMPLATE.format(
+        names=names,
+        applies="_route.differentiates" + " or _route.open_forward" * (not spec.is_built_in),
+        signature=", ".join(signature),
+        steps="\n".join(steps),
+        key=_key_source(spec),
+        options="".join(f"{parameter.name}, " for parameter in spec.parameters if not parameter.is_tensor),
+        result=result,
+        traced_result=result if count > 1 else "_results",
+    )
+
+
+class _Dispatcher:
+    """The state behind one op's function, and its way for a call that is not in the cache."""
+
+    def __init__(self, spec: OpSpec, key: Callable[..., tuple[Hashable, ...]]) -> None:
+        self.spec, self.key = spec, key
+        self.routes = caches.new_cache()
+        self.apply = applier(spec)
+        self.traced = TracedOp(spec, key).op
+
+    def miss(self, *given: Any) -> Any:
+        spec, policy_text = self.spec, policy.current()
+        given = tuple(value.resolve_neg() if _is_negated(value) else value for value in given)
+        args = spec.clean(given)
+        if reason := spec.why_aten(args):
+            return self._as_aten(args, Policy.decode(policy_text), reason)
+        tensors = [value for value in args if isinstance(value, Tensor)]
+        if (
+            torch_private.dispatch_modes()
+            or torch_private.jit_tracing()
+            or not all(map(torch_private.is_plain, tensors))
+        ):
+            return as_tuple(self.traced(policy_text, *args))
+
+        generation = caches.generation
+        route = BoundKernel(spec, spec.call(args, spec.needs_grad(args)), policy_text)
+        if route.lasts:
+            key = policy_text, False, *self.key(*given)
+            options = [value for parameter, value in zip(spec.parameters, args, strict=True) if not parameter.is_tensor]
+            caches.remember(self.routes, key, (route, *options), generation)
+        return self.apply(route, *args) if route.differentiates or route.open_forward else route.forward(*args)
+
+    def _as_aten(self, args: tuple[Any, ...], current: Policy, reason: str) -> Any:
+        call = self.spec.call(args, frozenset())
+        decision, _ = select(self.spec, call, current, veto=reason)
+        announce(self.spec, decision, call, current)
+        note(decision)
+        return reference.run_transformed(self.spec, args)
+
+
+def _is_negated(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_neg()
+
+
+def _execute(source: str, title: str, scope: dict[str, Any]) -> None:
+    filename = f"<opdock {title}>"
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename  # for tracebacks
+    exec(compile(source, filename, "exec"), scope)
+
+
+def _key_function(spec: OpSpec, scope: dict[str, Any]) -> Callable[..., tuple[Hashable, ...]]:
+    """It is compiled at its first call, so that the import does not pay for ops that are never used."""
+
+    def key(*args: Any) -> tuple[Hashable, ...]:
+        if "_key" not in scope:  # Dynamo would warn about functools.cache
+            source = _KEY_TEMPLATE.format(names=", ".join(spec.names), key=_key_source(spec))
+            _execute(source, f"{spec.name} key", scope)
+        fields: tuple[Hashable, ...] = scope["_key"](*args)
+        return fields
+
+    return key
+
+
+def build_function(spec: OpSpec) -> Callable[..., Any]:
+    # No `__name__`: Dynamo would look these globals up in the module of that name.
+    scope: dict[str, Any] = {
+        "_Exception": Exception,
+        "_CompileError": CompileError,
+        "_recordings": recordings,
+        "_transformed": lambda *args: reference.run_transformed(spec, args),
+        "_map": map,
+        "_type": type,
+        "_defaults": [parameter.default for parameter in spec.parameters],
+        "_output_type": spec.output_type,
+        "_ambient": policy.ambient,
+        "_policy": policy.current,
+        "_autocast": autocast_operand,
+        "_from_data": spec.from_data,
+        "_is_dynamo_compiling": torch.compiler.is_dynamo_compiling,
+        "_grad_enabled": torch.is_grad_enabled,
+        "_any_autocast": torch_private.any_autocast,
+        "_deterministic": torch_private.deterministic,
+        "_dispatch_modes": torch_private.dispatch_modes,
+        "_transforms_active": torch_private.transforms_active,
+    }
+    _execute(_source(spec), spec.name, scope)
+    dispatcher = _Dispatcher(spec, _key_function(spec, scope))
+    scope.update(_routes=dispatcher.routes, _apply=dispatcher.apply, _traced=dispatcher.traced, _miss=dispatcher.miss)
+    function = scope["_op"]
+    function.__code__ = function.__code__.replace(co_name=spec.name.rpartition(".")[2])
+    functools.update_wrapper(function, spec.reference)
+    del function.__wrapped__  # tools that unwrap a function would run the reference instead
+    function.opdock_name = spec.name
+    FUNCTIONS[spec.name] = function
+    return function  # type: ignore[no-any-return]

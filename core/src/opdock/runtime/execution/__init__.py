@@ -1,0 +1,1 @@
+"""Running a chosen kernel or the reference, with the checks of its indices."""

@@ -1,0 +1,32 @@
+"""What a plugin supplies for one op."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from opdock.runtime.schema.call import Call
+
+Chip = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A plan's answer when its kernel cannot serve a call."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One implementation of an op. docs/plugins.md lists each op's arguments and results.
+
+    `plan(call, chip)` is pure, and returns launch parameters of any type or a Refusal.
+    `forward(plan, *arguments)` returns a tuple of the op's outputs, then its residuals.
+    `backward(plan, *output_gradients, *saved)` returns a tuple of input gradients. Without it, the reference's serves.
+    `checks_indices` says that these assert on the device that indices are valid, so that core need not.
+    """
+
+    plan: Callable[[Call, Chip], Any]
+    forward: Callable[..., Any]
+    backward: Callable[..., Any] | None = None
+    checks_indices: bool = False

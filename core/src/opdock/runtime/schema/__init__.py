@@ -1,0 +1,1 @@
+"""An op's declaration, and the description of one call of it."""

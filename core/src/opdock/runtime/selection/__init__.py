@@ -1,0 +1,1 @@
+"""Choosing the kernel for a call."""

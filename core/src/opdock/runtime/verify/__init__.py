@@ -1,0 +1,1 @@
+"""Checking kernels against fp64, and users' ops for side effects."""
