@@ -1,8 +1,9 @@
 """What the author of a plugin, a kernel or an op imports. docs/plugins.md is the contract."""
 
 from opdock.runtime.base.errors import CompileError, PluginError
+from opdock.runtime.chunked_head import ChunkedHead
 from opdock.runtime.devices.host_streams import HostStreams
-from opdock.runtime.devices.streams import Streams
+from opdock.runtime.devices.streams import DeviceModuleStreams, Streams
 from opdock.runtime.plugins.hookspecs import hookimpl
 from opdock.runtime.plugins.kernel import Chip, Kernel, Refusal
 from opdock.runtime.plugins.manifest import API_VERSION
@@ -13,7 +14,9 @@ __all__ = [
     "API_VERSION",
     "Call",
     "Chip",
+    "ChunkedHead",
     "CompileError",
+    "DeviceModuleStreams",
     "HostStreams",
     "IndexRule",
     "Kernel",

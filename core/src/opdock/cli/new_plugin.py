@@ -57,11 +57,14 @@ def _render(name: str, device: str) -> dict[str, str]:
     from opdock.testing.simulator.api import is_built_in
 
     package = f"opdock_{name.replace('-', '_')}"
+    built_in = "HostStreams()" if device == "cpu" else "Streams()"
+    streams = built_in if is_built_in(device) else f'DeviceModuleStreams("{device}")'
     values = {
         "name": name,
         "device": device,
         "package": package,
-        "streams_base": "HostStreams" if device == "cpu" else "Streams",
+        "imports": ", ".join(sorted({"Kernel", "Streams", streams.partition("(")[0]})),
+        "streams": streams,
         "simulate": " --simulate" * (device != "cpu"),
         "pytest_simulate": " --opdock-simulate" * (device != "cpu"),
     }
@@ -71,7 +74,6 @@ def _render(name: str, device: str) -> dict[str, str]:
         "pyproject.toml": "pyproject.toml",
         f"src/{package}/__init__.py": "hooks.py",
         f"src/{package}/opdock.toml": "opdock.toml",
-        f"src/{package}/streams.py": "built_in_streams.py" if is_built_in(device) else "vendor_streams.py",
         f"src/{package}/swiglu.py": "swiglu.py",
         "tests/test_plugin.py": "test_plugin.py",
     }

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opdock.plugin import Chip, Kernel, Refusal, Streams, hookimpl
+from opdock.plugin import Chip, DeviceModuleStreams, Kernel, Refusal, Streams, hookimpl
 
 # Each hook imports what it needs: the `opdock` command imports this package on every machine.
 
@@ -53,6 +53,4 @@ def opdock_chip(device: torch.device) -> Chip:
 
 @hookimpl
 def opdock_streams() -> Streams:
-    from opdock_ascend.streams import NpuStreams
-
-    return NpuStreams()
+    return DeviceModuleStreams("npu")  # reading a handle submits torch_npu's host queue, and waits for no device

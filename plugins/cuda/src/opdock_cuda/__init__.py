@@ -5,8 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from opdock.plugin import Chip, Kernel, Refusal, Streams, hookimpl
-from opdock_cuda.streams import CudaStreams
+from opdock.plugin import Chip, DeviceModuleStreams, Kernel, Refusal, Streams, hookimpl
 
 # The hooks import what needs Triton, so that the probe works without it.
 
@@ -77,4 +76,4 @@ def opdock_chip(device: torch.device) -> Chip:
 
 @hookimpl
 def opdock_streams() -> Streams:
-    return CudaStreams()
+    return DeviceModuleStreams("cuda")  # ROCm builds have that name too

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opdock.plugin import Chip, Kernel, Refusal, Streams, hookimpl
+from opdock.plugin import Chip, DeviceModuleStreams, Kernel, Refusal, Streams, hookimpl
 
 # Each hook imports what it needs: the `opdock` command and an extension's setup.py import this package on any machine.
 
@@ -55,9 +55,7 @@ def opdock_chip(device: torch.device) -> Chip:
 
 @hookimpl
 def opdock_streams() -> Streams:
-    from opdock_musa.streams import MusaStreams
-
-    return MusaStreams()
+    return DeviceModuleStreams("musa")
 
 
 @hookimpl

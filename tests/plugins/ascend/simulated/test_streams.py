@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from opdock import streams
+from opdock.plugin import DeviceModuleStreams
 from opdock.runtime.plugins import registry
-from opdock_ascend.streams import NpuStreams
 from plugins.ascend import helpers
 from support.native import add_one, between_two_ops
 
@@ -13,7 +13,7 @@ from support.native import add_one, between_two_ops
 @pytest.fixture(autouse=True)
 def _as_ascend(simulator):
     helpers.become_ascend(simulator)
-    assert isinstance(registry.streams_for("npu"), NpuStreams)
+    assert isinstance(registry.streams_for("npu"), DeviceModuleStreams)
 
 
 @pytest.mark.parametrize("device", ["npu:0", "npu:1"])
@@ -30,7 +30,7 @@ def test_a_native_launch_keeps_its_place_and_waits_for_nothing(simulator, stream
 @pytest.mark.parametrize("mistake", ["null stream", "kept handle"])
 def test_any_other_handle_loses_the_race(simulator, monkeypatch, mistake):
     handle = 0 if mistake == "null stream" else streams.current("npu").handle
-    monkeypatch.setattr(NpuStreams, "handle", lambda self, stream: handle)
+    monkeypatch.setattr(DeviceModuleStreams, "handle", lambda self, stream: handle)
     assert between_two_ops(simulator.native(add_one), "npu")[0].item() != 30
     assert simulator.take_races()
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from opdock import streams
+from opdock.plugin import DeviceModuleStreams
 from opdock.runtime.plugins import registry
-from opdock_musa.streams import MusaStreams
 from plugins.musa import helpers
 from support.native import add_one, between_two_ops
 
@@ -13,7 +13,7 @@ from support.native import add_one, between_two_ops
 @pytest.fixture(autouse=True)
 def _as_musa(simulator):
     helpers.become_musa(simulator)
-    assert isinstance(registry.streams_for("musa"), MusaStreams)
+    assert isinstance(registry.streams_for("musa"), DeviceModuleStreams)
 
 
 @pytest.mark.parametrize("device", ["musa:0", "musa:1"])
@@ -28,7 +28,7 @@ def test_a_native_launch_keeps_its_place_on_a_side_stream(simulator, device):
 
 
 def test_the_null_stream_would_lose_that_race(simulator, monkeypatch):
-    monkeypatch.setattr(MusaStreams, "handle", lambda self, stream: 0)
+    monkeypatch.setattr(DeviceModuleStreams, "handle", lambda self, stream: 0)
     with streams.new("musa"):
         assert between_two_ops(simulator.native(add_one), "musa")[0].item() != 30
     assert simulator.take_races()

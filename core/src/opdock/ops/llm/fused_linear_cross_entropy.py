@@ -15,7 +15,7 @@ from opdock.ops.floats import check_floating, check_same_dtype, working_dtype
 from opdock.ops.indices import check_shape
 from opdock.ops.llm import loss_terms
 from opdock.ops.llm.loss_terms import Objective, Reduction
-from opdock.plugin import Call, TensorMeta, Tolerance
+from opdock.plugin import Call, ChunkedHead, TensorMeta, Tolerance
 from opdock.runtime.define import define_op
 
 _INPUTS = ("x", "weight", "bias")
@@ -56,31 +56,21 @@ def _sweep(
     upstream: Tensor | None = None,
 ) -> tuple[Any, ...]:
     """Each row's loss, then the wanted gradients of x, weight and bias in the working dtype."""
-    (count, _), classes, wide = x.shape, weight.shape[0], working_dtype(x.dtype)
+    count, classes, losses = x.shape[0], weight.shape[0], []
     objective = Objective.of(target, class_weight, classes, x.dtype, call.args)
-    step = max(1, min(_CHUNK // classes, _MOST_ROWS, (count + 1) // 2))
-    factor_dtype = x.dtype if x.dtype == torch.bfloat16 else wide  # a mean's gradients are too small for fp16
-    matrix = weight.to(factor_dtype) if "x" in wanted else weight
-    losses, of_x, totals = [], [], dict[str, Tensor]()
 
-    def add(name: str, part: Tensor) -> None:
-        totals[name] = totals[name].add_(part) if name in totals else part.to(wide)
-
-    for rows in (slice(start, start + step) for start in range(0, max(count, 1), step)):
-        z = objective.capped(F.linear(x[rows], weight, bias), rows)
+    def step(rows: slice, logits: Tensor) -> Tensor | None:
+        z = objective.capped(logits, rows)
+        del logits  # a chunk's worth of memory
         stats = loss_terms.row_stats(z)
         losses.append(objective.losses(z, stats, rows))
-        if not wanted:
-            continue
-        grad = objective.gradient(z, stats, rows, upstream)
-        if "bias" in wanted:
-            add("bias", grad.sum(0))
-        grad = grad.to(factor_dtype)
-        if "x" in wanted:
-            of_x.append((grad @ matrix).to(wide))
-        if "weight" in wanted:
-            add("weight", grad.T @ x[rows].to(factor_dtype))
-    return torch.cat(losses), torch.cat(of_x) if of_x else None, totals.get("weight"), totals.get("bias")
+        return objective.gradient(z, stats, rows, upstream) if wanted else None
+
+    chunk = max(1, min(_CHUNK // classes, _MOST_ROWS, (count + 1) // 2))
+    dtype = x.dtype if x.dtype == torch.bfloat16 else working_dtype(x.dtype)  # a mean's gradients underflow fp16
+    head = ChunkedHead(x, weight, bias, [name in wanted for name in _INPUTS], like=upstream)
+    gradients = head.run(step, chunk, dtype=dtype)
+    return torch.cat(losses), *gradients
 
 
 def _forward(

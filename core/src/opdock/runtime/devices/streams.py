@@ -57,6 +57,38 @@ class Streams:
         return bool(ask and ask())
 
 
+class DeviceModuleStreams(Streams):
+    """The wrapper over a module that is modelled on torch.cuda, such as `torch.npu` for the device type "npu"."""
+
+    def __init__(self, device_type: str) -> None:
+        self._module, self._handle = torch.get_device_module(device_type), f"{device_type}_stream"
+
+    def device_count(self) -> int:
+        return int(self._module.device_count())
+
+    def current_device(self) -> int:
+        return int(self._module.current_device())
+
+    def set_device(self, index: int) -> None:
+        self._module.set_device(index)
+
+    def new_stream(self, device: torch.device) -> Any:
+        return self._module.Stream(device)
+
+    def current_stream(self, device: torch.device) -> Any:
+        return self._module.current_stream(device)
+
+    def set_stream(self, stream: Any) -> None:
+        self._module.set_stream(stream)
+
+    def new_event(self, device: torch.device, timing: bool) -> Any:
+        return self._module.Event(enable_timing=timing)
+
+    def handle(self, stream: Any) -> int:
+        """The vendor's own attribute, as `cuda_stream` is. Where ops wait on the host, reading it submits them."""
+        return int(getattr(stream, self._handle))
+
+
 def on_device(function: Callable[..., Any], streams: Streams, index: int, *args: Any) -> Any:
     previous = streams.current_device()
     if previous == index:

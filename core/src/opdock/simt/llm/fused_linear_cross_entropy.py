@@ -1,13 +1,13 @@
 """fused_linear_cross_entropy: torch's matrix products around one kernel, which turns logits into their gradient."""
 
-import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opdock.plugin import Call, Refusal
+from opdock.plugin import Call, ChunkedHead, Refusal
 from opdock.simt.common.launch import Launch, Profile, ceil_div
 from opdock.simt.llm.cross_entropy import Factors, plan_rows, too_large
 from opdock.simt.llm.cross_entropy_kernels import scale_all
@@ -40,7 +40,8 @@ def _chunk(rows: int, row_bytes: int) -> int:
 
 
 def _scale(count: int, profile: Profile) -> Launch:
-    group, grid = math.gcd(count, 16), (ceil_div(count, _SCALED_AT_ONCE), 1, 1)
+    group = next((size for size in (16, 8, 4, 2) if count % size == 0), 1)
+    grid = ceil_div(count, _SCALED_AT_ONCE), 1, 1
     constants = {"GROUP": group, "BLOCK": _SCALED_AT_ONCE}
     return profile.launch(scale_all, grid, (count // group,), constants, profile.warps(_SCALED_AT_ONCE, 16))
 
@@ -75,7 +76,7 @@ def _sums_in_fp16() -> bool:
     return bool(torch.backends.cuda.matmul.allow_fp16_accumulation)
 
 
-def _add_product(plan: Plan, total: Tensor, a: Tensor, b: Tensor, *, first: bool) -> None:
+def _add_matmul(plan: Plan, total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """`total` is fp32, and holds nothing yet if this is the first product."""
     if a.dtype == torch.float32:
         torch.addmm(total, a, b, beta=int(not first), out=total)
@@ -91,28 +92,18 @@ def _sweep(
 ) -> tuple[Any, ...]:
     """Each row's loss and, unless they must wait for `upstream`, the fp32 gradients of x, weight and bias."""
     wanted = [scale is not None and plan.each == (upstream is not None) for scale in plan.scales]
-    of_x, of_weight, of_bias = gradients = [
-        x.new_empty(t.shape, dtype=torch.float32) if want else None
-        for t, want in zip((x, weight, bias), wanted, strict=True)
-    ]
+    head = ChunkedHead(x, weight, bias, wanted)
     whole, last = plan.again if plan.again and upstream is not None else (plan.whole, plan.last)
     target, class_weight, factors = plan.factors(target, class_weight)
     count, losses = x.shape[0], x.new_empty(x.shape[0], dtype=torch.float32)
     buffer = x.new_empty(plan.chunk, plan.width)
-    for start in range(0, count, plan.chunk):
-        rows, logits = slice(start, start + plan.chunk), buffer[: count - start, : weight.shape[0]]
-        if bias is None:
-            torch.mm(x[rows], weight.T, out=logits)
-        else:
-            torch.addmm(bias, x[rows], weight.T, out=logits)
+
+    def step(rows: slice, logits: Tensor) -> Tensor:
         launch, grads = whole if rows.stop < count else last, None if upstream is None else upstream[rows]
         launch(buffer, target[rows], class_weight, factors, grads, None, losses[rows], buffer if any(wanted) else None)
-        if of_x is not None:
-            _add_product(plan, of_x[rows], logits, weight, first=True)
-        if of_weight is not None:
-            _add_product(plan, of_weight, logits.T, x[rows], first=start == 0)
-        if of_bias is not None:
-            (of_bias.add_ if start else of_bias.copy_)(logits.sum(0, dtype=torch.float32))
+        return logits
+
+    gradients = head.run(step, plan.chunk, buffer=buffer, add_matmul=partial(_add_matmul, plan))
     for gradient in gradients:
         if plan.boosted and gradient is not None:
             gradient.div_(factors[3])

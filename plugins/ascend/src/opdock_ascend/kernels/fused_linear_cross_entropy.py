@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from opdock.plugin import Call, Chip
+from opdock.plugin import Call, Chip, ChunkedHead
 from opdock_ascend.kernels import cross_entropy
 from opdock_ascend.kernels.launch import ceil_div
 
@@ -32,34 +31,25 @@ def plan(call: Call, chip: Chip) -> Plan:
     )
 
 
-def _added(total: Tensor | None, part: Tensor) -> Tensor:
-    return part.float() if total is None else total.add_(part)
-
-
 def _sweep(
     plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None, targets: cross_entropy.Targets, upstream: Tensor | None
 ) -> tuple[Tensor, _Gradients]:
     """Each row's loss and, unless they must wait for `upstream`, the fp32 gradients of x, weight and bias."""
     waits = plan.loss.reduction == "none" and upstream is None
-    wants_x, wants_weight, wants_bias = wanted = [want and not waits for want in plan.wanted]
+    wanted, losses = [want and not waits for want in plan.wanted], []
     # A mean's gradients are too small for fp16, and a gradient scaler's factor comes only in backward.
     dtype = torch.float32 if x.dtype == torch.float16 and any(wanted) else x.dtype
-    matrix = weight.to(dtype) if wants_x else weight
-    losses, of_weight, of_bias = [], None, None
-    of_x = x.new_empty(x.shape, dtype=torch.float32) if wants_x else None
-    for rows in (slice(start, start + plan.chunk) for start in range(0, x.shape[0], plan.chunk)):
-        logits = F.linear(x[rows], weight, bias).to(dtype).contiguous()
+
+    def step(rows: slice, logits: Tensor) -> Tensor | None:
+        logits = logits.to(dtype).contiguous()
         loss, stats = targets.losses(logits, rows)
         losses.append(loss)
-        if any(wanted):
-            grad = targets.gradient(logits, rows, stats, None if upstream is None else upstream[rows], logits)
-            if of_x is not None:
-                of_x[rows].copy_(grad @ matrix)
-            if wants_weight:
-                of_weight = _added(of_weight, grad.T @ x[rows].to(dtype))
-            if wants_bias:
-                of_bias = _added(of_bias, grad.sum(0, dtype=torch.float32))
-    return torch.cat(losses), (of_x, of_weight, of_bias)
+        if not any(wanted):
+            return None
+        return targets.gradient(logits, rows, stats, None if upstream is None else upstream[rows], logits)
+
+    gradients = ChunkedHead(x, weight, bias, wanted).run(step, plan.chunk, dtype=dtype)
+    return torch.cat(losses), gradients
 
 
 def forward(
