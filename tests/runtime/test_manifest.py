@@ -8,6 +8,7 @@ import torch
 import opdock
 from opdock.plugin import PluginError
 from opdock.runtime.plugins.manifest import ManifestEntry, read_manifest
+from opdock.runtime.plugins.simt_ops import simt_ops
 from support.plugins import CODE, MANIFEST, served_by
 
 # Version 1 of the format with every key. Every later release must read this text in the same way.
@@ -141,3 +142,52 @@ def test_a_kernel_with_a_condition_that_core_cannot_meet_is_skipped(read, sectio
 def test_a_mistake_names_the_file_the_key_and_what_was_expected(read, old, new, message):
     with pytest.raises(PluginError, match=r"opdock\.toml.*" + re.escape(message)):
         read(VERSION_1.replace(old, new))
+
+
+SIMT = """
+api_version = 1
+device_type = "npu"
+
+[[kernels]]
+op = "simt"
+name = "triton"
+evidence = "simulated"
+requires = { non_empty = true }
+"""
+NAMED = '[[kernels]]\nop = "llm.rope"\nname = "triton"\n'
+FLOATS, INTEGERS = (torch.float32, torch.float16, torch.bfloat16), (torch.int32, torch.int64, torch.int16)
+
+
+@pytest.mark.parametrize(("line", "floats"), [("", FLOATS), ('dtypes = ["float32", "float16"]', FLOATS[:2])])
+def test_simt_claims_each_op_in_the_dtypes_of_its_spec(read, line, floats):
+    found = {entry.op: entry.dtypes for entry in read(SIMT + line).entries}
+    assert list(found) == list(simt_ops())
+    assert (found["llm.rope"], found["moe.sort"], found["moe.replicate"]) == (floats, INTEGERS, floats + INTEGERS)
+
+
+def test_a_later_table_changes_only_the_ops_and_keys_that_it_names(read):
+    entries = read(f'{SIMT}{NAMED}evidence = "hardware"\nrequires = {{ alignment = 16 }}').entries
+    (rope,) = (entry for entry in entries if entry.evidence != "simulated")
+    assert (rope.op, rope.dtypes, rope.requires) == ("llm.rope", FLOATS, {"non_empty": True, "alignment": 16})
+    assert len(entries) == len(simt_ops())
+
+
+def test_a_misspelt_key_in_that_table_does_not_leave_the_op_to_simts(read):
+    manifest = read(SIMT + NAMED + "limit = { max_width = 2 }")
+    assert set(simt_ops()) - {entry.op for entry in manifest.entries} == {"llm.rope"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (SIMT.replace("simulated", "hardware"), "`evidence` is 'hardware'; expected 'simulated', as a later opdock"),
+        (SIMT.replace("simulated", "compiled"), "`evidence` is 'compiled'; expected 'simulated'"),
+        (SIMT + 'dtypes = ["float64"]', "`dtypes` is ['float64']; expected a list of some of float32"),
+        (SIMT + NAMED + NAMED, "kernel 3: llm.rope already has a kernel named 'triton'"),
+        (SIMT + SIMT[SIMT.index("[[") :], "already has a kernel named 'triton'"),
+    ],
+    ids=["hardware", "compiled", "fp64", "an op twice", "simt twice"],
+)
+def test_a_mistake_in_claiming_simt(read, text, message):
+    with pytest.raises(PluginError, match=re.escape(message)):
+        read(text)

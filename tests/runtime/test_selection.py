@@ -7,6 +7,7 @@ import opdock
 from opdock.ops import llm
 from opdock.plugin import Kernel, Refusal, TensorMeta
 from opdock.runtime.base import caches
+from opdock.runtime.plugins.simt_ops import simt_ops
 from support.plugins import served_by
 
 
@@ -138,13 +139,7 @@ def test_capabilities_and_supports(add_swiglu):
 
 
 def test_the_cuda_plugin_lists_its_kernels_on_any_machine():
-    found = [c for c in opdock.capabilities(plugin="cuda", dtype=torch.bfloat16) if c.kernel == "triton"]
-    on_floats = opdock.capabilities(plugin="reference", dtype=torch.bfloat16)
-    names = [capability.op for capability in found]
-    assert names == [c.op for c in on_floats if c.op.startswith(("graph.", "llm.", "moe."))]
-    assert [name for name in names if name.startswith("llm.")] == [f"llm.{name}" for name in llm.__all__]
-    served = {capability.op for capability in opdock.capabilities(plugin="cuda")}
-    assert [name for name in opdock.ops.moe.__all__ if f"moe.{name}" not in served] == ["Routing", "round_up"]
+    assert [c.op for c in opdock.capabilities(plugin="cuda") if c.kernel == "triton"] == sorted(simt_ops())
     assert opdock.supports(llm.rope, "cuda") == torch.cuda.is_available()
 
 

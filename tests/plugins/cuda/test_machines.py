@@ -44,7 +44,7 @@ def chip_of(monkeypatch, capability, hip_name=None, triton="3.9.0"):
 )
 def test_hardware_evidence_is_for_hopper_and_the_tritons_that_ran(monkeypatch, machine, evidence, has_gluon):
     chip = chip_of(monkeypatch, *machine)
-    assert {entry.evidence_on(chip) for entry in CLAIMS} == {evidence}
+    assert {entry.evidence_on(chip) for entry in CLAIMS if entry.evidence != "simulated"} == {evidence}
     assert {entry.name for entry in CLAIMS if not entry.why_unfit(chip)} == {"triton", *["gluon"] * has_gluon}
 
 

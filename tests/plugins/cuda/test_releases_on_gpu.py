@@ -19,7 +19,7 @@ from support.pages import ROOT
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(bool(torch.version.hip), reason="needs an NVIDIA GPU")]
 needs_gluon = pytest.mark.skipif(not runs_gluon(), reason="needs an H100 or H200, and Triton 3.6 or later")
-OPS = sorted({capability.op for capability in opdock.capabilities(plugin="cuda")})
+OPS = sorted({capability.op for capability in opdock.capabilities(plugin="cuda") if capability.ran_on})
 
 TRAINING = """
 import json, torch, opdock
@@ -77,7 +77,7 @@ def test_on_an_untried_triton_each_kernel_passes_its_check_and_repeats_its_bits(
 def test_on_an_untried_triton_the_answers_say_what_is_off(later_triton):
     notes = opdock.explain(moe.experts, **layer("cuda", torch.bfloat16, 512, 64, 64, 8, 2)).notes
     assert "triton is 3.99.0, not 3.6.0" in notes[0] and notes[1].startswith("the direct C launcher is off")
-    assert {capability.evidence for capability in opdock.capabilities(plugin="cuda", device="cuda:0")} == {"untried"}
+    assert {c.evidence for c in opdock.capabilities(plugin="cuda", device="cuda:0") if c.ran_on} == {"untried"}
     with pytest.raises(ValueError, match="expected an index below"):
         opdock.capabilities(device=f"cuda:{torch.cuda.device_count()}")
 

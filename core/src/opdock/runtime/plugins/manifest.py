@@ -7,12 +7,15 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from opdock.runtime.base.errors import PluginError, unknown_name
 from opdock.runtime.plugins.kernel import Chip
+from opdock.runtime.plugins.simt_ops import FLOATS, INTEGERS, SIMT, simt_ops
+from opdock.runtime.schema.spec import CATALOGUE
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -37,7 +40,7 @@ class ManifestEntry:
     op: str
     name: str
     device_type: str
-    dtypes: tuple[torch.dtype, ...]
+    listed_dtypes: tuple[torch.dtype, ...]
     evidence: str
     priority: int = 0
     deterministic: bool = True
@@ -47,6 +50,13 @@ class ManifestEntry:
     ran_on: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # chip fact -> the values that `hardware` covers
     first_use_sample: str = "first"
     why_skipped: str = ""
+    follows_spec: bool = False  # it takes only those of `listed_dtypes` that its op does
+
+    @cached_property
+    def dtypes(self) -> tuple[torch.dtype, ...]:
+        """Found at first use, because manifests are read before any op is defined."""
+        spec = CATALOGUE.get(self.op) if self.follows_spec else None
+        return tuple(dtype for dtype in self.listed_dtypes if spec is None or dtype in spec.dtypes)
 
     def evidence_on(self, chip: Chip) -> str:
         return UNTRIED if self.why_untried(chip) else self.evidence
@@ -128,7 +138,7 @@ _PLUGIN_KEYS = {
 }
 _KERNEL_KEYS = {
     "op": _Rule(
-        "an op's name such as 'llm.rms_norm', or a list of them",
+        f"an op's name such as 'llm.rms_norm', a list of them, or {SIMT!r}",
         lambda value: _is_name(value) or (value and _is_list_of(_is_name)(value)),
     ),
     "name": _Rule("a name in lower-case letters, digits, '_', '.' and '-'", _is_name),
@@ -141,6 +151,15 @@ _KERNEL_KEYS = {
     "limits": _Rule("a table", _is_table, {}),
     "ran_on": _FACTS,
     "first_use_sample": _Rule("'first' or 'largest'", lambda value: value in ("first", "largest"), "first"),
+}
+_SIMT_KEYS = {
+    "evidence": _Rule(
+        "'simulated', as a later opdock adds kernels to simt. Name the ops that have more in another [[kernels]] table",
+        lambda value: value == "simulated",
+    ),
+    "dtypes": _Rule(
+        f"a list of some of {', '.join(FLOATS)}", lambda v: v and _is_list_of(FLOATS.__contains__)(v), FLOATS
+    ),
 }
 _CONDITION_KEYS = {
     "requires": {"contiguous": _flag(None), "non_empty": _flag(None), "alignment": _POSITIVE, "chip": _FACTS},
@@ -162,11 +181,7 @@ def read_manifest(path: Traversable) -> Manifest:
     remarks = [key for key in unknown if _is_remark(key, table[key])]
     notes = [f"{path}: skipped an {unknown_name('key', key, _PLUGIN_KEYS)}" for key in remarks]
     strays = [_stray(key) for key in unknown if key not in remarks]
-    entries: dict[tuple[str, str], ManifestEntry] = {}
-    for number, kernel in enumerate(values["kernels"], start=1):
-        for entry in read_entries(kernel, values["device_type"], f"{path}, kernel {number}", strays):
-            if entries.setdefault((entry.op, entry.name), entry) is not entry:
-                raise PluginError(f"{path}, kernel {number}: {entry.op} already has a kernel named {entry.name!r}")
+    entries = _read_kernels(values["kernels"], values["device_type"], str(path), strays)
     skipped = tuple(entry for entry in entries.values() if entry.why_skipped)
     notes += dict.fromkeys(entry.why_skipped for entry in skipped)
     if not entries:
@@ -175,8 +190,34 @@ def read_manifest(path: Traversable) -> Manifest:
     return Manifest(values["device_type"], values["chips"], usable, tuple(notes), skipped)
 
 
+def _read_kernels(
+    tables: Sequence[Mapping[str, Any]], device_type: str, path: str, strays: Sequence[str]
+) -> dict[tuple[str, str], ManifestEntry]:
+    """A table that follows a `simt` one of the same name replaces its claims, and inherits the keys that it lacks."""
+    entries: dict[tuple[str, str], ManifestEntry] = {}
+    simt_tables: dict[str, Mapping[str, Any]] = {}
+    replaceable: set[tuple[str, str]] = set()
+    for number, table in enumerate(tables, start=1):
+        where, is_simt = f"{path}, kernel {number}", table.get("op") == SIMT
+        name = _read_table(table, {key: _KERNEL_KEYS[key] for key in ("op", "name")}, where)["name"]
+        follows_spec = is_simt or (name in simt_tables and "dtypes" not in table)
+        if is_simt:
+            floats = _read_table(table, _SIMT_KEYS, where)["dtypes"]
+            table = simt_tables[name] = {**table, "op": list(simt_ops()), "dtypes": [*floats, *INTEGERS]}
+        elif base := simt_tables.get(name):
+            conditions = {key: base.get(key, {}) | table[key] for key in _CONDITION_KEYS if _is_table(table.get(key))}
+            table = {**base, **table, **conditions}
+        for entry in read_entries(table, device_type, where, strays, follows_spec=follows_spec):
+            key = entry.op, entry.name
+            if key in entries and (is_simt or key not in replaceable):
+                raise PluginError(f"{where}: {entry.op} already has a kernel named {entry.name!r}")
+            entries[key] = entry
+            (replaceable.add if is_simt else replaceable.discard)(key)
+    return entries
+
+
 def read_entries(
-    table: Mapping[str, Any], device_type: str, where: str, strays: Sequence[str] = ()
+    table: Mapping[str, Any], device_type: str, where: str, strays: Sequence[str] = (), *, follows_spec: bool = False
 ) -> list[ManifestEntry]:
     """The claims of one [[kernels]] table. `strays` describes the manifest's unknown keys outside any such table.
 
@@ -190,7 +231,8 @@ def read_entries(
         unknown += [unknown_name(f"key in `{section}`", key, rules) for key in values[section] if key not in rules]
         _read_table(values[section], rules, f"{where}, `{section}`")
     op = values.pop("op")
-    values["dtypes"] = tuple(vars(torch)[name] for name in values["dtypes"])
+    values["listed_dtypes"] = tuple(vars(torch)[name] for name in values.pop("dtypes"))
+    values["follows_spec"] = follows_spec
     values["why_skipped"] = f"{where}: {DROPPED} for an {'; and an '.join(unknown)}" if unknown else ""
     return [ManifestEntry(name, device_type=device_type, **values) for name in ([op] if isinstance(op, str) else op)]
 
