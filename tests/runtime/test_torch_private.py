@@ -18,11 +18,6 @@ def test_autocast():
             assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
 
 
-def test_out_of_tree_devices():
-    found = [torch_private.is_out_of_tree(torch.device(kind)) for kind in ("cpu", "cuda", "privateuseone")]
-    assert found == [False, False, True]
-
-
 def test_device_assertions():
     kinds = "cpu", "privateuseone", "cuda"
     found = [torch_private.has_device_assertion(torch.device(kind)) for kind in kinds]
@@ -115,11 +110,9 @@ def test_autograd_can_be_turned_on_below_the_dispatcher():
 
 def test_a_wrapper_tensor_has_no_memory_and_sends_its_ops_to_its_class():
     class Twos(torch.Tensor):
-        __torch_function__ = torch_private.no_torch_function
-
         @classmethod
         def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
-            return op(*torch_private.map_instances(cls, lambda tensor: torch.full(tensor.shape, 2.0), args))
+            return op(torch.full(args[0].shape, 2.0))
 
     total = torch_private.wrapper_tensor(Twos, (3,), torch.float32, torch.device("cpu")).sum()
     assert (type(total), total) == (torch.Tensor, 6)

@@ -37,6 +37,11 @@ def test_only_a_tried_triton_on_nvidia_gets_the_c_launcher(monkeypatch, version,
     assert len(kernels.notes()) == (expected is not launcher.CachedLaunch)
 
 
+def fake_driver(monkeypatch, stream=lambda device: 101, **more):
+    driver = SimpleNamespace(get_current_stream=stream, **more)
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
+
+
 def fake_runner(calls):
     """Triton's own Python launcher, around a C launcher that only notes its arguments."""
     from triton.backends.nvidia.driver import CudaLauncher
@@ -52,8 +57,7 @@ def fake_runner(calls):
 
 @known_triton
 def test_the_c_launcher_gets_what_triton_would_pass(monkeypatch):
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 101, raising=False)
-    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=None))
+    fake_driver(monkeypatch)
     runner = fake_runner(calls := [])
     runner(5, 6, 7, 101, 77, (4, 1, 0), None, None, None, 1024, 0, 9, 0.5)
     compiled = SimpleNamespace(run=runner, function=77, packed_metadata=(4, 1, 0))
@@ -98,7 +102,7 @@ class FakeKernel:
 @known_triton
 def test_only_aligned_unhooked_launches_go_direct_and_each_reads_the_stream(monkeypatch):
     streams = iter([101, 102])
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: next(streams), raising=False)
+    fake_driver(monkeypatch, lambda device: next(streams))
     kernel, x = FakeKernel(), torch.zeros(16)
     launch = launcher.CachedLaunch(kernel, (5, 1, 1), (9, 0.5), {"BLOCK": 8}, 4)
     for tensor in (x[1:], x, x[4:], x[1:], x):
@@ -124,7 +128,7 @@ def test_only_aligned_unhooked_launches_go_direct_and_each_reads_the_stream(monk
     ],
 )
 def test_a_new_launch_takes_an_earlier_ones_code_only_if_triton_would(monkeypatch, change, shares):
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 101, raising=False)
+    fake_driver(monkeypatch)
     kernel = FakeKernel()
     usual = {"grid": (5, 1, 1), "scalars": (9, 0.5), "constants": {"BLOCK": 1}, "warps": 4}
     for fields in (dict(usual), usual | change):
@@ -159,9 +163,7 @@ def test_repeated_calls_skip_tritons_python(triton_backend, monkeypatch):
 @known_triton
 def test_a_steps_first_call_builds_every_kernel_before_it_launches_any(monkeypatch):
     events = []
-    driver = SimpleNamespace(launcher_cls=lambda source, _: events.append(source))
-    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 101, raising=False)
+    fake_driver(monkeypatch, launcher_cls=lambda source, _: events.append(source))
     fakes = FakeKernel(), FakeKernel(compile_error=RuntimeError("left to the launch")), FakeKernel()
     launches = [launcher.CachedLaunch(kernel, (1, 1, 1), (), {}, 4) for kernel in fakes]
     x = torch.zeros(4)

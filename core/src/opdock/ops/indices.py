@@ -9,6 +9,7 @@ from opdock.runtime.base import torch_private
 INTEGERS = (torch.int16, torch.int32, torch.int64)
 INT32_MAX = 2**31 - 1
 _EXACT_IN_FP32 = 2**24
+_OUT_OF_TREE = torch.device("privateuseone")  # its `type` becomes the name that a vendor's extension registers
 
 
 def check_integer(call: Call, *names: str) -> None:
@@ -50,7 +51,7 @@ def sort_ids(ids: Tensor, most: int) -> tuple[Tensor, Tensor]:
 
     A vendor's back end may sort only floats on its vector units, so it gets fp32 keys where they are exact.
     """
-    if torch_private.is_out_of_tree(ids.device) and _is_exact_in_fp32(most):
+    if ids.device.type == _OUT_OF_TREE.type and _is_exact_in_fp32(most):
         order = ids.float().sort(stable=True).indices
         return ids.index_select(0, order), order
     values, order = ids.sort(stable=True)

@@ -51,7 +51,7 @@ def c_launcher(compiled: Any, grid: tuple[int, int, int], trailing: tuple[Any, .
     runner = compiled.run
     if runner.global_scratch_size or runner.profile_scratch_size or getattr(runner, "gsan_enabled", False):
         return None
-    launch, raw_stream, (x, y, z) = runner.launch, torch._C._cuda_getCurrentRawStream, grid
+    launch, raw_stream, (x, y, z) = runner.launch, triton.runtime.driver.active.get_current_stream, grid
     kernel = compiled.function, runner.launch_cooperative_grid, runner.launch_pdl
     metadata, scratch = (compiled.packed_metadata, None, None, None), (None, None)  # no hooks, nor metadata for them
     if not hasattr(runner, "arg_annotations"):  # 3.6

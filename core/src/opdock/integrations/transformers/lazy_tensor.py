@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.node import map_aggregate
 
 from opdock.integrations.dropped_logits import cannot_compute
 from opdock.runtime.base import torch_private
@@ -23,7 +24,6 @@ class Values:
 
 
 class LazyTensor(Tensor):
-    __torch_function__ = torch_private.no_torch_function
     _shared: Values
 
     @staticmethod
@@ -52,7 +52,7 @@ class LazyTensor(Tensor):
                 raise RuntimeError(cannot_compute(f"for `{op.__name__}`, which changes their shape in place"))
             if (lazy := first._without_reading(op, args[1:], kwargs)) is not None:
                 return lazy
-        args, kwargs = torch_private.map_instances(cls, cls._read, (args, kwargs))
+        args, kwargs = map_aggregate((args, kwargs), lambda value: value._read() if isinstance(value, cls) else value)
         return op(*args, **kwargs)
 
     def _without_reading(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -23,8 +23,6 @@ function_modes = torch._C._len_torch_function_stack
 function_mode_at = torch._C._get_function_stack_at
 gelu = torch._C._nn.gelu
 jit_tracing = torch._C._is_tracing
-map_instances = _pytree.tree_map_only
-no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_any_mode = _python_dispatch._disable_current_modes
 without_autocast = torch._C._DisableAutocast
 
@@ -74,11 +72,6 @@ def tracing() -> bool:
 def is_plain(tensor: Tensor) -> bool:
     """Whether a kernel that reads the tensor's memory sees its values."""
     return type(tensor) in _PLAIN_TYPES and _has_storage(tensor) and not (tensor.is_neg() or tensor.is_meta)
-
-
-def is_out_of_tree(device: torch.device) -> bool:
-    """Whether a vendor's extension, and not torch itself, provides this type of device."""
-    return device.type == torch._C._get_privateuse1_backend_name()
 
 
 def is_view(tensor: Tensor) -> bool:
