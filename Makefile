@@ -45,8 +45,8 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.installed-dev
-	$(BIN)/python -m tools.surface
 	$(BIN)/python -m tools.reference
+	$(BIN)/python -m tools.surface
 	$(BIN)/python -m benchmarks.report
 
 bench: $(VENV)/.installed-dev

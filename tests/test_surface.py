@@ -40,3 +40,9 @@ def test_which_changes_are_breaks(now, is_break):
 def test_so_are_a_lost_name_a_new_residual_and_a_parameter_before_args():
     before = {"lost": [], "returns": ["y"], "f": ["a", "*rest"]}
     assert len(surface.breaks(before, {"returns": ["y", "rstd"], "f": ["a", "b=1", "*rest"]})) == 3
+
+
+def test_only_what_the_manual_shows_as_code_is_public():
+    pages = ["A box has a `lid`, and is made by `m.Box(3)`. It has a hinge.", "```python\nm.pack(size)\n```"]
+    public = {"m.Box", "m.Box()", "m.Box.lid", "m.pack"}
+    assert surface.shown([*public, "m.Box.hinge", "m.Box.size", "m.unpack"], pages) == public

@@ -1,5 +1,7 @@
 """python -m tools.surface: adds what is newly public to tests/surface.json. It refuses to record a break.
 
+A Python name is public once a page of the manual shows it. Commands, hooks and stored formats always are.
+
 The record maps a name to its parameters, or to its fixed parts. An entry may only gain parameters that have defaults,
 and positional ones only at the end.
 """
@@ -11,7 +13,7 @@ import json
 import re
 import sys
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,10 +23,13 @@ import typer
 
 from opdock import cli
 from opdock.runtime.plugins import hookspecs, manifest
+from opdock.runtime.plugins.simt_ops import SIMT
 from opdock.runtime.schema.spec import CATALOGUE
 from opdock.runtime.selection.decision import Calls
 
-RECORD = Path(__file__).parents[1] / "tests/surface.json"
+ROOT = Path(__file__).parents[1]
+RECORD = ROOT / "tests/surface.json"
+MANUAL = ROOT / "README.md", *(page for page in sorted(ROOT.glob("docs/*.md")) if page.name != "architecture.md")
 FAMILIES = "llm", "moe", "graph"
 MODULES = (
     "opdock",
@@ -78,6 +83,30 @@ def _python() -> _Entries:
             if isinstance(value, type) and not typing.get_origin(value):
                 yield from _class(name, value)
     yield from _class("opdock.record's calls", Calls)
+
+
+def _code_in(text: str) -> str:
+    return " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+
+
+def shown(names: Iterable[str], pages: Sequence[str]) -> set[str]:
+    """The names that a page has as code. A member counts only on a page that also speaks of its class."""
+    code = [_code_in(page) for page in pages]
+    words = [set(re.findall(r"\w+", text)) for text in code]
+
+    def is_shown(name: str) -> bool:
+        *_, owner, last = name.partition(" extends ")[0].replace("record's ", "").split(".")
+        if last.endswith("()"):
+            return any(re.search(rf"\b{last[:-2]}\(", text) for text in code)
+        if not owner[0].isupper():
+            return any(last in found for found in words)
+        about = re.compile(rf"\b{owner}\b", re.IGNORECASE)
+        return any(last in found and about.search(page) for found, page in zip(words, pages, strict=True))
+
+    return set(filter(is_shown, names))
+
+
+def _hooks() -> _Entries:
     yield from ((f"hook {name}", parameters(hook)) for name, hook in vars(hookspecs).items() if name[:7] == "opdock_")
 
 
@@ -103,6 +132,7 @@ def _manifest() -> _Entries:
         keys = [key + f"={rule.default!r}" * (rule.default is not manifest._MISSING) for key, rule in rules.items()]
         yield f"manifest{table}", ["*", *keys]
     yield from ((f"manifest evidence {word}", []) for word in manifest.EVIDENCE)
+    yield f"manifest op {SIMT}", []
     yield f"manifest api_version {manifest.API_VERSION}", []
 
 
@@ -120,7 +150,11 @@ def _ops() -> _Entries:
 
 
 def current() -> Surface:
-    return dict([*_python(), *_commands(), *_manifest(), *_ops()])
+    """A recorded name stays public, even if the manual drops it."""
+    python = dict(_python())
+    public = shown(python, [page.read_text(encoding="utf-8") for page in MANUAL]) | recorded().keys()
+    names = {name: entry for name, entry in python.items() if name in public}
+    return names | dict([*_hooks(), *_commands(), *_manifest(), *_ops()])
 
 
 def recorded() -> Surface:
