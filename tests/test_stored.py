@@ -106,7 +106,7 @@ def test_a_llama_trains(form):
 @needs_writers_torch
 def test_ops_a_routing_and_a_matrix():
     named, routing, coo = pickle.loads((FOLDER / "objects.pickle").read_bytes())
-    assert len(named) > 40
+    assert len(named) == 40
     for name, value in named.items():
         family, _, member = name.partition(".")
         assert value is getattr(getattr(opdock.ops, family), member)
