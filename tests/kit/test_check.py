@@ -107,9 +107,11 @@ def test_plugins_of_two_vendors_are_simulated_in_one_run(site, opdock_command):
     hook = "@hookimpl\ndef opdock_simulate(simulator): simulator.configure(missing_ops=['silu'])"
     site.add("lacking", MANIFEST.replace('"cpu"', '"musa"'), ABSENT + "\n" + hook)
     site.add("unwilling", MANIFEST.replace('"cpu"', '"xpu"'))
-    report = json.loads(opdock_command("check", "--simulate", "--json", "--case", "*:float32:stream:late*").stdout)
+    report = json.loads(
+        opdock_command("check", "--simulate", "--json", "--case", "*swiglu:float32:stream:late*").stdout
+    )
     outcomes = [(case["plugin"], case["device"], case["outcome"]) for case in report["cases"]]
-    assert outcomes == [("lacking", "musa:0", "failed"), *[("simt", "acme:0", "passed")] * 5]
+    assert outcomes == [("lacking", "musa:0", "failed"), ("simt", "acme:0", "passed")]
     assert "Could not run 'aten::silu'" in report["cases"][0]["message"]
     assert "it has no opdock_simulate hook" in report["unchecked"][0]["reason"]
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import opdock
 from opdock.runtime.schema.samples import in_order
 from opdock.runtime.schema.spec import CATALOGUE
 from opdock.runtime.verify.accuracy import exact_results
@@ -38,6 +39,12 @@ def test_the_samples_have_every_choice(op):
 def test_every_built_in_op_has_an_oracle():
     built_in = {name for name, spec in CATALOGUE.items() if spec.reference.__module__.startswith("opdock.")}
     assert built_in == set(ORACLES)
+
+
+@pytest.mark.parametrize("family", ["llm", "moe"])
+def test_a_family_exports_each_of_its_ops(family):
+    names = {op.partition(".")[2] for op in ORACLES if op.startswith(f"{family}.")}
+    assert names <= set(getattr(opdock.ops, family).__all__)
 
 
 @pytest.mark.parametrize("gradients", ["the spec's backward", "autograd"])

@@ -11,7 +11,7 @@ from opdock.runtime.schema.spec import CATALOGUE
 from support.oracles import LLM, assert_within_tolerance, run_oracle
 
 OPS = sorted(LLM)  # those whose arguments are all floating-point tensors
-LOSSES = ("llm.cross_entropy", "llm.fused_linear_cross_entropy", "llm.tvd")
+LOSSES = [op for op, spec in CATALOGUE.items() if spec.output_names == ("loss",)]  # which is in fp32 at least
 
 
 def function_of(op):

@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from opdock.runtime.schema.spec import CATALOGUE
+
 
 def cross_entropy(
     logits,
@@ -60,5 +62,4 @@ def qwen2vl_mrope(q, k, cos, sin, mrope_section):
     return tuple(torch.cat([product(x, 0).real, product(x, cos.shape[-1] - len(tables)).imag], -1) for x in (q, k))
 
 
-_ALL = cross_entropy, fused_linear_cross_entropy, tvd, embedding, llama4_rope, qwen2vl_mrope
-ORACLES = {f"llm.{oracle.__name__}": oracle for oracle in _ALL}
+ORACLES = {op: oracle for op in CATALOGUE if (oracle := globals().get(op.removeprefix("llm.")))}

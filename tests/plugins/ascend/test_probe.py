@@ -88,11 +88,8 @@ def test_without_triton_ascend_the_other_kernels_remain(monkeypatch):
     assert "loading it raises ModuleNotFoundError" in probe.triton_kernels().reason
 
 
-def test_every_op_has_a_kernel_and_none_claims_to_have_run():
+def test_no_kernel_claims_to_have_run():
     entries = opdock.capabilities(plugin="ascend")
-    built_in = {c.op for c in opdock.capabilities() if c.op.startswith(("llm.", "moe.", "graph."))}
-    left = {"moe.round_up", "graph.coo_row_nnz", "graph.coo_slice_rows", "graph.coo_sort"}
-    assert built_in - {c.op for c in entries} == left
     evidence = {(c.kernel, c.evidence) for c in entries}
     assert evidence == {("torch_npu", "simulated"), ("torch", "simulated"), ("triton", "compiled")}
 

@@ -17,6 +17,8 @@ from triton.backends.compiler import GPUTarget
 
 from opdock import simt
 from opdock.plugin import Refusal
+from opdock.runtime.plugins.simt_ops import simt_ops
+from opdock.runtime.schema import samples
 from opdock.runtime.schema.spec import CATALOGUE
 from opdock_cuda import kernels as cuda_kernels
 from opdock_cuda import triton_compat
@@ -155,7 +157,7 @@ def other_graph_cases(nodes):
     yield "graph.segment_reduce", "max", (lengths, make(count, 4), "max")
 
 
-FAMILIES = {
+BY_HAND = {
     "llm": llm_cases,
     "losses": loss_cases,
     "moe": moe_cases,
@@ -164,6 +166,17 @@ FAMILIES = {
     "graph": graph_cases,
     "other-graph": other_graph_cases,
 }
+
+
+def remaining_cases(tokens):
+    """Each op that has no case above, on its spec's workload or first sample."""
+    covered, random = {op for cases in BY_HAND.values() for op, *_ in cases(tokens)}, samples.maker(torch.bfloat16)
+    for spec in (CATALOGUE[op] for op in simt_ops() if op not in covered):
+        keywords = spec.workload(random, tokens) if spec.workload else next(iter(spec.samples(random)))[1]
+        yield spec.name, "from its spec", samples.in_order(spec, keywords)
+
+
+FAMILIES = BY_HAND | {"remaining": remaining_cases}
 
 
 def launch_all(cases, kernels, chip, gluon=None):

@@ -17,6 +17,7 @@ SCRIPT = Path(__file__).with_name("compile_ahead.py")
 CHIPS = {"sm_90": ("cuda", 90, 32, 232448), "sm_86": ("cuda", 86, 32, 101376), "gfx942": ("hip", "gfx942", 64, 65536)}
 ENDS = {"oldest": triton_compat.C_LAUNCHER_RELEASES[0], "newest": triton_compat.C_LAUNCHER_RELEASES[-1]}
 TOKENS = {"llm": 64, "losses": 64, "moe": 2048, "other-moe": 2048, "rare-moe": 2048, "graph": 3000, "other-graph": 3000}
+TOKENS["remaining"] = 2048
 
 
 def compile_for(*arguments, **variables):
@@ -83,7 +84,7 @@ def test_every_kernel_compiles_for_hopper(end):
     assert_fit(launches, CHIPS["sm_90"])
 
 
-@pytest.mark.thorough(only="sm_90|rare|sm_86-(other|losses)|gfx942-(moe|other-graph)")
+@pytest.mark.thorough(only="sm_90|rare|remaining|sm_86-(other|losses)|gfx942-(moe|other-graph)")
 @pytest.mark.parametrize("family", TOKENS)
 @pytest.mark.parametrize("chip", CHIPS)
 def test_kernels_fit_the_chip_with_this_triton(chip, family):

@@ -21,15 +21,17 @@ from plugins.musa import helpers
 
 MOST_THREADS = 1024
 REAL_CHIPS = ["mp_21", "mp_22", "mp_31"]
-EVERY_FAMILY = "llm:64 losses:64 moe:2048 moe:64 moe:4 other-moe:2048 graph:3000 other-graph:3000 extremes:2048"
+EVERY_FAMILY = (
+    "llm:64 losses:64 moe:2048 moe:64 moe:4 other-moe:2048 graph:3000 other-graph:3000 remaining:2048 extremes:2048"
+)
 
 
 def entries(plugin):
-    return {(c.op, frozenset(c.dtypes)) for c in opdock.capabilities(plugin=plugin) if c.kernel == "triton"}
+    return {c.op for c in opdock.capabilities(plugin=plugin) if c.kernel == "triton"}
 
 
-def test_it_claims_all_that_the_cuda_plugin_does_and_never_to_have_run():
-    assert entries("musa") == entries("cuda")
+def test_it_claims_all_of_simt_and_never_to_have_run():
+    assert entries("musa") == simt.kernels().keys()
     assert {entry.evidence for entry in opdock.capabilities(plugin="musa")} == {"simulated"}
 
 
@@ -68,7 +70,7 @@ def served_samples(op, dtype, chip):
             yield op, label, sample
 
 
-@pytest.mark.parametrize("op", sorted(op for op, _ in entries("musa")))
+@pytest.mark.parametrize("op", sorted(entries("musa")))
 def test_every_launch_fits_a_block_and_keeps_its_threads_at_either_warp_size(op):
     cases = list(served_samples(op, torch.float16, helpers.CHIPS["mp_31"]))
     wide, narrow = (launches_of(cases, helpers.CHIPS["mp_31"] | {"warp_size": size}) for size in (128, 32))
