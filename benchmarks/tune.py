@@ -109,7 +109,9 @@ def _prepare(sweep: Sweep, tile: Any, inputs: list[Tensor]) -> tuple[timing.Step
     spec = CATALOGUE[f"llm.{sweep.op}"]
     kernel, args = kernels.portable(kernels.launch_type())[spec.name], spec.clean(inputs)
     with mock.patch.object(*sweep.rule, lambda *_: tile) if tile else contextlib.nullcontext():
-        plan = kernel.plan(spec.call(args, frozenset(spec.gradient_of)), opdock_cuda.opdock_chip(inputs[0].device))
+        plan = kernel.plan(
+            spec.for_planning(spec.call(args, frozenset(spec.gradient_of))), opdock_cuda.opdock_chip(inputs[0].device)
+        )
         step, read = partial(kernel.forward, plan, *args), inputs
         if sweep.backward and kernel.backward:
             results = step()

@@ -1,7 +1,5 @@
 """What core does around a kernel: preparing inputs, checking results and recovering from failures."""
 
-import dataclasses
-
 import pytest
 import torch
 
@@ -9,7 +7,7 @@ import opdock
 from opdock.ops import llm
 from opdock.plugin import CompileError, Kernel, PluginError, Streams
 from opdock.runtime.base import environment
-from opdock.runtime.dispatch.bound_kernel import BoundKernel
+from opdock.runtime.dispatch.cache import CACHES
 from opdock.runtime.plugins import registry
 from opdock.runtime.schema.spec import CATALOGUE
 from opdock.runtime.selection import policy
@@ -109,6 +107,31 @@ def test_a_missing_gradient_or_residual_is_an_error(add_swiglu):
         llm.rms_norm(torch.ones(2, requires_grad=True))
 
 
+def test_backward_gets_the_saved_tensors_that_it_names(add_swiglu):
+    add_swiglu("both", backward=lambda plan, g, up, gate: (g * gate, g * up))
+    add_swiglu("one", backward=lambda plan, g, up: (g * up, g + 0))
+    for name, expected in (("both", [2, 3]), ("one", [3, 1])):
+        leaves = [torch.tensor(value, requires_grad=True) for value in (2.0, 3.0)]
+        with opdock.use(name):
+            assert [grad.item() for grad in torch.autograd.grad(llm.swiglu(*leaves), leaves)] == expected
+
+
+def test_a_plan_that_read_backwards_strides_is_made_again_for_others(scratch_registry):
+    def plan(call, chip):
+        plans.append(call.backward_strides["grad_out"])
+        return plans[-1]
+
+    def backward(strides, grad_out):
+        assert grad_out.stride() == strides
+        return grad_out.clone(), grad_out.clone()
+
+    plans, kernel = [], Kernel(plan, lambda plan, gate, up: (gate + up,), backward)
+    opdock.register_kernel(llm.swiglu, kernel, name="p", device_type="cpu", dtypes=[torch.float32], evidence="hardware")
+    for grad in [torch.ones(2, 3), torch.ones(3, 2).T, torch.ones(()).expand(2, 3)] * 2:
+        llm.swiglu(**trainable(2, 3)).backward(grad)
+    assert plans[:2] == [(3, 1), (1, 2)] and len(plans) == 4  # the last two are (0, 0), and its trace
+
+
 def test_debug_mode_checks_every_call(add_swiglu, monkeypatch):
     monkeypatch.setattr(environment, "DEBUG", True)
     sizes = iter([2, 1])
@@ -173,9 +196,9 @@ def test_a_kernel_runs_with_its_tensors_device_current(add_swiglu, monkeypatch):
     streams, spec, x = TwoDevices(), CATALOGUE["llm.swiglu"], torch.ones(2)
     monkeypatch.setattr(registry, "streams_for", lambda device_type: streams)
     add_swiglu("p", forward, device_type="xpu")
-    call = dataclasses.replace(spec.call((x, x), frozenset()), device=torch.device("xpu", 1))
+    metas = list(spec.call((x, x), frozenset()).args.values())
     with pytest.raises(LookupError, match="ran on device 1"):
-        BoundKernel(spec, call, policy.current()).forward(x, x)
+        CACHES[spec.name].find_for(policy.current(), metas, torch.device("xpu", 1), frozenset()).forward(x, x)
     assert streams.index == 0
 
 
@@ -191,7 +214,8 @@ def test_a_kernel_runs_with_its_tensors_device_current(add_swiglu, monkeypatch):
             r"forward takes \(plan, gate\); expected \(plan, gate, up\)",
         ),
         ({"name": "q", "forward": lambda plan, *args: None}, "expected named, positional parameters"),
-        ({"name": "q", "backward": lambda plan, g: None}, r"expected \(plan, grad_out, gate, up\)"),
+        ({"name": "q", "backward": lambda plan: None}, r"expected \(plan, grad_out, gate, up\)"),
+        ({"name": "q", "backward": lambda plan, g, gate, other: None}, "the saved tensors that it needs under these"),
     ],
 )
 def test_a_bad_registration_is_an_error_and_leaves_nothing(add_swiglu, change, message):

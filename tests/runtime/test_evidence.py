@@ -11,8 +11,9 @@ import opdock
 from opdock.cli import build_app
 from opdock.ops import llm
 from opdock.runtime.schema.spec import find_spec
+from opdock.runtime.selection.fallbacks import announce
 from opdock.runtime.selection.policy import AUTO, Policy
-from opdock.runtime.selection.selector import announce, select
+from opdock.runtime.selection.selector import select
 from support.plugins import CODE, MANIFEST, served_by
 
 RAN_ON = 'ran_on = { model = ["a", "b"], compiler = ["1.0"] }\n'

@@ -11,7 +11,7 @@ from opdock.runtime.dispatch.function import FUNCTIONS
 from opdock.runtime.plugins import registry
 from opdock.runtime.schema import samples
 from opdock.runtime.schema.spec import CATALOGUE
-from opdock.runtime.selection.selector import FAULTS
+from opdock.runtime.selection.decision import Cause
 from support.plugins import CODE, MANIFEST, served_by
 
 CHIPS = "[chips.small]\ncores = 2\n[chips.Large]\ncores = 64\n"
@@ -128,5 +128,5 @@ def test_every_installed_chip_plans_every_op_that_its_plugin_claims(target):
         _, sample = next(samples.draw(spec, samples.maker(dtype)))
         decision = opdock.explain(target, FUNCTIONS[op], **dict(zip(spec.names, sample, strict=True)))
         assert decision.plugin == target.plugin, decision
-        reasons = [r.reason for r in decision.rejected if "interpreter does not run Gluon" not in r.reason]
-        assert not [reason for reason in reasons if reason.startswith((*FAULTS, "cannot be planned"))], decision
+        others = [r for r in decision.rejected if "interpreter does not run Gluon" not in r.reason]
+        assert not [r for r in others if r.cause is Cause.FAULT or r.reason.startswith("cannot be planned")], decision

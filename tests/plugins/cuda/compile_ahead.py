@@ -175,7 +175,7 @@ def launch_all(cases, kernels, chip, gluon=None):
         call = spec.call(args, frozenset(spec.gradient_of.keys() & given))
         if op in (gluon or {}) and call.dtype.itemsize == 2:
             kernel = gluon[op]
-        plan = kernel.plan(call, chip)
+        plan = kernel.plan(spec.for_planning(call), chip)
         results = kernel.forward(plan, *args)
         saved = [(*args, *results)[position] for position in spec.saved_positions]
         if kernel.backward:

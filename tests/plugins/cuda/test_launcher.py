@@ -57,7 +57,7 @@ def test_the_c_launcher_gets_what_triton_would_pass(monkeypatch):
     runner = fake_runner(calls := [])
     runner(5, 6, 7, 101, 77, (4, 1, 0), None, None, None, 1024, 0, 9, 0.5)
     compiled = SimpleNamespace(run=runner, function=77, packed_metadata=(4, 1, 0))
-    triton_compat.c_launcher(compiled, (5, 6, 7), (9, 0.5), 0)([1024, 0])
+    triton_compat.c_launcher(compiled, (0.5,), 0)((5, 6, 7), [1024, 0], [9])
     theirs, ours = calls
     assert ours == theirs
 
@@ -66,11 +66,13 @@ def test_the_c_launcher_gets_what_triton_would_pass(monkeypatch):
 @pytest.mark.parametrize("need", ["global_scratch_size", "profile_scratch_size", "gsan_enabled"])
 def test_a_kernel_that_needs_more_than_its_arguments_is_left_to_triton(need):
     setattr(runner := fake_runner([]), need, 1)
-    assert triton_compat.c_launcher(SimpleNamespace(run=runner), (1, 1, 1), (), 0) is None
+    assert triton_compat.c_launcher(SimpleNamespace(run=runner), (), 0) is None
 
 
 class FakeKernel:
     """It lists the launches through Triton, and the grid, stream and arguments of each that went to the C launcher."""
+
+    arg_names, do_not_specialize = ("X", "Y", "size", "scale", "BLOCK"), ()
 
     def __init__(self, launch_error=None, compile_error=None):
         self.public, self.keywords, self._direct, self.errors = [], [], [], (launch_error, compile_error)
@@ -132,6 +134,16 @@ def test_a_new_launch_takes_an_earlier_ones_code_only_if_triton_would(monkeypatc
         launcher.CachedLaunch(kernel, **fields)(*tensors)
     assert len(kernel.public) == 2 - shares
     assert [(args[:3], args[-3:]) for args in kernel.direct] == [((7, 1, 1), (11, 0.25, 1))] * shares
+
+
+@known_triton
+def test_a_size_that_triton_does_not_specialise_shares_its_code_with_any(monkeypatch):
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 101, raising=False)
+    kernel = FakeKernel()
+    kernel.do_not_specialize = ["size"]
+    for size in (9, 1, 32, 2**31):
+        launcher.CachedLaunch(kernel, (1, 1, 1), (size, 0.5), {"BLOCK": 1}, 4)(torch.zeros(4), None)
+    assert [args[2] for args in kernel.public] == [9, 2**31]
 
 
 @pytest.mark.parametrize(
@@ -242,15 +254,15 @@ def test_an_untried_triton_gets_cached_launches_only_if_they_pass_a_check(monkey
 
 
 @known_triton
-def test_launches_that_share_code_are_those_that_triton_does_not_tell_apart():
+@pytest.mark.parametrize("specialised", [True, False])
+def test_launches_that_share_code_are_those_that_triton_does_not_tell_apart(specialised):
     from triton.backends.nvidia.compiler import CUDABackend
     from triton.runtime.jit import native_specialize_impl as specialise
 
     sizes = [sign * (2**power + step) for power in range(63) for step in (-1, 0, 1) for sign in (1, -1)]
     seen = {}
     for scalar in (*sizes, 2**63, 0.5, 1.0, 16.0, True, False):
-        variant = launcher.CachedLaunch(None, (1, 1, 1), (scalar,), {}, 4)._variant([], 0)
-        theirs = specialise(CUDABackend, scalar, False, True, True)
-        assert seen.setdefault(variant, theirs) == theirs, scalar
+        theirs = specialise(CUDABackend, scalar, False, specialised, True)
+        assert seen.setdefault(launcher._kind_of(scalar, specialised), theirs) == theirs, scalar
     addresses = [launcher.Address(2**power, torch.float32) for power in range(4, 48)]
     assert len({specialise(CUDABackend, address, False, True, True) for address in addresses}) == 1

@@ -112,5 +112,9 @@ def _launches(decision, case):
     with mock.patch.object(bridge, "launch", record):
         results = kernel.forward(decision.plan, *args)
         if needs_grad := spec.needs_grad(args):
-            kernel.backward(decision.plan, results[0], *spec.saved(spec.call(args, needs_grad), (*args, *results)))
+            kernel.backward(
+                decision.plan,
+                results[0],
+                *spec.saved((*args, *results), spec.unread_positions(spec.call(args, needs_grad))),
+            )
     return found

@@ -95,7 +95,7 @@ def test_sparse_core_serves_only_when_it_is_named(chip):
 @pytest.mark.parametrize(
     ("kernel", "op", "args", "reason"),
     [
-        ("one_hot", llm.embedding, (IDS, f32(257, 128)), "has 257 rows, and one-hot products take 256"),
+        ("one_hot", llm.embedding, (IDS, f32(257, 128)), "has more than the 256 rows that one-hot products take"),
         ("row_dma", llm.embedding, (IDS, f32(16385, 100)), "100 is no multiple of 128, so each call would copy"),
         ("row_dma", llm.embedding, (empty(16385), f32(9, 100)), "100 is no multiple of 128"),
         ("row_dma", llm.embedding, (empty(2**25), f32(9, 128)), r"needs 1048580 bytes of scalar memory \(SMEM\)"),

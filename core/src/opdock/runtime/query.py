@@ -210,9 +210,10 @@ def _decide(op: Op, args: tuple[Any, ...], kwargs: Mapping[str, Any], planner: P
     device = spec.device_of(values)
     call = spec.call_from_metas(metas, NOWHERE if planner else device, spec.needs_grad(values))
     current, among = policy.Policy.decode(policy.current()), [planner] if planner else None
-    decision, chosen = select(spec, call, current, spec.why_aten(values) or None, among=among)
-    if chosen is None:
+    decision, planned = select(spec, call, current, veto=spec.why_aten(values), among=among)
+    if planned is None:
         return decision
+    chosen = planned.candidate
     turned_off = () if planner else chosen.plugin.notes()  # those are about this machine
     return dataclasses.replace(decision, notes=(*chip_notes(chosen.entry, chosen.chip), *turned_off))
 

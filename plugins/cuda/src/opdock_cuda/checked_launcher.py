@@ -33,6 +33,9 @@ class CheckedLaunch(launcher.CachedLaunch):
 
     fault: ClassVar[str | None] = None  # empty once the check has passed
 
+    def __post_init__(self) -> None:
+        """It shares nothing with other launches."""
+
     def __call__(self, *tensors: Tensor | None) -> None:
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         self._launch(tensors, pointers, pointers)
@@ -44,15 +47,15 @@ class CheckedLaunch(launcher.CachedLaunch):
         if gcd(_ALIGNMENT, *pointers) != _ALIGNMENT or launcher.is_holding_back():
             self.through_triton(arguments)
         elif self._start:
-            self._start(leading)
+            self._start(self.grid, leading, self.scalars)
         else:
             compiled = self.through_triton(arguments)
             if _works(next(value.device for value in arguments if isinstance(value, Tensor))):
                 self._start = self._shortcut(compiled)
 
     def _shortcut(self, compiled: Any) -> triton_compat.Start:
-        start, trailing = compiled[self.grid], (*self.scalars, *self.constants.values())
-        return lambda leading: start(*leading, *trailing)
+        start, constants = compiled[self.grid], tuple(self.constants.values())
+        return lambda grid, tensors, scalars: start(*tensors, *scalars, *constants)
 
 
 def _works(device: torch.device) -> bool:
@@ -67,7 +70,9 @@ def _fault(device: torch.device) -> str:
     first, second = (torch.arange(start, start + 40, dtype=torch.float32, device=device) for start in (0, 40))
     out, launch = torch.zeros_like(first), CheckedLaunch(_scale_and_add, (3, 1, 1), (37, 1, 0.5), {"BLOCK": 16}, 1)
     try:
-        launch._shortcut(launch.through_triton((first, None, out)))([second.data_ptr(), 0, out.data_ptr()])
+        launch._shortcut(launch.through_triton((first, None, out)))(
+            launch.grid, [second.data_ptr(), 0, out.data_ptr()], launch.scalars
+        )
     except Exception as error:
         return f"it raised {type(error).__name__}: {error}"
     return "" if out.tolist() == [n / 2 + 1 for n in range(40, 77)] + [0] * 3 else "it gave wrong values"

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import gcd
@@ -16,7 +16,7 @@ from opdock_cuda import triton_compat
 from opdock_cuda.triton_compat import Start, has_launch_hooks
 
 _ALIGNMENT = 16  # Triton specialises a kernel on which of its pointers and integers are multiples of this
-_compiled: dict[tuple[Any, ...], Any] = {}
+_starts: dict[Hashable, dict[Hashable, Start | None]] = {}  # by all else that Triton looks at, then by the tensors
 _held_back: dict[int, list[Callable[[], None]]] = {}  # by thread
 
 
@@ -54,41 +54,41 @@ class CachedLaunch(Launch):
 
     _start: Start | None = None
 
+    def __post_init__(self) -> None:
+        names, exempt = self.kernel.arg_names, self.kernel.do_not_specialize
+        own = names[len(names) - len(self.constants) - len(self.scalars) :]
+        scalars = [_kind_of(scalar, name not in exempt) for scalar, name in zip(self.scalars, own, strict=False)]
+        self._starts = _starts.setdefault((self.kernel, repr((self.warps, self.constants, self.options)), *scalars), {})
+
     def __call__(self, *tensors: Tensor | None) -> None:
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         if gcd(_ALIGNMENT, *pointers) != _ALIGNMENT or _held_back or has_launch_hooks():
             self.through_triton(tensors)
-        elif self._start:
-            self._start(pointers)
-        else:
-            device = next(tensor.get_device() for tensor in tensors if tensor is not None)
-            variant = self._variant(tensors, device)
-            if (compiled := _compiled.get(variant)) and (start := self._starter(compiled, device)):
-                self._start = start
-                start(pointers)
-            else:
-                compiled = _compiled[variant] = self.through_triton(tensors)
-                self._start = self._starter(compiled, device)
-
-    def _variant(self, tensors: Sequence[Tensor | None], device: int) -> tuple[Any, ...]:
-        """Launches that agree in this run the same code: it holds all that Triton looks at, and no size."""
-        dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
-        scalars = [(type(n), n == 1, n % _ALIGNMENT == 0, -(2**31) <= n < 2**31, n < 2**63) for n in self.scalars]
-        return self.kernel, device, self.warps, repr((self.constants, self.options)), *dtypes, *scalars
-
-    def _starter(self, compiled: Any, device: int) -> Start | None:
-        trailing = *self.scalars, *self.constants.values()  # the constants only fill their places
-        return triton_compat.c_launcher(compiled, self.grid, trailing, device)
+        elif self._start or self._finds_start(
+            tensors, [None if tensor is None else tensor.dtype for tensor in tensors]
+        ):
+            self._start(self.grid, pointers, self.scalars)  # type: ignore[misc]
 
     def with_descriptors(self, arguments: tuple[Any, ...]) -> None:
-        """For a kernel that takes some tensors as TMA descriptors. The caller has aligned all of them."""
+        """For a kernel that takes some tensors as TMA descriptors, all with one box. The caller has aligned them."""
         if _held_back or has_launch_hooks():
             self.through_triton(arguments)
-        elif self._start:
-            self._start(arguments)
-        else:
-            device = next(value.get_device() for value in arguments if isinstance(value, Tensor))
-            self._start = self._starter(self.through_triton(arguments), device)
+        elif self._start or self._finds_start(arguments, [_type_of(value) for value in arguments]):
+            self._start(self.grid, arguments, self.scalars)  # type: ignore[misc]
+
+    def _finds_start(self, arguments: tuple[Any, ...], types: list[Any]) -> bool:
+        """If it does not, it has launched the kernel through Triton."""
+        for value in arguments:
+            if isinstance(value, Tensor):
+                device = value.get_device()
+                break
+        self._start = self._starts.get(key := (device, *types))
+        if self._start:
+            return True
+        compiled = self.through_triton(arguments)
+        constants = tuple(self.constants.values())  # they only fill their places
+        self._start = self._starts[key] = triton_compat.c_launcher(compiled, constants, device)
+        return False
 
     def through_triton(self, tensors: tuple[Tensor | None, ...]) -> Any:
         if (builds := _held_back.get(threading.get_ident())) is None:
@@ -101,3 +101,15 @@ class CachedLaunch(Launch):
         """Leaves the kernel and its C launcher in Triton's caches."""
         compiled = self.kernel.run(*arguments, *self.scalars, grid=self.grid, warmup=True, **self.keywords)
         triton_compat.build_launcher(compiled)
+
+
+def _kind_of(scalar: Any, is_specialised: bool) -> Hashable:
+    """What Triton compiles other code for."""
+    if isinstance(scalar, bool | float):
+        return str(scalar.__class__)
+    width = 32 if -(2**31) <= scalar < 2**31 else 64 if scalar < 2**63 else 65
+    return (width, scalar == 1, scalar % _ALIGNMENT == 0) if is_specialised else width
+
+
+def _type_of(argument: Any) -> Hashable:
+    return None if argument is None else argument.dtype if isinstance(argument, Tensor) else (argument.base.dtype,)

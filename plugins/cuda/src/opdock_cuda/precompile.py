@@ -36,7 +36,7 @@ def _precompiled(step: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(step)
     def run(*args: Any) -> Any:
-        if not hasattr(thread, "has_rehearsed"):
+        if not hasattr(thread, "has_precompiled"):
             thread.has_precompiled = True
             with launcher.held_back() as builds:
                 step(*args)

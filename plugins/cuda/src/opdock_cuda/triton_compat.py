@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import triton
 
-Start = Callable[[Sequence[Any]], None]  # launches a kernel, given its leading arguments
+Start = Callable[[tuple[int, int, int], Sequence[Any], Sequence[Any]], None]  # takes a grid, tensors and scalars
 
 VERSION = triton.__version__.partition("+")[0]
 RELEASE = tuple(map(int, re.findall(r"\d+", VERSION)[:2]))
@@ -46,21 +46,22 @@ def build_launcher(compiled: Any) -> None:
     triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 
-def c_launcher(compiled: Any, grid: tuple[int, int, int], trailing: tuple[Any, ...], device: int) -> Start | None:
+def c_launcher(compiled: Any, constants: tuple[Any, ...], device: int) -> Start | None:
     """For the C_LAUNCHER_RELEASES. None if Triton has something to allocate or add for each launch."""
     runner = compiled.run
     if runner.global_scratch_size or runner.profile_scratch_size or getattr(runner, "gsan_enabled", False):
         return None
-    launch, raw_stream, (x, y, z) = runner.launch, torch._C._cuda_getCurrentRawStream, grid
+    launch, raw_stream = runner.launch, torch._C._cuda_getCurrentRawStream
     kernel = compiled.function, runner.launch_cooperative_grid, runner.launch_pdl
     metadata, scratch = (compiled.packed_metadata, None, None, None), (None, None)  # no hooks, nor metadata for them
     if not hasattr(runner, "arg_annotations"):  # 3.6
         before = *kernel, *scratch, *metadata
-        return lambda leading: launch(x, y, z, raw_stream(device), *before, *leading, *trailing)
+        return lambda grid, tensors, scalars: launch(*grid, raw_stream(device), *before, *tensors, *scalars, *constants)
     fixed = *kernel, *metadata, *scratch, runner.arg_annotations, runner.kernel_signature
 
-    def start(leading: Sequence[Any], kept_loaded: Any = compiled) -> None:  # from 3.8, freeing it unloads its code
-        launch(x, y, z, raw_stream(device), *fixed, (*leading, *trailing))
+    # From 3.8, freeing the compiled kernel unloads its code.
+    def start(grid: Sequence[int], tensors: Sequence[Any], scalars: Sequence[Any], kept_loaded: Any = compiled) -> None:
+        launch(*grid, raw_stream(device), *fixed, (*tensors, *scalars, *constants))
 
     return start
 

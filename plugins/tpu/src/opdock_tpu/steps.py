@@ -161,7 +161,7 @@ def _read(access: RowAccess | None, chip: Chip, read: Read | None = None) -> Rea
 
 def _require_short(access: RowAccess, chip: Chip) -> None:
     if access.rows > chip["one_hot_rows"]:
-        raise NoPlan(f"the table has {access.rows} rows, and one-hot products take {chip['one_hot_rows']}")
+        raise NoPlan(f"the table has more than the {chip['one_hot_rows']} rows that one-hot products take")
 
 
 def _require_in_place(access: RowAccess) -> None:

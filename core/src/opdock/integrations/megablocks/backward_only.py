@@ -10,14 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.runtime.base import caches, torch_private
-from opdock.runtime.dispatch.bound_kernel import BoundKernel
+from opdock.runtime.base import torch_private
+from opdock.runtime.dispatch.cache import CACHES
 from opdock.runtime.schema.call import TensorMeta
 from opdock.runtime.schema.spec import OpSpec, find_spec
 from opdock.runtime.selection import policy
 from opdock.runtime.selection.decision import note, recordings
-
-_routes = caches.new_cache()
 
 
 def backward_only(op: Callable[..., Tensor], name: str, grad: Tensor, *args: Any) -> Tensor:
@@ -31,25 +29,18 @@ def backward_only(op: Callable[..., Tensor], name: str, grad: Tensor, *args: Any
     if _needs_autograd(spec, tensors):
         return _through_autograd(op, spec, name, grad, args)
 
-    described = [(TensorMeta.of(value), value.device) if isinstance(value, Tensor) else value for value in args]
-    policy_text = policy.current()
-    key = spec.name, name, policy_text, torch_private.deterministic(), *described
-    route: BoundKernel | None = _routes.get(key)
-    if route is None:
-        generation = caches.generation
-        route = BoundKernel(spec, spec.call(args, frozenset([name])), policy_text)
-        if route.lasts:
-            caches.remember(_routes, key, route, generation)
-    call, (output,) = route.call, route.call.outputs
+    metas = [TensorMeta.of(value) if isinstance(value, Tensor) else value for value in args]
+    bound = CACHES[spec.name].find_for(policy.current(), metas, spec.device_of(args), frozenset([name]))
+    call, (output,) = bound.call, bound.call.outputs
     if (grad.shape, grad.dtype, grad.device) != (output.shape, output.dtype, call.device):
         found = f"{grad.dtype} {list(grad.shape)} on {grad.device}"
         expected = f"{output.dtype} {list(output.shape)} on {call.device}"
         raise ValueError(f"the gradient of {spec.name}: got {found}; expected {expected}, to fit the other arguments")
-    if route.check_indices:
-        route.check_indices(*args)
-    gradients = route.backward_as_declared(grad, *(args[position] for position in spec.saved_positions))
+    if bound.check_indices:
+        bound.check_indices(*args)
+    gradients = bound.backward_as_declared(grad, *(args[position] for position in spec.saved_positions))
     if recordings:
-        note(route.decision)
+        note(bound.decision)
     result: Tensor = gradients[spec.gradient_of[name]]
     return result
 

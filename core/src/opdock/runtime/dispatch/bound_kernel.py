@@ -1,43 +1,59 @@
-"""A call bound to its kernel and plan. Both lanes cache one per distinct call, and run it."""
+"""A call bound to its kernel and plan. Eager and compiled code both find one in the cache, and run it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from opdock.runtime.base import caches, torch_private
 from opdock.runtime.base.errors import CompileError
-from opdock.runtime.execution import assertions, index_checks, reference
-from opdock.runtime.execution.binding import Step, bind
-from opdock.runtime.schema.call import Call, TensorMeta
+from opdock.runtime.execution import assertions, index_checks
+from opdock.runtime.execution.binding import Step, bind, unexpected_strides
+from opdock.runtime.plugins.kernel import Kernel
+from opdock.runtime.schema.call import Call, Strides
 from opdock.runtime.schema.results import Results, conform
 from opdock.runtime.schema.spec import OpSpec
-from opdock.runtime.selection.decision import note, recordings
+from opdock.runtime.selection.decision import Cause, note, recordings
+from opdock.runtime.selection.fallbacks import announce
 from opdock.runtime.selection.policy import Policy
-from opdock.runtime.selection.selector import announce
-from opdock.runtime.verify import purity
-from opdock.runtime.verify.self_test import select_tested
+from opdock.runtime.selection.selector import select
+from opdock.runtime.verify import self_test
 
 
 class BoundKernel:
     """Valid for one set of shapes, strides, dtypes and options, one policy and one autocast state.
 
-    Cache it only if it `lasts`: it does not while a better kernel is waiting for its self-test.
+    A template rebuilds it for other sizes, so it refers to itself nowhere. Those copies share `trusted`, which says for
+    "forward" and "backward" whether the kernel's results came as declared. `find` is `KernelCache.find_for`.
     """
 
-    def __init__(self, spec: OpSpec, call: Call, policy: str) -> None:
-        self.spec, self.call, self.policy = spec, call, policy
-        self.differentiates = bool(call.needs_grad)
+    trusted_forward: Step | None = None
+    trusted_backward: Step | None = None
+
+    def __init__(
+        self,
+        spec: OpSpec,
+        call: Call,
+        policy: str,
+        find: Callable[..., "BoundKernel"],
+        trusted: dict[str, bool],
+        backward_strides: Mapping[str, Strides | None],
+    ) -> None:
+        self.spec, self.call, self.policy, self._find, self._trusted = spec, call, policy, find, trusted
+        self.options = tuple(call[parameter.name] for parameter in spec.parameters if not parameter.is_tensor)
+        self.differentiates, self.unread = bool(call.needs_grad), spec.unread_positions(call)
+        self.gradient_positions = tuple(spec.gradient_of[n] if n in call.needs_grad else None for n in spec.names)
         self._autocast = torch_private.any_autocast()
-        self._choose()
+        self._choose(backward_strides)
+
+    def announce(self) -> None:
+        announce(self.spec, self.decision, self.call, Policy.decode(self.policy))
 
     def forward(self, *args: Any) -> Results:
         """The outputs, then the residuals."""
         try:
             results: Results = (self.trusted_forward or self._checked_forward)(*args)
         except CompileError as error:
-            self._disable(error)
+            self._disable(error, {})
             return self.forward(*args)
         if recordings:
             note(self.decision)
@@ -45,119 +61,100 @@ class BoundKernel:
 
     def backward(self, *tensors: Any) -> Results:
         """From the outputs' gradients and the saved tensors, one gradient or None per differentiable input."""
+        for position, strides in self._assumed:
+            if tensors[position].stride() != strides:
+                return self._for_strides_of(tensors).backward(*tensors)
         step = self.trusted_backward or self._checked_backward
         try:
-            results: Results = _without_autocast(step, *tensors) if torch_private.any_autocast() else step(*tensors)
-        except CompileError as error:
-            self._disable(error)  # residuals belong to the spec, so any kernel can take over here
+            results: Results = without_autocast(step, *tensors) if torch_private.any_autocast() else step(*tensors)
+        except CompileError as error:  # residuals belong to the spec, so any kernel can take over here
+            self._disable(error, unexpected_strides(self.spec, self.call, tensors))
             return self.backward(*tensors)
         return results
 
     def backward_as_declared(self, *tensors: Any) -> Results:
         """The same, checked every time: gradients come in any layout, and a graph relies on the declared one."""
-        return conform(self.backward(*tensors), self._gradients, tensors, self.call.device, self.spec.name)
+        spec, call = self.spec, self.call
+        return conform(self.backward(*tensors), spec.gradient_names, call.gradients, tensors, call.device, spec.name)
 
-    def _choose(self) -> None:
+    def _choose(self, backward_strides: Mapping[str, Strides | None]) -> None:
         spec, call, policy = self.spec, self.call, Policy.decode(self.policy)
-        self.decision, self._candidate, self.lasts = select_tested(spec, call, policy)
-        announce(spec, self.decision, call, policy)
-        forward, backward = bind(spec, call, self._candidate, self.decision.plan)
+        admit = partial(self_test.admit, spec, call)
+        self.decision, planned = select(spec, call, policy, admit=admit, backward_strides=backward_strides)
+        waits = any(rejection.cause in (Cause.WAITING, Cause.TRACING) for rejection in self.decision.rejected)
+        self.lasts = not (waits or self_test.is_running())  # only then may it be cached
+        self._candidate = planned.candidate if planned else None
+        self._assumed = planned.assumed if planned else ()
         kernel = self._candidate.implementation.kernel if self._candidate else None
         self.check_indices = index_checks.for_call(spec, call, kernel)
-        self.recomputes = not (spec.backward or (kernel and kernel.backward))
-        self.open_forward: Step | None = None  # for a library's op: its function, in sight of autograd
-        if not spec.is_built_in:
-            if kernel:
-                forward = partial(_after, partial(purity.check_unfrozen, spec, call), forward)
-            else:
-                forward = partial(purity.watched, spec, "forward", forward)
-            if self.recomputes:
-                backward = partial(_recompute, spec, call, kernel is None and spec.forward is None)
-            elif kernel and kernel.backward:
-                backward = partial(_with_first, len(spec.backward_names), backward)
-            else:
-                backward = partial(purity.watched, spec, "backward", backward)
+        forward, backward = self._steps(kernel, *bind(spec, call, planned))
         if assertions.is_deferred(call.device):
             backward = partial(assertions.unless_failed, call.device, backward)
-        self._gradients = spec.gradient_metas(call)
-        self.trusted_forward: Step | None = None
-        self.trusted_backward: Step | None = None
-        self._checked_forward = self._checked("forward", self._prepared(forward), spec.result_metas(call))
-        self._checked_backward = self._checked("backward", backward, self._gradients)
-        if not spec.is_built_in:
-            if kernel is None or spec.outputs:  # otherwise meta tensors have shown what the reference does
-                self._check_purity_first("_checked_forward", "forward", serves=kernel is None)
-            if spec.backward and not (kernel and kernel.backward):
-                self._check_purity_first("_checked_backward", "backward", serves=True)
-            if not (kernel or spec.forward or (spec.backward and call.needs_grad)):
-                step = self._prepared(partial(_under_autograd, spec))
-                self.open_forward = self._checked("forward", step, spec.result_metas(call))
-                self._check_purity_first("open_forward", "forward", serves=True)
+        self._forward, self._backward = self._prepared(forward), backward
+
+    def _steps(self, kernel: Kernel | None, forward: Step, backward: Step) -> tuple[Step, Step]:
+        return forward, backward
 
     def _prepared(self, forward: Step) -> Step:
         if self.check_indices:
-            forward = partial(_after, self.check_indices, forward)
+            forward = partial(after, self.check_indices, forward)
         if assertions.is_deferred(self.call.device):
             forward = partial(assertions.unless_failed, self.call.device, forward)
-        return partial(_without_autocast, forward) if self._autocast else forward
+        return partial(without_autocast, forward) if self._autocast else forward
 
-    def _check_purity_first(self, attribute: str, name: str, *, serves: bool) -> None:
-        """The check then takes itself out, so that later calls do not pass through it."""
-        step = getattr(self, attribute)
+    def _checked_forward(self, *args: Any) -> Results:
+        """With its results checked and mended. A plugin's kernel that needs no mending is checked only once."""
+        results: Results = self._forward(*args)
+        if not self._trusted.get("forward"):
+            return self._conform("forward", results, args)
+        self.trusted_forward = self._forward
+        return results
 
-        def first(*args: Any) -> Any:
-            purity.check(self.spec, self.call, name, args, serves=serves)
-            setattr(self, attribute, step)
-            return step(*args)
+    def _checked_backward(self, *tensors: Any) -> Results:
+        results: Results = self._backward(*tensors)
+        if not self._trusted.get("backward"):
+            return self._conform("backward", results, tensors)
+        self.trusted_backward = self._backward
+        return results
 
-        setattr(self, attribute, first)
+    def _conform(self, step: str, returned: Any, given: tuple[Any, ...]) -> Results:
+        spec, call, decision = self.spec, self.call, self.decision
+        is_forward, who = step == "forward", f"{spec.name}: the {step} of {decision.plugin}/{decision.kernel}"
+        names, metas = (
+            (spec.result_names, call.outputs + call.residuals) if is_forward else (spec.gradient_names, call.gradients)
+        )
+        results = conform(returned, names, metas, given, call.device, who)
+        if self._candidate and not call.debug:
+            self._trusted.setdefault(step, results is returned)
+        return results
 
-    def _checked(self, name: str, step: Step, expected: Sequence[tuple[str, TensorMeta | None]]) -> Step:
-        """`step` with its results checked and mended. A plugin's kernel that needs no mending is checked only once."""
-        who = f"{self.spec.name}: the {name} of {self.decision.plugin}/{self.decision.kernel}"
-        device, may_trust = self.call.device, self._candidate is not None and not self.call.debug
+    def _for_strides_of(self, tensors: tuple[Any, ...]) -> "BoundKernel":
+        """Gradients come in any layout, and hooks may repack saved tensors. That is another call, found like any."""
+        key, others = tuple([t if t is None else t.stride() for t in tensors]), vars(self).setdefault("_others", {})
+        if (other := others.get(key)) is None:
+            call, strides = self.call, unexpected_strides(self.spec, self.call, tensors)
+            other = self._find(self.policy, list(call.args.values()), call.device, call.needs_grad, strides)
+            if other.lasts:
+                others[key] = other
+        return other  # type: ignore[no-any-return]
 
-        def checked(*args: Any) -> Results:
-            nonlocal may_trust
-            returned = step(*args)
-            results = conform(returned, expected, args, device, who)
-            may_trust = may_trust and results is returned
-            if may_trust:
-                setattr(self, f"trusted_{name}", step)
-            return results
-
-        return checked
-
-    def _disable(self, error: CompileError) -> None:
+    def _disable(self, error: CompileError, backward_strides: Mapping[str, Strides | None]) -> None:
         if self._candidate is None:
             raise error
         variant = self._candidate.variant(self.call)
         self._candidate.plugin.disabled[variant] = f"it failed to compile in {variant}: {error}"
         caches.invalidate()
-        self._choose()
+        self._trusted, self.trusted_forward, self.trusted_backward = {}, None, None
+        self._choose(backward_strides)
+        self.announce()
 
 
-def _under_autograd(spec: OpSpec, *args: Any) -> Results:
-    """The caller may change an output in place, so it must not be a tensor that autograd has saved."""
-    return tuple(t.clone() if isinstance(t, Tensor) and t.requires_grad else t for t in spec.run_reference(args))
-
-
-def _recompute(spec: OpSpec, call: Call, same_code: bool, *tensors: Any) -> Any:
-    count = len(spec.backward_names)
-    guarded = purity.for_recomputing(spec, tensors[count:], same_code=same_code)
-    return reference.backward(guarded, call, *tensors[:count])
-
-
-def _with_first(count: int, step: Step, *args: Any) -> Any:
-    return step(*args[:count])
-
-
-def _after(check: Step, step: Step, *args: Any) -> Any:
+def after(check: Step, step: Step, *args: Any) -> Any:
     check(*args)
     return step(*args)
 
 
-def _without_autocast(step: Step, *args: Any) -> Results:
+def without_autocast(step: Step, *args: Any) -> Results:
     with torch_private.without_autocast():
         results: Results = step(*args)
     return results

@@ -1,4 +1,4 @@
-"""The eager lane: a cached BoundKernel, inside a plain autograd.Function when a gradient is needed."""
+"""The eager path: a bound kernel, inside a plain autograd.Function when a gradient is needed."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,18 +7,12 @@ import torch
 
 from opdock.runtime.base import torch_private
 from opdock.runtime.dispatch.bound_kernel import BoundKernel
+from opdock.runtime.dispatch.user_kernel import BoundUserKernel
 from opdock.runtime.execution import reference
-from opdock.runtime.schema.call import Call
 from opdock.runtime.schema.results import Results
 from opdock.runtime.schema.spec import OpSpec
 from opdock.runtime.selection.decision import note, recordings
 from opdock.runtime.verify import purity
-
-
-def spread(spec: OpSpec, call: Call, gradients: Results) -> list[Any]:
-    """Backward's results as autograd wants them: one value for each of the op's parameters."""
-    needs_grad, gradient_of = call.needs_grad, spec.gradient_of
-    return [gradients[gradient_of[name]] if name in needs_grad else None for name in spec.names]
 
 
 def _kernel_can_read(tensors: Sequence[Any]) -> bool:
@@ -31,51 +25,51 @@ def _kernel_can_read(tensors: Sequence[Any]) -> bool:
 
 
 def applier(spec: OpSpec) -> Callable[..., Any]:
-    """`apply(route, *arguments)`, for a route that `differentiates` or has an `open_forward`."""
+    """`apply(bound, *arguments)`, for a bound that `differentiates` or `is_open`."""
     hidden = torch_private.direct_apply(_autograd_function(spec))
 
-    def apply(route: BoundKernel, *args: Any) -> Any:
-        # A checkpoint may recompute with a kernel or in the other lane, so there the spec must say what is saved.
-        if route.open_forward is None or (route.differentiates and torch_private.may_hook_saved_tensors()):
-            return hidden(route, *args)
-        results = route.open_forward(*args)
+    def apply(bound: BoundUserKernel, *args: Any) -> Any:
+        # A checkpoint may recompute with a kernel or in compiled code, so there the spec must say what is saved.
+        if not bound.is_open or (bound.differentiates and torch_private.may_hook_saved_tensors()):
+            return hidden(bound, *args)
+        results = bound.open_forward(*args)
         if recordings:
-            note(route.decision)
+            note(bound.decision)
         return results
 
     return hidden if spec.is_built_in else apply
 
 
 def _autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
-    """A Function whose `apply(route, *arguments)` returns the op's outputs as a tuple."""
+    """A Function whose `apply(bound, *arguments)` returns the op's outputs as a tuple."""
     count, taken = len(spec.output_names), len(spec.backward_names)
 
     # In the ctx style: with `setup_context`, every `apply` would inspect a signature.
-    def forward(ctx: Any, route: BoundKernel, *args: Any) -> Results:
-        results = route.forward(*args)
-        ctx.save_for_backward(*spec.saved(route.call, args + results))
-        ctx.route = route  # backward may run on a thread that `use` does not reach
+    def forward(ctx: Any, bound: BoundKernel, *args: Any) -> Results:
+        results = bound.forward(*args)
+        ctx.save_for_backward(*spec.saved(args + results, bound.unread))
+        ctx.bound = bound  # backward may run on a thread that `use` does not reach
         return results[:count]
 
-    def forward_keeping_outputs(ctx: Any, route: BoundKernel, *args: Any) -> Results:
-        results = route.forward(*args)
-        kept = results[:count] if route.recomputes or torch_private.may_hook_saved_tensors() else ()
-        ctx.save_for_backward(*spec.saved(route.call, args + results), *(output.clone() for output in kept))
-        ctx.route = route
+    def forward_keeping_outputs(ctx: Any, bound: BoundUserKernel, *args: Any) -> Results:
+        results = bound.forward(*args)
+        kept = results[:count] if bound.recomputes or torch_private.may_hook_saved_tensors() else ()
+        ctx.save_for_backward(*spec.saved(args + results, bound.unread), *(output.clone() for output in kept))
+        ctx.bound = bound
         return results[:count]
 
     def backward(ctx: Any, *grads: Any) -> Results:
-        route, tensors = ctx.route, grads + ctx.saved_tensors
+        bound, tensors = ctx.bound, grads + ctx.saved_tensors
         if torch.is_grad_enabled():
             guarded = purity.for_recomputing(spec, tensors[taken:])
-            gradients = reference.backward_with_graph(guarded, route.call, tensors[:taken])
+            gradients = reference.backward_with_graph(guarded, bound.call, tensors[:taken])
         elif _kernel_can_read(tensors):
-            gradients = route.backward(*tensors)
+            gradients = bound.backward(*tensors)
         else:  # batched or traced gradients
             guarded = purity.for_recomputing(spec, tensors[taken:])
             with torch_private.without_autocast():
-                gradients = reference.backward(guarded, route.call, *tensors[:taken])
-        return None, *spread(spec, route.call, gradients)
+                gradients = reference.backward(guarded, bound.call, *tensors[:taken])
+        return None, *[None if position is None else gradients[position] for position in bound.gradient_positions]
 
     name = "Opdock" + spec.name.title().replace(".", "").replace("_", "")
     steps: dict[str, Any] = {

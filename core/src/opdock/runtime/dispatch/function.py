@@ -11,27 +11,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.runtime.base import caches, torch_private
+from opdock.runtime.base import torch_private
 from opdock.runtime.base.errors import CompileError
-from opdock.runtime.dispatch.bound_kernel import BoundKernel
+from opdock.runtime.dispatch.cache import CACHES, KernelCache, describe_call
 from opdock.runtime.dispatch.eager import applier
-from opdock.runtime.dispatch.traced import TracedOp
+from opdock.runtime.dispatch.template import Sizes
+from opdock.runtime.dispatch.traced import Key, TracedOp
+from opdock.runtime.dispatch.user_kernel import BoundUserKernel
 from opdock.runtime.execution import reference
 from opdock.runtime.schema.results import as_tuple
-from opdock.runtime.schema.signature import INTS, REQUIRED, Parameter
+from opdock.runtime.schema.signature import INT, INTS, REQUIRED, Parameter
 from opdock.runtime.schema.spec import OpSpec
 from opdock.runtime.selection import policy
 from opdock.runtime.selection.decision import note, recordings
+from opdock.runtime.selection.fallbacks import announce
 from opdock.runtime.selection.policy import Policy
-from opdock.runtime.selection.selector import announce, select
+from opdock.runtime.selection.selector import select
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by op name
 
-# All that could change a call's lane, validity, kernel or plan is in the key, so a hit needs no further check.
+# All that could change a call's path, validity, kernel or plan is in its layout and sizes, so a hit needs no check.
 _KEY_TEMPLATE = """\
 def _key({names}):
     _grad = _grad_enabled()
-    return ({key})
+    return ({layout}), ({sizes})
 """
 _TEMPLATE = """\
 def _op({signature}):
@@ -44,23 +47,24 @@ def _op({signature}):
         return {traced_result}
     _grad = _grad_enabled()
     try:
-        _route, {options} = _routes[(_policy(), _dispatch_modes() or _transforms_active(), {key})]
+        _bound = _layouts[_policy(), _dispatch_modes() or _transforms_active(), {layout}][{sizes}]
+        ({options}) = _bound.options
     except _Exception:
-        _route = None
-    if _route is None:
+        _bound = None
+    if _bound is None:
         _results = _miss({names})
     elif {applies}:
-        _results = _apply(_route, {names})
-    elif _recordings or not _route.trusted_forward:
-        _results = _route.forward({names})
+        _results = _apply(_bound, {names})
+    elif _recordings or not _bound.trusted_forward:
+        _results = _bound.forward({names})
     else:
         try:
-            _results = _route.trusted_forward({names})
+            _results = _bound.trusted_forward({names})
         except _CompileError:  # of a variant for other pointers; `forward` recovers from it
-            _results = _route.forward({names})
+            _results = _bound.forward({names})
     return {result}
 """
-_TENSOR_KEY = "_type({0}), {0}.shape, {0}.stride(), {0}.dtype, {0}.device, _grad and {0}.requires_grad, {0}.is_neg()"
+_TENSOR_LAYOUT = "_type({0}), {0}.dtype, {0}.device, _grad and {0}.requires_grad, {0}.is_neg()"
 
 
 def autocast_dtype(value: Any) -> torch.dtype | None:
@@ -77,19 +81,27 @@ def autocast_operand(value: Any) -> Any:
     return value if dtype is None else value.to(dtype)
 
 
-def _key_of(parameter: Parameter) -> str:
+def _layout_of(parameter: Parameter) -> str:
     name = parameter.name
     if parameter.is_tensor:
-        fields = _TENSOR_KEY.format(name)
+        fields = _TENSOR_LAYOUT.format(name)
     elif parameter.kind is INTS:
         fields = f"_type({name}), *{name}, *_map(_type, {name}), None"
-    else:
-        return f"_type({name}), {name}"  # 1, 1.0 and True are equal, but not equally valid
-    return f"None if {name} is None else ({fields})" if parameter.optional else f"({fields})"
+    else:  # 1, 1.0 and True are equal, but not equally valid
+        return f"_type({name})" if parameter.kind is INT else f"_type({name}), {name}"
+    return f"None if {name} is None else ({fields})" if parameter.optional else fields
 
 
-def _key_source(spec: OpSpec) -> str:
-    return ", ".join(["_grad", "_any_autocast()", "_deterministic()", *map(_key_of, spec.parameters)])
+def _sizes_of(parameter: Parameter) -> str:
+    name = parameter.name
+    if parameter.is_tensor:
+        return f"None if {name} is None else " * parameter.optional + f"({name}.shape, {name}.stride())"
+    return name if parameter.kind is INT else "None"
+
+
+def _key_source(spec: OpSpec) -> dict[str, str]:
+    layout = ", ".join(["_grad", "_any_autocast()", "_deterministic()", *map(_layout_of, spec.parameters)])
+    return {"layout": layout, "sizes": "".join(f"{_sizes_of(parameter)}, " for parameter in spec.parameters)}
 
 
 def _source(spec: OpSpec) -> str:
@@ -105,10 +117,10 @@ def _source(spec: OpSpec) -> str:
     steps += [f"    if {name} is None: {name} = _from_data[{name!r}]({names})" for name in spec.from_data]
     return _TEMPLATE.format(
         names=names,
-        applies="_route.differentiates" + " or _route.open_forward" * (not spec.is_built_in),
+        applies="_bound.differentiates" + " or _bound.is_open" * (not spec.is_built_in),
         signature=", ".join(signature),
         steps="\n".join(steps),
-        key=_key_source(spec),
+        **_key_source(spec),
         options="".join(f"{parameter.name}, " for parameter in spec.parameters if not parameter.is_tensor),
         result=result,
         traced_result=result if count > 1 else "_results",
@@ -118,11 +130,11 @@ def _source(spec: OpSpec) -> str:
 class _Dispatcher:
     """The state behind one op's function, and its way for a call that is not in the cache."""
 
-    def __init__(self, spec: OpSpec, key: Callable[..., tuple[Hashable, ...]]) -> None:
+    def __init__(self, spec: OpSpec, key: Key) -> None:
         self.spec, self.key = spec, key
-        self.routes = caches.new_cache()
+        self.cache = CACHES[spec.name] = KernelCache(spec)
         self.apply = applier(spec)
-        self.traced = TracedOp(spec, key).op
+        self.traced = TracedOp(spec, self.cache, key).op
 
     def miss(self, *given: Any) -> Any:
         spec, policy_text = self.spec, policy.current()
@@ -138,13 +150,11 @@ class _Dispatcher:
         ):
             return as_tuple(self.traced(policy_text, *args))
 
-        generation = caches.generation
-        route = BoundKernel(spec, spec.call(args, spec.needs_grad(args)), policy_text)
-        if route.lasts:
-            key = policy_text, False, *self.key(*given)
-            options = [value for parameter, value in zip(spec.parameters, args, strict=True) if not parameter.is_tensor]
-            caches.remember(self.routes, key, (route, *options), generation)
-        return self.apply(route, *args) if route.differentiates or route.open_forward else route.forward(*args)
+        layout, sizes = self.key(*given)
+        describe = functools.partial(describe_call, spec, args, spec.needs_grad(args))
+        bound = self.cache.find(policy_text, (policy_text, False, *layout), sizes, describe)
+        applies = bound.differentiates or (isinstance(bound, BoundUserKernel) and bound.is_open)
+        return self.apply(bound, *args) if applies else bound.forward(*args)
 
     def _as_aten(self, args: tuple[Any, ...], current: Policy, reason: str) -> Any:
         call = self.spec.call(args, frozenset())
@@ -164,14 +174,14 @@ def _execute(source: str, title: str, scope: dict[str, Any]) -> None:
     exec(compile(source, filename, "exec"), scope)
 
 
-def _key_function(spec: OpSpec, scope: dict[str, Any]) -> Callable[..., tuple[Hashable, ...]]:
+def _key_function(spec: OpSpec, scope: dict[str, Any]) -> Key:
     """It is compiled at its first call, so that the import does not pay for ops that are never used."""
 
-    def key(*args: Any) -> tuple[Hashable, ...]:
+    def key(*args: Any) -> tuple[tuple[Hashable, ...], Sizes]:
         if "_key" not in scope:  # Dynamo would warn about functools.cache
-            source = _KEY_TEMPLATE.format(names=", ".join(spec.names), key=_key_source(spec))
+            source = _KEY_TEMPLATE.format(names=", ".join(spec.names), **_key_source(spec))
             _execute(source, f"{spec.name} key", scope)
-        fields: tuple[Hashable, ...] = scope["_key"](*args)
+        fields: tuple[tuple[Hashable, ...], Sizes] = scope["_key"](*args)
         return fields
 
     return key
@@ -201,7 +211,9 @@ def build_function(spec: OpSpec) -> Callable[..., Any]:
     }
     _execute(_source(spec), spec.name, scope)
     dispatcher = _Dispatcher(spec, _key_function(spec, scope))
-    scope.update(_routes=dispatcher.routes, _apply=dispatcher.apply, _traced=dispatcher.traced, _miss=dispatcher.miss)
+    scope.update(
+        _layouts=dispatcher.cache.layouts, _apply=dispatcher.apply, _traced=dispatcher.traced, _miss=dispatcher.miss
+    )
     function = scope["_op"]
     function.__code__ = function.__code__.replace(co_name=spec.name.rpartition(".")[2])
     functools.update_wrapper(function, spec.reference)

@@ -1,25 +1,28 @@
-"""The traced lane: opaque torch.library ops, inside which plugins are loaded, chosen and planned for.
+"""The traced path: opaque torch.library ops, inside which plugins are loaded, chosen and planned for.
 
 `opdock::FAMILY__NAME` is what graphs and exported programs hold. It works out which inputs need a gradient and calls
 `..._forward`, which also returns the residuals and whose gradient is `..._backward`. Each takes the policy as a
 constant, so that a graph's backward and its recomputation follow the policy of its forward.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opdock.runtime.base import caches, torch_private
-from opdock.runtime.dispatch.bound_kernel import BoundKernel
-from opdock.runtime.dispatch.eager import spread
+from opdock.runtime.base import torch_private
+from opdock.runtime.dispatch.cache import KernelCache, describe_call
+from opdock.runtime.dispatch.template import Sizes
 from opdock.runtime.execution import reference
 from opdock.runtime.schema.call import Call, TensorMeta, dtype_name
 from opdock.runtime.schema.results import Results, as_tuple
 from opdock.runtime.schema.spec import OpSpec
 from opdock.runtime.verify import purity
 
+Key = Callable[..., tuple[tuple[Hashable, ...], Sizes]]  # from an op's arguments to their layout and sizes
 _library = torch.library.Library("opdock", "FRAGMENT")  # the ops last only while this is referenced
 # Plans and output layouts depend on strides, so a compiler must not change them.
 _KEEP_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
@@ -28,9 +31,9 @@ _KEEP_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_
 class TracedOp:
     """Registers an op with torch.library. `op(policy, *arguments)` is the result."""
 
-    def __init__(self, spec: OpSpec, key: Callable[..., Hashable]) -> None:
-        self._spec, self._key = spec, key
-        self._routes = caches.new_cache()
+    def __init__(self, spec: OpSpec, cache: KernelCache, key: Key) -> None:
+        self._spec, self._cache, self._key = spec, cache, key
+        self._needed = functools.cache(self._names_in)
         self._options = [parameter for parameter in spec.parameters if not parameter.is_tensor]
         name, arguments = spec.name.replace(".", "__"), _schema_arguments(spec)
         outputs, results = len(spec.output_names), len(spec.output_names) + len(spec.residuals)
@@ -65,23 +68,15 @@ class TracedOp:
         needs = sum(1 << position for position, name in enumerate(spec.names) if name in needs_grad)
         return _one_or_all(as_tuple(self._forward_op(policy, needs, *args))[: len(spec.output_names)])
 
-    def _needed(self, needs: int) -> frozenset[str]:
+    def _names_in(self, needs: int) -> frozenset[str]:
         return frozenset(name for position, name in enumerate(self._spec.names) if needs >> position & 1)
-
-    def _route(self, key: Hashable, policy: str, describe: Callable[[], Call]) -> BoundKernel:
-        route: BoundKernel | None = self._routes.get(key)
-        if route is None:
-            generation = caches.generation
-            route = BoundKernel(self._spec, describe(), policy)
-            if route.lasts:
-                caches.remember(self._routes, key, route, generation)
-        return route
 
     def _forward(self, policy: str, needs: int, *args: Any) -> Any:
         args = self._spec.clean(args)
-        key = policy, needs, self._key(*args)
-        route = self._route(key, policy, lambda: self._spec.call(args, self._needed(needs)))
-        return _filled(route.forward(*args), route.call)
+        layout, sizes = self._key(*args)
+        describe = partial(describe_call, self._spec, args, self._needed(needs))
+        bound = self._cache.find(policy, (policy, "forward", needs, layout), sizes, describe)
+        return _filled(bound.forward(*args), bound.call)
 
     def _fake_forward(self, policy: str, needs: int, *args: Any) -> Any:
         call = self._spec.call(self._spec.clean(args), self._needed(needs))
@@ -104,7 +99,9 @@ class TracedOp:
         ctx.mark_non_differentiable(*results[count:])
         ctx.set_materialize_grads(False)  # or each residual would get a gradient of zeros
         kept = results[:count] if purity.keeps_outputs(spec) else ()
-        ctx.save_for_backward(*spec.saved(call, everything), *(output.detach().clone() for output in kept))
+        ctx.save_for_backward(
+            *spec.saved(everything, spec.unread_positions(call)), *(output.detach().clone() for output in kept)
+        )
 
     def _gradients(self, ctx: Any, *grads: Tensor | None) -> Results:
         spec, call = self._spec, ctx.call
@@ -125,7 +122,8 @@ class TracedOp:
             layouts = _flatten([call[name] for name in spec.tensor_names])
             options = [call[parameter.name] for parameter in self._options]
             gradients = as_tuple(self._backward_op(ctx.policy, ctx.needs, *layouts, *tensors, *options))
-        return (None, None, *spread(spec, call, gradients))[: len(ctx.needs_input_grad)]
+        spread = [gradients[spec.gradient_of[name]] if name in call.needs_grad else None for name in spec.names]
+        return (None, None, *spread)[: len(ctx.needs_input_grad)]
 
     def _forward_call(self, needs: int, kinds: str, sizes: Sequence[int], rest: Sequence[Any]) -> Call:
         """The forward's Call again, so that backward arrives at the same kernel and plan without keeping the inputs."""
@@ -137,9 +135,16 @@ class TracedOp:
 
     def _backward(self, policy: str, needs: int, kinds: str, sizes: Sequence[int], *rest: Any) -> Any:
         split = len(rest) - len(self._options)
-        key = policy, needs, kinds, *sizes, repr(rest[split:]), rest[0].device, torch_private.deterministic()
-        route = self._route(key, policy, lambda: self._forward_call(needs, kinds, sizes, rest))
-        return _filled(route.backward_as_declared(*rest[:split]), route.call)
+        tensors, options = rest[:split], rest[split:]
+
+        def describe(numbers: Sizes) -> tuple[Call, dict[str, Any]]:
+            given = [option if number is None else number for option, number in zip(options, numbers[1], strict=True)]
+            return self._forward_call(needs, kinds, numbers[0], (*tensors, *given)), {}
+
+        ints, others = [n if type(n) is int else None for n in options], [n for n in options if type(n) is not int]
+        layout = policy, "backward", needs, kinds, repr(others), rest[0].device, torch_private.deterministic()
+        bound = self._cache.find(policy, layout, (tuple(sizes), tuple(ints)), describe)
+        return _filled(bound.backward_as_declared(*tensors), bound.call)
 
     def _fake_backward(self, policy: str, needs: int, kinds: str, sizes: Sequence[int], *rest: Any) -> Any:
         call = self._forward_call(needs, kinds, sizes, rest)

@@ -9,30 +9,38 @@ from torch import Tensor
 from opdock.runtime.devices.streams import on_device
 from opdock.runtime.execution import reference
 from opdock.runtime.plugins import registry
-from opdock.runtime.schema.call import Call, span
+from opdock.runtime.schema.call import Call, Strides, span
 from opdock.runtime.schema.spec import OpSpec
-from opdock.runtime.selection.selector import Candidate
+from opdock.runtime.selection.selector import Candidate, Planned
 
 Step = Callable[..., Any]
 
 
-def bind(spec: OpSpec, call: Call, candidate: Candidate | None, plan: Any) -> tuple[Step, Step]:
-    """`forward(*arguments)` and `backward(*output_gradients, *saved)`. The reference fills in for what is missing."""
+def bind(spec: OpSpec, call: Call, planned: Planned | None) -> tuple[Step, Step]:
+    """`forward(*arguments)` and `backward(*output_gradients, *saved)`. The reference fills in for what is missing.
+
+    Backward's tensors must have the strides that the plan has `assumed`.
+    """
     forward: Step = partial(reference.forward, spec, call)
     backward: Step = partial(reference.backward, spec, call)
-    if candidate:
-        implementation = candidate.implementation
-        kernel = implementation.kernel
-        taken: Sequence[int] = range(implementation.forward_arity)
-        forward = _adapt(partial(kernel.forward, plan), candidate, call, taken, len(spec.names))
+    if planned:
+        candidate, implementation = planned.candidate, planned.candidate.implementation
+        kernel, taken = implementation.kernel, tuple(range(implementation.forward_arity))
+        forward = _adapt(partial(kernel.forward, planned.plan), candidate, call, taken, len(spec.names))
         if kernel.backward and call.needs_grad:
             taken = implementation.backward_takes
-            backward = _adapt(partial(kernel.backward, plan), candidate, call, taken, len(spec.backward_names))
+            backward = _adapt(partial(kernel.backward, planned.plan), candidate, call, taken, len(spec.backward_names))
     return forward, backward
 
 
-def _adapt(step: Step, candidate: Candidate, call: Call, taken: Sequence[int], given: int) -> Step:
-    if len(taken) < given:
+def unexpected_strides(spec: OpSpec, call: Call, tensors: Sequence[Any]) -> dict[str, Strides | None]:
+    """Those of backward's tensors that do not lie as forward left them, to plan with."""
+    pairs = zip(spec.backward_metas(call).items(), tensors, strict=False)
+    return {name: t.stride() for (name, meta), t in pairs if meta and t is not None and t.stride() != meta.strides}
+
+
+def _adapt(step: Step, candidate: Candidate, call: Call, taken: tuple[int, ...], given: int) -> Step:
+    if taken != tuple(range(given)):
         step = partial(_with_only, step, taken)
     requires = candidate.entry.requires
     if requires.get("contiguous") or requires.get("alignment"):

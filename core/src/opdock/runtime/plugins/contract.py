@@ -36,13 +36,14 @@ def check_kernel(spec: OpSpec, kernel: object, label: str) -> Implementation:
     if kernel.backward is None:
         return Implementation(kernel, len(taken), ())
 
-    unknown = {parameter.name for parameter in later}
-    positions = tuple(position for position, name in enumerate(spec.backward_names) if name not in unknown)
-    expected = [spec.backward_names[position] for position in positions]
-    found = _positional_names(kernel.backward, f"{where}: backward")[1:]
-    if len(found) != len(expected):
-        raise PluginError(f"{where}: backward takes (plan, {', '.join(found)}); expected (plan, {', '.join(expected)})")
-    return Implementation(kernel, len(taken), positions)
+    count, found = (
+        len(spec.backward_names) - len(spec.saves),
+        _positional_names(kernel.backward, f"{where}: backward")[1:],
+    )
+    if len(found) < count or not set(found[count:]) <= set(spec.saves):
+        expected = f"(plan, {', '.join(spec.backward_names)}), with the saved tensors that it needs under these names"
+        raise PluginError(f"{where}: backward takes (plan, {', '.join(found)}); expected {expected}")
+    return Implementation(kernel, len(taken), (*range(count), *map(spec.backward_names.index, found[count:])))
 
 
 def _positional_names(function: Callable[..., Any], where: str) -> tuple[str, ...]:

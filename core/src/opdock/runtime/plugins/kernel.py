@@ -23,6 +23,7 @@ class Kernel:
     `plan(call, chip)` is pure, and returns launch parameters of any type or a Refusal.
     `forward(plan, *arguments)` returns a tuple of the op's outputs, then its residuals.
     `backward(plan, *output_gradients, *saved)` returns a tuple of input gradients. Without it, the reference's serves.
+    It gets the saved tensors that its parameters name, in any order.
     `checks_indices` says that these assert on the device that indices are valid, so that core need not.
     """
 

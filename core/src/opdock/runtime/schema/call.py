@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+Strides = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -85,11 +87,31 @@ class RowAccess:
     order: Literal["any", "sorted", "unique"] = "any"  # what the op guarantees about the indices
 
 
+class BackwardStrides:
+    """The strides of the tensors that backward will get, by name, and None for one that is None.
+
+    Core notes which of them a plan reads, and plans again if one of those turns out otherwise.
+    """
+
+    def __init__(self, strides: Mapping[str, Strides | None]) -> None:
+        self._strides, self._read = strides, dict[str, Strides | None]()
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._strides:
+            raise KeyError(f"backward_strides has {list(self._strides)}, and no {name!r}; read it in `plan`")
+        return self._read.setdefault(name, self._strides[name])
+
+    def close(self) -> Mapping[str, Strides | None]:
+        """What was read. Nothing else can be from now on."""
+        self._strides = self._read
+        return self._read
+
+
 @dataclass(frozen=True)
 class Call:
     """One call of an op. `call["x"]` is an argument: a TensorMeta for a tensor, otherwise its value.
 
-    An op's `check` and shape functions see it before `outputs`, `residuals`, `gradients` and `accesses` are filled in.
+    An op's `check` and shape functions see it before `outputs`, `residuals` and `gradients` are filled in.
     """
 
     op: str
@@ -102,7 +124,13 @@ class Call:
     outputs: tuple[TensorMeta, ...] = ()
     residuals: tuple[TensorMeta | None, ...] = ()  # None where backward will not need it
     gradients: tuple[TensorMeta | None, ...] = ()  # None where the input needs none
-    accesses: tuple[RowAccess, ...] = ()
+    backward_strides: Any = field(default=None, compare=False, repr=False)  # in a plan, a BackwardStrides
+    describe: Callable[[Call], Sequence[RowAccess]] | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def accesses(self) -> tuple[RowAccess, ...]:
+        """The op's indexed reads and writes."""
+        return tuple(self.describe(self)) if self.describe else ()
 
     def __getitem__(self, name: str) -> Any:
         return self.args[name]

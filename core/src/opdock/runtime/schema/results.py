@@ -20,7 +20,8 @@ def as_tuple(result: Any) -> Results:
 
 def conform(
     returned: Any,
-    expected: Sequence[tuple[str, TensorMeta | None]],
+    names: Sequence[str],
+    expected: Sequence[TensorMeta | None],
     inputs: Sequence[Any],
     device: torch.device,
     who: str,
@@ -31,11 +32,10 @@ def conform(
     """
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
     if len(results) > len(expected):
-        names = ", ".join(name for name, _ in expected)
-        raise PluginError(f"{who} returned {len(results)} values; expected ({names})")
+        raise PluginError(f"{who} returned {len(results)} values; expected ({', '.join(names)})")
     results += [None] * (len(expected) - len(results))
     taken = {value.untyped_storage().data_ptr() for value in inputs if isinstance(value, Tensor)}
-    for position, (name, meta) in enumerate(expected):
+    for position, meta in enumerate(expected):
         tensor = results[position]
         if meta is None:
             results[position] = None
@@ -46,7 +46,7 @@ def conform(
             device,
         ):
             found = _show(TensorMeta.of(tensor), tensor.device) if isinstance(tensor, Tensor) else repr(tensor)
-            raise PluginError(f"{who} returned {found} for `{name}`; expected {_show(meta, device)}")
+            raise PluginError(f"{who} returned {found} for `{names[position]}`; expected {_show(meta, device)}")
         if not _laid_out_as(tensor, meta) or tensor.untyped_storage().data_ptr() in taken:
             tensor = meta.empty(device).copy_(tensor)
         elif torch_private.is_view(tensor):

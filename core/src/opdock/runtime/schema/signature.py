@@ -46,6 +46,7 @@ class Kind:
 
 
 TENSOR = Kind("Tensor", "a tensor", lambda value: isinstance(value, Tensor))
+INT = Kind("SymInt", "an int", is_int, _as_int)
 INTS = Kind(
     "SymInt[]",
     "a list or tuple of ints",
@@ -55,7 +56,7 @@ INTS = Kind(
 _KINDS: dict[Any, Kind] = {
     Tensor: TENSOR,
     tuple[int, ...]: INTS,
-    int: Kind("SymInt", "an int", is_int, _as_int),
+    int: INT,
     float: Kind("float", "a number", lambda v: isinstance(v, numbers.Real) and not isinstance(v, bool), float),
     bool: Kind("bool", "True or False", lambda value: isinstance(value, bool)),
     str: Kind("str", "a string", lambda value: isinstance(value, str)),

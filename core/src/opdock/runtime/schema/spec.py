@@ -12,7 +12,7 @@ from torch import Tensor
 from opdock.runtime.base import environment, torch_private
 from opdock.runtime.base.errors import unknown_name
 from opdock.runtime.schema import effects
-from opdock.runtime.schema.call import Call, IndexRule, RowAccess, TensorMeta, argument_error
+from opdock.runtime.schema.call import BackwardStrides, Call, IndexRule, RowAccess, Strides, TensorMeta, argument_error
 from opdock.runtime.schema.results import as_tuple
 from opdock.runtime.schema.signature import Parameter
 
@@ -84,7 +84,13 @@ class OpSpec:
         return {name: position for position, group in enumerate(self.differentiable) for name in group}
 
     @cached_property
+    def result_names(self) -> tuple[str, ...]:
+        """What forward returns."""
+        return *self.output_names, *self.residuals
+
+    @cached_property
     def gradient_names(self) -> tuple[str, ...]:
+        """What backward returns."""
         return tuple(f"grad_{group[0]}" for group in self.differentiable)
 
     @cached_property
@@ -97,13 +103,33 @@ class OpSpec:
         """Where each saved tensor stands in (*arguments, *outputs, *residuals)."""
         return tuple(map((*self.names, *self.output_names, *self.residuals).index, self.saves))
 
-    def saved(self, call: Call, everything: Sequence[Any]) -> list[Any]:
-        """What to save of (*arguments, *outputs, *residuals). An input that backward will not read is not kept."""
+    def unread_positions(self, call: Call) -> tuple[int, ...]:
+        """Where the inputs that backward will not read stand in `saves`."""
+        names = self.unread(call) if self.unread and call.needs_grad else ()
+        return tuple(self.saves.index(name) for name in names if call[name] is not None)
+
+    def saved(self, everything: Sequence[Any], unread: Iterable[int]) -> list[Any]:
+        """What to save of (*arguments, *outputs, *residuals). Of an unread input, that is only its shape."""
         tensors = [everything[position] for position in self.saved_positions]
-        for position in map(self.saves.index, self.unread(call)) if self.unread else ():
-            if (tensor := tensors[position]) is not None:
-                tensors[position] = tensor.detach().new_empty(()).expand(tensor.shape)
+        for position in unread:
+            tensor = tensors[position]
+            tensors[position] = tensor.new_empty_strided(tensor.shape, (0,) * tensor.ndim)
         return tensors
+
+    def backward_metas(self, call: Call) -> dict[str, TensorMeta | None]:
+        """What backward takes, if each gradient lies as its output does and nothing repacks what was saved."""
+        if not call.needs_grad:
+            return {}
+        everything = (*call.args.values(), *call.outputs, *call.residuals)
+        saved: list[Any] = [everything[position] for position in self.saved_positions]
+        for position in self.unread_positions(call):
+            saved[position] = dataclasses.replace(saved[position], strides=(0,) * saved[position].ndim)
+        return dict(zip(self.backward_names, (*call.outputs, *saved), strict=True))
+
+    def for_planning(self, call: Call, unusual: Mapping[str, Strides | None] | None = None) -> Call:
+        """`call` with its `backward_strides`: those of `backward_metas`, but for the `unusual` ones."""
+        usual = {name: meta.strides if meta else None for name, meta in self.backward_metas(call).items()}
+        return dataclasses.replace(call, backward_strides=BackwardStrides({**usual, **(unusual or {})}))
 
     def clean(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """All arguments in order, checked against their annotations. Missing ones at the end take their defaults."""
@@ -156,16 +182,8 @@ class OpSpec:
             outputs=tuple(shape(call) for shape in self.outputs.values()) if self.outputs else self._infer(metas),
             residuals=tuple(shape(call) if needs_grad else None for shape in self.residuals.values()),
             gradients=tuple(self._gradient(call, group) for group in self.differentiable),
-            accesses=tuple(self.describe(call)) if self.describe else (),
+            describe=self.describe,
         )
-
-    def result_metas(self, call: Call) -> list[tuple[str, TensorMeta | None]]:
-        """What forward returns."""
-        return list(zip((*self.output_names, *self.residuals), (*call.outputs, *call.residuals), strict=True))
-
-    def gradient_metas(self, call: Call) -> list[tuple[str, TensorMeta | None]]:
-        """What backward returns."""
-        return list(zip(self.gradient_names, call.gradients, strict=True))
 
     def run_reference(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
         with torch_private.without_autocast():

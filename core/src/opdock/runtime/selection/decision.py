@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import enum
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,11 +11,26 @@ from typing import Any
 from opdock.runtime.base.tables import render_table
 
 
+class Cause(enum.Enum):
+    """Why a kernel does not run a call, for code to go by. The `reason` beside it is for people."""
+
+    NOT_ASKED = enum.auto()  # `use` names another, or it is opt-in
+    OTHER_DEVICE = enum.auto()
+    UNSUPPORTED = enum.auto()  # by its manifest, its plan or this machine
+    EMPTY = enum.auto()  # core runs calls with an empty tensor
+    OUTRANKED = enum.auto()
+    NOT_READY = enum.auto()  # its plugin is unavailable, broken or turned off
+    FAULT = enum.auto()  # it failed to compile, to plan or its self-test, or its manifest has a mistake
+    WAITING = enum.auto()  # its self-test cannot run now
+    TRACING = enum.auto()  # its self-test runs when the traced graph does
+
+
 @dataclass(frozen=True)
 class Rejection:
     plugin: str
     kernel: str
     reason: str
+    cause: Cause
 
     def __str__(self) -> str:
         return f"{self.plugin}{'/' * bool(self.kernel)}{self.kernel}: {self.reason}"

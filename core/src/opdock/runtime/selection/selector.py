@@ -1,14 +1,13 @@
-"""Chooses the kernel for a described call: the manifests filter, then each candidate plans or refuses."""
+"""Chooses the kernel for a described call, in one pass: the manifest filters, the kernel plans, and it is admitted."""
 
 import dataclasses
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
-from opdock.runtime.base.environment import log, warn_once
-from opdock.runtime.base.errors import FallbackError
+from opdock.runtime.base.environment import log
 from opdock.runtime.plugins import registry
 from opdock.runtime.plugins.contract import Implementation
 from opdock.runtime.plugins.kernel import Chip, Refusal
@@ -16,20 +15,18 @@ from opdock.runtime.plugins.loading import Plugin
 from opdock.runtime.plugins.manifest import ManifestEntry
 from opdock.runtime.plugins.registry import REFERENCE
 from opdock.runtime.plugins.variant import Variant
-from opdock.runtime.schema.call import Call, TensorMeta, dtype_name
+from opdock.runtime.schema.call import Call, Strides, TensorMeta, dtype_name
 from opdock.runtime.schema.spec import OpSpec
-from opdock.runtime.selection.decision import Decision, Rejection
+from opdock.runtime.selection.decision import Cause, Decision, Rejection
 from opdock.runtime.selection.policy import AUTO, Policy, check_environment
 
-# For these two reasons the reference runs, but no speed is lost.
-_EMPTY = "core serves empty inputs for it"
-TRACING = "its self-test runs when the traced graph runs"
-NOT_READY = "the plugin is"
-FAULTS = ("disabled", "its plan raised")  # how the reasons begin that are a kernel's fault
+Objection = tuple[Cause, str]  # a Rejection, less the kernel's name
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A loaded kernel, on one chip."""
+
     plugin: Plugin
     entry: ManifestEntry
     implementation: Implementation
@@ -39,144 +36,130 @@ class Candidate:
         return Variant.of(call, self.entry, self.chip)
 
 
+class Planned(NamedTuple):
+    candidate: Candidate
+    plan: Any
+    assumed: tuple[tuple[int, Strides], ...]  # the strides that the plan read, by position among backward's tensors
+
+
 def select(
     spec: OpSpec,
     call: Call,
     policy: Policy,
+    *,
     veto: str | None = None,
-    untested: Mapping[tuple[str, str], str] | None = None,
+    admit: Callable[[Candidate], Objection | None] = lambda candidate: None,
     among: Sequence[Plugin] | None = None,
-) -> tuple[Decision, Candidate | None]:
+    backward_strides: Mapping[str, Strides | None] | None = None,
+) -> tuple[Decision, Planned | None]:
     """The decision, and its kernel unless that is the reference.
 
-    `veto` is a reason why no kernel may run, and `unproven` has one for each (plugin, kernel) that may not run yet.
-    `among` takes the place of the installed plugins.
+    `veto` is a reason why no kernel may run, and `admit` has the last word on one that has a plan. `among` takes the
+    place of the installed plugins.
     """
     plugins = registry.installed if among is None else among
     check_environment(policy)
     backend = policy.backend_for(spec.name)
     rejected: list[Rejection] = []
-    chosen: tuple[Candidate, object] | None = None
+    chosen: Planned | None = None
     for plugin, entry in registry.entries_for(spec.name, plugins):
-        reason = _steered_away(plugin, entry, call, backend) or _outside_entry(entry, call) or veto
-        reason = reason or (untested or {}).get((plugin.name, entry.name))
-        if reason is None and chosen:
-            reason = f"ranks below {chosen[0].plugin.name}/{chosen[0].entry.name}"
-        outcome = Refusal(reason) if reason else _plan(spec, call, plugin, entry)
-        if isinstance(outcome, Refusal):
-            rejected.append(Rejection(plugin.name, entry.name, outcome.reason))
-        else:
+        outcome: Planned | Objection | None = _steered_away(plugin, entry, call, backend) or outside_entry(entry, call)
+        if outcome is None and veto:
+            outcome = Cause.UNSUPPORTED, veto
+        elif outcome is None and chosen:
+            outcome = Cause.OUTRANKED, f"ranks below {chosen.candidate.plugin.name}/{chosen.candidate.entry.name}"
+        outcome = outcome or plan_with(spec, call, plugin, entry, backward_strides or {})
+        if isinstance(outcome, Planned):
+            outcome = admit(outcome.candidate) or outcome
+        if isinstance(outcome, Planned):
             chosen = outcome
-    rejected += [
-        Rejection(plugin.name, entry.name, _why_skipped(plugin, entry, call, backend))
-        for plugin in plugins
-        for entry in plugin.manifest.skipped
-        if entry.op == spec.name
-    ]
-    rejected += [
-        Rejection(plugin.name, "", _not_ready(plugin))
-        for plugin in plugins
-        if not plugin.manifest.device_type  # its manifest could not be read, so it might have served
-    ]
+        else:
+            rejected.append(_rejection(plugin, entry.name, outcome))
+    for plugin in plugins:
+        skipped = [entry for entry in plugin.manifest.skipped if entry.op == spec.name]
+        rejected += [_rejection(plugin, entry.name, _why_skipped(plugin, entry, call, backend)) for entry in skipped]
+    # A plugin whose manifest could not be read might have had a kernel.
+    rejected += [_rejection(plugin, "", _not_ready(plugin)) for plugin in plugins if not plugin.manifest.device_type]
     if chosen is None:
         return Decision(spec.name, REFERENCE, REFERENCE, None, tuple(rejected)), None
-    candidate, plan = chosen
-    entry, evidence = candidate.entry, candidate.entry.evidence_on(candidate.chip)
-    return Decision(spec.name, candidate.plugin.name, entry.name, plan, tuple(rejected), evidence), candidate
+    plugin, entry = chosen.candidate.plugin, chosen.candidate.entry
+    evidence = entry.evidence_on(chosen.candidate.chip)
+    return Decision(spec.name, plugin.name, entry.name, chosen.plan, tuple(rejected), evidence), chosen
 
 
-def announce(spec: OpSpec, decision: Decision, call: Call, policy: Policy) -> None:
-    """Before a call runs: raise if a strict policy forbids its fallback, or else warn once for each op and reason."""
-    log.info("%s", decision)
-    backend = policy.backend_for(call.op)
-    falls_back = (
-        decision.plugin == REFERENCE
-        and backend != REFERENCE
-        and spec.needs_kernel
-        and all(rejection.reason not in (_EMPTY, TRACING) for rejection in decision.rejected)
-    )
-    troubled = any(r.reason.startswith(FAULTS) for r in decision.rejected)
-    if not (falls_back or troubled):
-        return
-    # Kernels for other devices explain nothing, unless there are no others or one was asked for.
-    elsewhere = f" tensors, not {call.device.type}"
-    here = [r for r in decision.rejected if backend != AUTO or not r.reason.endswith(elsewhere)]
-    why = "; ".join(map(str, here or decision.rejected)) or "no installed plugin has a kernel for it"
-    if backend != AUTO and not any(backend in (r.plugin, f"{r.plugin}/{r.kernel}") for r in decision.rejected):
-        why = f"{backend} has no kernel for it"
-    if falls_back and policy.strict:
-        raise FallbackError(f"{call.op} on {call.device} would fall back to the reference, and strict is set: {why}")
-    if not troubled and call.device.type == "cpu" and backend == AUTO:
-        return
-    down = {r.plugin: r.reason for r in here if r.kernel and r.reason.startswith(NOT_READY)}
-    if down and all(r.plugin in down for r in here):  # every op would give this same reason
-        why = "; ".join(f"{plugin}: {reason}" for plugin, reason in down.items())
-        warn_once((call.device.type, why), f"ops on {call.device.type} fall back to the reference: {why}")
-    else:
-        key = call.op, re.sub(r"\b\d+\b", "N", f"{call.device.type} {why}")  # a new size is not a new reason
-        warn_once(key, f"{call.op} on {call.device.type} falls back to {decision.plugin}: {why}")
+def _rejection(plugin: Plugin, kernel: str, objection: Objection) -> Rejection:
+    return Rejection(plugin.name, kernel, objection[1], objection[0])
 
 
-def _steered_away(plugin: Plugin, entry: ManifestEntry, call: Call, backend: str) -> str | None:
+def _steered_away(plugin: Plugin, entry: ManifestEntry, call: Call, backend: str) -> Objection | None:
     if backend == AUTO:
         is_opt_in = entry.priority < 0 and entry.device_type == call.device.type
-        return "runs only when asked for by name" if is_opt_in else None
-    return None if backend in (plugin.name, f"{plugin.name}/{entry.name}") else f"{backend} was asked for"
+        return (Cause.NOT_ASKED, "runs only when asked for by name") if is_opt_in else None
+    is_named = backend in (plugin.name, f"{plugin.name}/{entry.name}")
+    return None if is_named else (Cause.NOT_ASKED, f"{backend} was asked for")
 
 
-def _outside_entry(entry: ManifestEntry, call: Call) -> str | None:
+def outside_entry(entry: ManifestEntry, call: Call) -> Objection | None:
+    """What the manifest alone has against this call."""
     if entry.device_type != call.device.type:
-        return f"serves {entry.device_type} tensors, not {call.device.type}"
+        return Cause.OTHER_DEVICE, f"serves {entry.device_type} tensors, not {call.device.type}"
     tensors = [meta for meta in call.args.values() if isinstance(meta, TensorMeta)]
     beside = [meta.dtype for meta in tensors if meta.dtype.is_floating_point and meta.dtype != torch.float32]
     for dtype in (call.dtype, *beside):
         if dtype not in entry.dtypes:
-            return f"takes {', '.join(map(dtype_name, entry.dtypes))}, not {dtype_name(dtype)}"
+            return Cause.UNSUPPORTED, f"takes {', '.join(map(dtype_name, entry.dtypes))}, not {dtype_name(dtype)}"
     if call.deterministic and not entry.deterministic:
-        return "is not deterministic, and torch.use_deterministic_algorithms is on"
-    sizes = {
-        "max_width": tensors[0].shape[-1] if tensors[0].ndim else 1,
-        "max_elements": max(meta.numel for meta in (*tensors, *call.outputs)),
-    }
+        return Cause.UNSUPPORTED, "is not deterministic, and torch.use_deterministic_algorithms is on"
     for key, limit in entry.limits.items():
-        if sizes[key] > limit:
-            return f"{sizes[key]} is above its {key} of {limit}"
-    if entry.requires.get("non_empty") and any(meta.numel == 0 for meta in tensors):
-        return _EMPTY
+        sizes = tensors[0].shape[-1:] if key == "max_width" else [meta.numel for meta in (*tensors, *call.outputs)]
+        if any(size > limit for size in sizes):
+            return Cause.UNSUPPORTED, f"{max(sizes)} is above its {key} of {limit}"
+    if entry.requires.get("non_empty") and any(0 in meta.shape for meta in tensors):
+        return Cause.EMPTY, "core serves empty inputs for it"
     return None
 
 
-def _why_skipped(plugin: Plugin, entry: ManifestEntry, call: Call, backend: str) -> str:
+def _why_skipped(plugin: Plugin, entry: ManifestEntry, call: Call, backend: str) -> Objection:
     if plugin.is_ruled_out:
         return _not_ready(plugin)
-    reason = _steered_away(plugin, entry, call, backend) or _outside_entry(entry, call)
-    return reason or f"disabled: {entry.why_skipped}"
+    objection = _steered_away(plugin, entry, call, backend) or outside_entry(entry, call)
+    return objection or (Cause.FAULT, f"disabled: {entry.why_skipped}")
 
 
-def _not_ready(plugin: Plugin) -> str:
-    return f"{NOT_READY} {plugin.status}: {plugin.reason or 'it is still loading'}"
+def _not_ready(plugin: Plugin) -> Objection:
+    return Cause.NOT_READY, f"the plugin is {plugin.status}: {plugin.reason or 'it is still loading'}"
 
 
-def _plan(spec: OpSpec, call: Call, plugin: Plugin, entry: ManifestEntry) -> tuple[Candidate, object] | Refusal:
+def plan_with(
+    spec: OpSpec, call: Call, plugin: Plugin, entry: ManifestEntry, backward_strides: Mapping[str, Strides | None]
+) -> Planned | Objection:
+    """`backward_strides` has those of backward's tensors that do not lie as forward left them."""
     implementation = plugin.implementation(entry)
     if why := plugin.absent.get(entry.name):
-        return Refusal(f"{plugin.absence}: {why}")
+        return Cause.UNSUPPORTED, f"{plugin.absence}: {why}"
     chip = plugin.chip(call.device) if implementation else None
     if implementation is None or chip is None:
-        return Refusal(_not_ready(plugin))
+        return _not_ready(plugin)
     if why := entry.why_unfit(chip):
-        return Refusal(f"{plugin.absence}: {why}")
+        return Cause.UNSUPPORTED, f"{plugin.absence}: {why}"
     if plugin.disabled and (why := plugin.why_disabled(Variant.of(call, entry, chip))):
-        return Refusal(f"disabled: {why}")
+        return Cause.FAULT, f"disabled: {why}"
     for parameter in spec.parameters[implementation.forward_arity :]:
         if call[parameter.name] != parameter.default:
-            return Refusal(f"does not take `{parameter.name}`")
-    if entry.requires.get("contiguous"):
-        args = {name: value.dense() if isinstance(value, TensorMeta) else value for name, value in call.args.items()}
-        call = dataclasses.replace(call, args=args)
+            return Cause.UNSUPPORTED, f"does not take `{parameter.name}`"
+
+    args, is_copied = call.args, bool(entry.requires.get("contiguous"))
+    if is_copied:
+        args = {name: value.dense() if isinstance(value, TensorMeta) else value for name, value in args.items()}
+        backward_strides = {name: m.dense().strides if m else None for name, m in spec.backward_metas(call).items()}
+    call = spec.for_planning(dataclasses.replace(call, args=args), backward_strides)
     try:
         plan = implementation.kernel.plan(call, chip)
     except Exception as error:  # a plan is pure, so this is a bug in one plugin and not a fault of the device
         log.debug("the plan of %s/%s raised", plugin.name, entry.name, exc_info=True)
-        return Refusal(f"its plan raised {type(error).__name__}: {error}")
-    return plan if isinstance(plan, Refusal) else (Candidate(plugin, entry, implementation, chip), plan)
+        return Cause.FAULT, f"its plan raised {type(error).__name__}: {error}"
+    if isinstance(plan, Refusal):
+        return Cause.UNSUPPORTED, plan.reason
+    read = call.backward_strides.close()
+    assumed = [(spec.backward_names.index(name), strides) for name, strides in read.items() if strides is not None]
+    return Planned(Candidate(plugin, entry, implementation, chip), plan, () if is_copied else tuple(assumed))

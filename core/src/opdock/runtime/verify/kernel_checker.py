@@ -1,7 +1,7 @@
 """One kernel run on one sample, outside autograd, beside fp64. The self-test and the conformance suite use it."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,14 +11,15 @@ from torch import Tensor
 
 from opdock.runtime.base import torch_private
 from opdock.runtime.base.errors import PluginError
-from opdock.runtime.execution.binding import bind
+from opdock.runtime.execution.binding import bind, unexpected_strides
+from opdock.runtime.plugins import registry
 from opdock.runtime.plugins.registry import REFERENCE
-from opdock.runtime.schema.call import TensorMeta
+from opdock.runtime.schema.call import Strides, TensorMeta
 from opdock.runtime.schema.results import conform
 from opdock.runtime.schema.samples import Arguments, Placed, bits, maker
 from opdock.runtime.schema.spec import OpSpec
-from opdock.runtime.selection.policy import Policy
-from opdock.runtime.selection.selector import Candidate, select
+from opdock.runtime.selection.decision import Cause
+from opdock.runtime.selection.selector import Candidate, Objection, Planned, outside_entry, plan_with
 from opdock.runtime.verify import accuracy
 
 
@@ -52,12 +53,34 @@ class KernelChecker:
         )
         metas = [TensorMeta.of(value) if isinstance(value, Tensor) else value for value in sample]
         self.call = spec.call_from_metas(metas, device, needs_grad)
-        decision, self.candidate = select(spec, self.call, Policy(backend))
-        reasons = (r.reason for r in decision.rejected if f"{r.plugin}/{r.kernel}" == backend)
-        self.refusal = None if self.candidate or backend == REFERENCE else next(reasons, "it has no such kernel")
-        candidate = _read_only(spec, self.candidate) if self.candidate and read_only else self.candidate
-        self._forward, self._backward = bind(spec, self.call, candidate, decision.plan)
+        self._backend, self._read_only = backend, read_only
+        outcome = self._plan({})
+        self.planned = outcome if isinstance(outcome, Planned) else None
+        objection = None if isinstance(outcome, Planned) else outcome
+        self.cause, self.refusal = (objection[0], objection[1]) if objection else (None, None)
+        self._forward = bind(spec, self.call, self.planned)[0]
         self.grads = self.make_grads(maker(self.call.dtype, seed=1))
+
+    def _plan(self, backward_strides: Mapping[str, Strides | None]) -> Planned | Objection | None:
+        spec, call = self.spec, self.call
+        if self._backend == REFERENCE:
+            return None
+        outcome: Planned | Objection = Cause.UNSUPPORTED, "it has no such kernel"
+        for plugin, entry in registry.entries_for(spec.name):
+            if f"{plugin.name}/{entry.name}" == self._backend:
+                outcome = outside_entry(entry, call) or plan_with(spec, call, plugin, entry, backward_strides)
+                if isinstance(outcome, Planned) or outcome[0] is not Cause.OTHER_DEVICE:
+                    break
+        if isinstance(outcome, Planned) and self._read_only:
+            return outcome._replace(candidate=_read_only(spec, outcome.candidate))
+        return outcome
+
+    def _backward(self, *tensors: Any) -> Any:
+        planned = self.planned
+        if planned and any(tensors[position].stride() != strides for position, strides in planned.assumed):
+            outcome = self._plan(unexpected_strides(self.spec, self.call, tensors))
+            planned = outcome if isinstance(outcome, Planned) else None
+        return bind(self.spec, self.call, planned)[1](*tensors)
 
     def make_grads(self, make: Callable[..., Tensor]) -> tuple[Tensor, ...]:
         """A gradient for each output, laid out as the output is."""
@@ -76,16 +99,16 @@ class KernelChecker:
         spec, call = self.spec, self.call
         arguments, incoming = Placed(sample or self.sample, call.device), Placed(grads or self.grads, call.device)
 
-        def step(name: str, function: Callable[..., Any], args: Arguments, metas: Any) -> dict[str, Any]:
+        def step(name: str, function: Callable[..., Any], args: Arguments, names: Any, metas: Any) -> dict[str, Any]:
             with torch.no_grad(), torch_private.without_autocast(), around or contextlib.nullcontext():
                 returned = function(*args)
-            return dict(zip(dict(metas), conform(returned, metas, args, call.device, f"its {name}"), strict=True))
+            return dict(zip(names, conform(returned, names, metas, args, call.device, f"its {name}"), strict=True))
 
-        results = step("forward", self._forward, arguments.values, spec.result_metas(call))
+        results = step("forward", self._forward, arguments.values, spec.result_names, call.outputs + call.residuals)
         if call.needs_grad:
             everything = dict(zip(spec.names, arguments.values, strict=True)) | results
             saved = [None if everything[n] is None else before_backward(n, everything[n]) for n in spec.saves]
-            results |= step("backward", self._backward, (*incoming.values, *saved), spec.gradient_metas(call))
+            results |= step("backward", self._backward, (*incoming.values, *saved), spec.gradient_names, call.gradients)
         return Run({name: tensor for name, tensor in results.items() if tensor is not None}, arguments, incoming)
 
     def changed(self, run: Run) -> list[str]:

@@ -1,7 +1,7 @@
 """The self-test: a kernel without `hardware` evidence must match fp64 on a small sample, and write to no
 tensor that it is given, before it serves a call with that dtype and those settings.
 
-A proof runs on a thread of its own, so that the caller's modes, autocast and saved-tensor hooks never see it, and
+A self-test runs on a thread of its own, so that the caller's modes, autocast and saved-tensor hooks never see it, and
 draws from a private generator, so that the caller's random numbers stay as they were.
 """
 
@@ -22,9 +22,8 @@ from opdock.runtime.plugins.variant import Settings, Variant, setting, settings_
 from opdock.runtime.schema import samples
 from opdock.runtime.schema.call import Call, TensorMeta, span
 from opdock.runtime.schema.spec import OpSpec
-from opdock.runtime.selection.decision import Decision, unrecorded
-from opdock.runtime.selection.policy import Policy
-from opdock.runtime.selection.selector import TRACING, Candidate, select
+from opdock.runtime.selection.decision import Cause, unrecorded
+from opdock.runtime.selection.selector import Candidate, Objection
 from opdock.runtime.verify.kernel_checker import KernelChecker
 
 _SMALL = 2**22  # elements in a sample's largest tensor
@@ -37,7 +36,7 @@ forks.in_each_child(_locks.clear)
 
 
 class _NoSample(Exception):
-    """There is nothing to prove the kernel on."""
+    """There is nothing to test the kernel on."""
 
 
 class _Testing(threading.local):
@@ -47,35 +46,37 @@ class _Testing(threading.local):
 _testing = _Testing()
 
 
-def select_tested(spec: OpSpec, call: Call, policy: Policy) -> tuple[Decision, Candidate | None, bool]:
-    """As `select`, among kernels that need no proof or pass it. The flag is false if the choice holds only for now."""
-    passed_over: dict[tuple[str, str], str] = {}
-    lasts = True
-    while True:
-        decision, candidate = select(spec, call, policy, untested=passed_over)
-        if candidate is None or decision.evidence == "hardware":
-            return decision, candidate, lasts
-        kernel, name = (spec.name, _backend(candidate)), (candidate.plugin.name, candidate.entry.name)
-        variant = candidate.variant(call)._replace(settings=settings_of(spec.parameters, call.args.values()))
-        if variant in candidate.plugin.self_tested or kernel in _waived:
-            return decision, candidate, lasts
-        if kernel in _testing.chain:
-            return decision, candidate, False
-        if reason := _reason_to_wait(call.device, candidate):
-            passed_over[name], lasts = reason, False
-            continue
-        try:
-            _run_self_test(spec, call, candidate, variant)
-        except _NoSample as lack:
-            passed_over[name] = (
-                f"disabled for this call: {lack}, so it cannot have its self-test. Give `define_op` "
-                "`samples=`, a function of `make` that yields (label, keyword arguments) for such a call"
-            )
+def admit(spec: OpSpec, call: Call, candidate: Candidate) -> Objection | None:
+    """None if the kernel needs no self-test for this call, or passes it."""
+    if candidate.entry.evidence_on(candidate.chip) == "hardware":
+        return None
+    kernel, plugin, variant = (spec.name, _backend(candidate)), candidate.plugin, candidate.variant(call)
+    tested = variant._replace(settings=settings_of(spec.parameters, call.args.values()))
+    if tested in plugin.self_tested or kernel in _waived or kernel in _testing.chain:
+        return None
+    if torch_private.tracing():
+        return Cause.TRACING, "its self-test runs when the traced graph runs"
+    if reason := _reason_to_wait(call.device, candidate):
+        return Cause.WAITING, reason
+    try:
+        _run_self_test(spec, call, candidate, tested)
+    except _NoSample as lack:
+        return Cause.FAULT, (
+            f"disabled for this call: {lack}, so it cannot have its self-test. Give `define_op` "
+            "`samples=`, a function of `make` that yields (label, keyword arguments) for such a call"
+        )
+    why = plugin.why_disabled(variant)
+    return (Cause.FAULT, f"disabled: {why}") if why else None
+
+
+def is_running() -> bool:
+    """Whether this thread is a self-test's, in which the kernel under test is admitted for the time being."""
+    return bool(_testing.chain)
 
 
 @contextlib.contextmanager
 def waived(op: str, backend: str) -> Iterator[None]:
-    """Let a kernel run unproven, for the conformance suite to say what is wrong with it."""
+    """Let a kernel run untested, for the conformance suite to say what is wrong with it."""
     _waived.append((op, backend))
     try:
         yield
@@ -89,9 +90,7 @@ def _backend(candidate: Candidate) -> str:
 
 
 def _reason_to_wait(device: torch.device, candidate: Candidate) -> str | None:
-    if torch_private.tracing():
-        return TRACING
-    # In these two the proof's thread could wait for a lock that this one holds: a plugin's, or a module's.
+    # In these two the self-test's thread could wait for a lock that this one holds: a plugin's, or a module's.
     if loading.inside_a_hook():
         return "it has not passed its self-test yet, and a plugin is loading"
     if _is_being_imported(candidate.implementation.kernel.forward):
@@ -107,7 +106,7 @@ def _is_being_imported(function: object) -> bool:
     return any(getattr(getattr(module, "__spec__", None), "_initializing", False) for module in modules)
 
 
-def _run_self_test(spec: OpSpec, call: Call, candidate: Candidate, proof: Variant) -> None:
+def _run_self_test(spec: OpSpec, call: Call, candidate: Candidate, tested: Variant) -> None:
     """Record a verdict, or raise _NoProof. A call of another shape then tries again."""
     plugin, variant = candidate.plugin, candidate.variant(call)
     chain, outcome = (*_testing.chain, (spec.name, _backend(candidate))), Future[str | None]()
@@ -117,25 +116,25 @@ def _run_self_test(spec: OpSpec, call: Call, candidate: Candidate, proof: Varian
         try:
             # The caller may be autograd's own thread.
             with unrecorded(), torch.autograd.set_multithreading_enabled(False):
-                outcome.set_result(_fault(spec, call, candidate, proof.settings))
+                outcome.set_result(_fault(spec, call, candidate, tested.settings))
         except BaseException as error:
             outcome.set_exception(error)
 
     with _locks.setdefault((plugin.name, variant), threading.Lock()):
-        if proof in plugin.self_tested or plugin.why_disabled(variant):
+        if tested in plugin.self_tested or plugin.why_disabled(variant):
             return
         threading.Thread(target=work, name="opdock-self-test", daemon=True).start()
         try:
             fault = outcome.result()
         except _NoSample:
-            _lacked_a_sample.add((plugin.name, proof))
+            _lacked_a_sample.add((plugin.name, tested))
             raise
         if fault:
-            where = f"{variant} with {_names(proof.settings)}" if proof.settings else variant
+            where = f"{variant} with {_names(tested.settings)}" if tested.settings else variant
             plugin.disabled[variant] = f"it failed its self-test in {where}: {fault}"
         else:
-            plugin.self_tested.add(proof)
-        if fault or (plugin.name, proof) in _lacked_a_sample:  # routes that passed it over may now take it
+            plugin.self_tested.add(tested)
+        if fault or (plugin.name, tested) in _lacked_a_sample:  # calls that passed it over may now take it
             caches.invalidate()
 
 
@@ -160,7 +159,7 @@ def _fault(spec: OpSpec, call: Call, candidate: Candidate, settings: Settings) -
     except _DEVICE_FAULTS:
         raise
     except Exception as error:
-        log.debug("the proof of %s for %s raised", _backend(candidate), spec.name, exc_info=True)
+        log.debug("the self-test of %s for %s raised", _backend(candidate), spec.name, exc_info=True)
         return f"{type(error).__name__}: {error}"
     return None
 
@@ -168,7 +167,7 @@ def _fault(spec: OpSpec, call: Call, candidate: Candidate, settings: Settings) -
 def _checkers(
     spec: OpSpec, call: Call, candidate: Candidate, wanted: Settings
 ) -> list[tuple[KernelChecker, dict[str, Tensor]]]:
-    """Trials and their exact results: one with the call's settings, or failing that, a few that have each of them."""
+    """Checkers and their exact results: one with the call's settings, or failing that, a few that have each of them."""
     checkers: list[tuple[KernelChecker, dict[str, Tensor]]] = []
     missing, trainable, problem = wanted, spec.gradient_of if call.needs_grad else (), ""
     for sample in _nearest_first(spec, call, candidate, wanted):

@@ -1,9 +1,9 @@
 """A kernel launch with everything fixed but its pointers, and the facts about a GPU that size it."""
 
 import subprocess
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from torch import Tensor
 from triton.errors import TritonError
@@ -11,7 +11,6 @@ from triton.runtime.errors import InterpreterError
 
 from opdock.plugin import CompileError
 
-_Step = TypeVar("_Step")
 Grid = tuple[int, int, int]
 MAX_THREADS = 1024
 
@@ -29,6 +28,9 @@ class Launch:
     constants: Mapping[str, Any]
     warps: int
     options: Mapping[str, Any] = field(default_factory=dict, kw_only=True)  # for the compiler, such as num_stages
+
+    def __post_init__(self) -> None:
+        """For a subclass. A copy that core makes for other sizes skips this, and keeps what was set here."""
 
     def __call__(self, *tensors: Tensor | None) -> None:
         self.through_triton(tensors)
@@ -84,25 +86,15 @@ class Profile:
         return max(1, min(elements // per_thread, MAX_THREADS) // self.warp_size)
 
 
-@dataclass(frozen=True)
-class ByStrides(Generic[_Step]):
-    """Backward launches, each built when its strides are first seen.
-
-    A plan cannot know them: gradients come in any layout, and hooks may repack saved tensors.
-    """
-
-    build: Callable[..., _Step] = field(compare=False)
-    _built: dict[tuple[Any, ...], _Step] = field(default_factory=dict, compare=False)
-
-    def __call__(self, *strides: Any) -> _Step:
-        step = self._built.get(strides)
-        if step is None:
-            step = self._built[strides] = self.build(*strides)
-        return step
-
-
 def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
+
+
+def common_factor(most: int, *sizes: int) -> int:
+    """The largest power of two up to `most` that divides every size. math.gcd would tie a plan to the exact sizes."""
+    while any(size % most for size in sizes):
+        most //= 2
+    return most
 
 
 def power_of_two(at_least: int) -> int:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opdock.simt.common.launch import ceil_div, power_of_two
+from opdock.simt.common.launch import ceil_div, common_factor, power_of_two
 
 Strides = tuple[int, ...]
 
@@ -75,7 +75,7 @@ def row_layout(shape: Sequence[int], strides: Sequence[Strides | None], *, eleme
     if needs_copy:
         outer, column_strides = [(rows, [width] * len(strides))], [1] * len(strides)
     outer += [(1, [0] * len(strides))] * (_ROW_DIMS - len(outer))
-    unit = math.gcd(_VECTOR, width, *(stride for _, steps in outer for stride in steps))
+    unit = common_factor(_VECTOR, width, *(stride for _, steps in outer for stride in steps))
     scalars = [outer[1][0], outer[2][0]]
     for tensor, column_stride in enumerate(column_strides):
         scalars += [*(steps[tensor] // unit for _, steps in outer), column_stride]

@@ -1,6 +1,5 @@
 """The tiles of the graph kernels. Sizes enter only through a few thresholds, so that a new graph seldom compiles."""
 
-import functools
 import math
 from typing import Literal, NamedTuple
 
@@ -47,11 +46,6 @@ def chunk_for(sizes: Sizes, cached: Cached) -> int:
 
 
 def node_tile(term: Term, kind: str, degree: int, cached: Cached, profile: Profile) -> Tile:
-    return _node_tile(term, kind, next(least for least in (_LONG, _SHORT, 1, 0) if degree >= least), cached, profile)
-
-
-@functools.lru_cache(256)  # each sampled graph has new sizes, and so a new plan
-def _node_tile(term: Term, kind: str, degree: int, cached: Cached, profile: Profile) -> Tile:
     """One warp, so that a long row holds up few others, and where it can be one vector for each of its threads."""
     if degree == 0 and term.columns > 128:  # as in an embedding's gradient, most of the work is to write zeros
         heads, block = _features(term, 2048)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opdock.plugin import Call, Refusal
-from opdock.simt.common.launch import MAX_THREADS, ByStrides, Launch, Profile, ceil_div, power_of_two
+from opdock.simt.common.launch import MAX_THREADS, Launch, Profile, ceil_div, power_of_two
 from opdock.simt.llm.cross_entropy_kernels import AT_ONCE, batch_factors, entropy_rows
 
 _MOST = 2**31 - 2**16  # rows or classes: positions are int32, and run two blocks past the end
@@ -61,15 +61,15 @@ def plan_rows(
 class Plan:
     factors: Factors
     forward: Launch
-    backward: ByStrides[Launch] = field(repr=False)
-    trains: bool = field(repr=False)
+    backward: Launch | None = field(repr=False)
 
 
 def plan(call: Call, profile: Profile) -> Plan | Refusal:
     rows, classes = call["logits"].shape
     launch = partial(plan_rows, call, profile, rows, classes, classes)
+    backward = launch(call.backward_strides["logits"]) if call.needs_grad else None
     return too_large(rows, classes) or Plan(
-        Factors.plan(call, classes, profile), launch(call["logits"].strides), ByStrides(launch), bool(call.needs_grad)
+        Factors.plan(call, classes, profile), launch(call["logits"].strides), backward
     )
 
 
@@ -85,7 +85,7 @@ def cross_entropy(
     class_weight: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     losses = logits.new_empty(target.shape, dtype=torch.float32)
-    stats = losses.new_empty(target.shape[0], 2) if plan.trains else None
+    stats = losses.new_empty(target.shape[0], 2) if plan.backward else None
     plan.forward(logits, *plan.factors(target, class_weight), None, stats, losses, None)
     return losses if reduction == "none" else losses.sum(), stats
 
@@ -93,6 +93,7 @@ def cross_entropy(
 def cross_entropy_backward(
     plan: Plan, grad_loss: Tensor, logits: Tensor, target: Tensor, class_weight: Any, stats: Tensor
 ) -> tuple[Tensor]:
-    grad, launch = logits.new_empty(logits.shape), plan.backward(logits.stride())
-    launch(logits, *plan.factors(target, class_weight), grad_loss.contiguous(), stats.contiguous(), None, grad)
+    assert plan.backward
+    grad = logits.new_empty(logits.shape)
+    plan.backward(logits, *plan.factors(target, class_weight), grad_loss.contiguous(), stats.contiguous(), None, grad)
     return (grad,)

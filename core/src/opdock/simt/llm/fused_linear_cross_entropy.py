@@ -1,6 +1,5 @@
 """fused_linear_cross_entropy: torch's matrix products around one kernel, which turns logits into their gradient."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opdock.plugin import Call, Refusal
-from opdock.simt.common.launch import Launch, Profile, ceil_div
+from opdock.simt.common.launch import Launch, Profile, ceil_div, common_factor
 from opdock.simt.llm.cross_entropy import Factors, plan_rows, too_large
 from opdock.simt.llm.cross_entropy_kernels import scale_all
 
@@ -40,7 +39,7 @@ def _chunk(rows: int, row_bytes: int) -> int:
 
 
 def _scale(count: int, profile: Profile) -> Launch:
-    group, grid = math.gcd(count, 16), (ceil_div(count, _SCALED_AT_ONCE), 1, 1)
+    group, grid = common_factor(16, count), (ceil_div(count, _SCALED_AT_ONCE), 1, 1)
     constants = {"GROUP": group, "BLOCK": _SCALED_AT_ONCE}
     return profile.launch(scale_all, grid, (count // group,), constants, profile.warps(_SCALED_AT_ONCE, 16))
 

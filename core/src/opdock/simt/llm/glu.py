@@ -4,7 +4,6 @@ Both activations are `a * sigmoid(u(a))`. Written so, GELU's tanh form needs no 
 """
 
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from opdock.plugin import Call
-from opdock.simt.common.launch import ByStrides, Launch, Profile, ceil_div, power_of_two
+from opdock.simt.common.launch import Launch, Profile, ceil_div, power_of_two
 from opdock.simt.common.rows import Strides, addresses, own_tile, packed, row_layout
 
 _CONTIGUOUS = torch.contiguous_format
@@ -91,12 +90,13 @@ class GluPlan:
     launch: Launch
     needs_copy: bool
     needs_grad: frozenset[str] = field(repr=False)
-    backward: ByStrides[tuple[Launch, bool]] = field(repr=False)
+    backward: tuple[Launch, bool] | None = field(repr=False)
 
 
 def plan(call: Call, profile: Profile) -> GluPlan:
     launch, needs_copy = _launch(call, profile, glu_forward, call["gate"].strides, call["up"].strides)
-    backward = ByStrides(partial(_launch, call, profile, glu_gradients))
+    strides = (call.backward_strides[name] for name in ("grad_out", "gate", "up"))
+    backward = _launch(call, profile, glu_gradients, *strides) if call.needs_grad else None
     return GluPlan(launch, needs_copy, call.needs_grad, backward)
 
 
@@ -124,7 +124,8 @@ def glu(plan: GluPlan, gate: Tensor, up: Tensor) -> tuple[Tensor]:
 
 
 def glu_backward(plan: GluPlan, grad_out: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    launch, needs_copy = plan.backward(grad_out.stride(), gate.stride(), up.stride())
+    assert plan.backward
+    launch, needs_copy = plan.backward
     if needs_copy:
         grad_out, gate, up = packed(grad_out, gate, up)
     grad_gate = torch.empty_like(gate, memory_format=_CONTIGUOUS) if "gate" in plan.needs_grad else None

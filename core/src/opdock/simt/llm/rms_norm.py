@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from opdock.plugin import Call, Refusal
-from opdock.simt.common.launch import ByStrides, Launch, Profile, ceil_div, power_of_two
+from opdock.simt.common.launch import Launch, Profile, ceil_div, power_of_two
 from opdock.simt.common.partial_sums import plan_sum
-from opdock.simt.common.rows import RowLayout, Strides, packed, row_layout
+from opdock.simt.common.rows import RowLayout, packed, row_layout
 from opdock.simt.llm.rms_norm_kernels import norm_backward, norm_dots, norm_forward, norm_wide
 
 _CONTIGUOUS = torch.contiguous_format
@@ -84,7 +84,7 @@ class NormPlan:
     needs_copy: bool
     rstd_shape: tuple[int, ...] | None = field(repr=False)
     needs_grad_x: bool = field(repr=False)
-    backward: ByStrides[_Backward] = field(repr=False)
+    backward: _Backward | None = field(repr=False)
 
 
 def plan(call: Call, profile: Profile) -> NormPlan | Refusal:
@@ -105,7 +105,7 @@ def plan(call: Call, profile: Profile) -> NormPlan | Refusal:
         constants = _constants(call, layout.unit, ROWS=tile.rows, BLOCK=tile.block)
         launch = profile.launch(norm_forward, grid, (layout.rows, *scalars), constants, tile.warps)
     rstd = call.residuals[0]
-    backward = ByStrides(partial(_plan_backward, call, profile))
+    backward = _plan_backward(call, profile) if call.needs_grad else None
     return NormPlan(launch, layout.needs_copy, rstd.shape if rstd else None, call.gradients[0] is not None, backward)
 
 
@@ -118,10 +118,10 @@ def _constants(call: Call, unit: int, **tile: int) -> dict[str, int]:
     return {"WIDTH": call["x"].shape[-1], "UNIT": unit, "ROUND_FIRST": rounds, **tile}
 
 
-def _plan_backward(
-    call: Call, profile: Profile, grad: Strides, x: Strides, grad_total: Strides | None, weight_stride: int
-) -> _Backward:
-    layout = row_layout(call["x"].shape, [grad, x, grad_total])
+def _plan_backward(call: Call, profile: Profile) -> _Backward:
+    strides, is_fused = call.backward_strides, "residual" in call.args
+    grad_total, (weight_stride,) = strides["grad_total"] if is_fused else None, strides["weight"] or (0,)
+    layout = row_layout(call["x"].shape, [strides["grad_y"], strides["total" if is_fused else "x"], grad_total])
     rows, width = layout.rows, layout.width
     tile = backward_tile(width, call.dtype.itemsize * (2 if grad_total is None else 3), profile)
     column_tiles = ceil_div(width, tile.block)
@@ -170,12 +170,8 @@ def rms_norm_backward(
 def fused_add_rms_norm_backward(
     plan: NormPlan, grad_y: Tensor, grad_total: Tensor | None, total: Tensor, weight: Tensor | None, rstd: Tensor
 ) -> tuple[Tensor | None, Tensor | None]:
-    step = plan.backward(
-        grad_y.stride(),
-        total.stride(),
-        None if grad_total is None else grad_total.stride(),
-        0 if weight is None else weight.stride(0),
-    )
+    step = plan.backward
+    assert step
     if step.needs_copy:
         grad_y, total, grad_total = packed(grad_y, total, grad_total)
     rstd = rstd.contiguous()

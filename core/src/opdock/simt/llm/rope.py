@@ -4,8 +4,7 @@ A program takes TOKENS tokens, loads their table rows once, and walks the heads 
 axis splits heads that are wider than a tile.
 """
 
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from opdock.plugin import Call, Refusal, TensorMeta
-from opdock.simt.common.launch import ByStrides, Launch, Profile, ceil_div, power_of_two
+from opdock.simt.common.launch import Launch, Profile, ceil_div, power_of_two
 from opdock.simt.common.rows import Strides
 
 _MAX_FEATURE_TILES = 65535  # the limit of a grid's second axis
@@ -117,16 +116,16 @@ def choose_tile(q_heads: int, k_heads: int, pairs: int, profile: Profile) -> Til
 class RopePlan:
     launch: Launch
     outputs: tuple[TensorMeta, ...] = field(repr=False)
-    backward: ByStrides[Launch] = field(repr=False)
+    backward: Launch | None = field(repr=False)
 
 
 def plan(call: Call, profile: Profile) -> RopePlan | Refusal:
     if call["q"].shape[-1] > _MAX_FEATURE_TILES * _MAX_PAIRS:
         return Refusal(f"takes heads of at most {_MAX_FEATURE_TILES * _MAX_PAIRS} features")
-    strides = [meta.strides for meta in call.args.values() if isinstance(meta, TensorMeta)]
-    return RopePlan(
-        _launch(call, profile, 1.0, *strides), call.outputs, ByStrides(partial(_launch, call, profile, -1.0))
-    )
+    tables = ("freqs_cis",) if "freqs_cis" in call.args else ("cos", "sin")
+    forward = _launch(call, profile, 1.0, *(call[name].strides for name in ("q", "k", *tables)))
+    strides = (call.backward_strides[name] for name in ("grad_q_out", "grad_k_out", *tables))
+    return RopePlan(forward, call.outputs, _launch(call, profile, -1.0, *strides) if call.needs_grad else None)
 
 
 def _table_strides(call: Call, strides: Strides) -> Strides:
@@ -187,8 +186,8 @@ def rope(
 
 
 def rope_backward(plan: RopePlan, grad_q: Tensor, grad_k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    launch = plan.backward(grad_q.stride(), grad_k.stride(), cos.stride(), sin.stride())
-    return _turn(plan, launch, grad_q, grad_k, cos, sin)
+    assert plan.backward
+    return _turn(plan, plan.backward, grad_q, grad_k, cos, sin)
 
 
 def qwen2vl_mrope(
@@ -197,19 +196,17 @@ def qwen2vl_mrope(
     return _turn(plan, plan.launch, q, k, cos, sin)
 
 
-def _real(table: Tensor) -> Tensor:
-    return torch.view_as_real(table) if table.is_complex() else table
+def _turn_by_complex(plan: RopePlan, launch: Launch, q: Tensor, k: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+    if table.is_conj():  # its memory holds the table that turns the other way
+        batch_tokens, tokens, sign, *strides = launch.scalars
+        launch, table = replace(launch, scalars=(batch_tokens, tokens, -sign, *strides)), table.conj()
+    return _turn(plan, launch, q, k, torch.view_as_real(table) if table.is_complex() else table, None)
 
 
 def llama4_rope(plan: RopePlan, q: Tensor, k: Tensor, freqs_cis: Tensor) -> tuple[Tensor, Tensor]:
-    if freqs_cis.is_conj():  # the conjugate turns the other way
-        launch = plan.backward(q.stride(), k.stride(), freqs_cis.stride())
-        return _turn(plan, launch, q, k, _real(freqs_cis.conj()), None)
-    return _turn(plan, plan.launch, q, k, _real(freqs_cis), None)
+    return _turn_by_complex(plan, plan.launch, q, k, freqs_cis)
 
 
 def llama4_rope_backward(plan: RopePlan, grad_q: Tensor, grad_k: Tensor, freqs_cis: Tensor) -> tuple[Tensor, Tensor]:
-    table = freqs_cis.resolve_conj()
-    return _turn(
-        plan, plan.backward(grad_q.stride(), grad_k.stride(), table.stride()), grad_q, grad_k, _real(table), None
-    )
+    assert plan.backward
+    return _turn_by_complex(plan, plan.backward, grad_q, grad_k, freqs_cis)

@@ -1,7 +1,6 @@
 """tvd: one pass each way. Forward leaves a byte for each sign, so that backward reads neither p nor q."""
 
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 import triton
@@ -9,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from opdock.plugin import Call
-from opdock.simt.common.launch import ByStrides, Launch, Profile
+from opdock.simt.common.launch import Launch, Profile
 from opdock.simt.common.rows import dense_tiles, own_tile
 
 _TILE = 4096
@@ -69,8 +68,8 @@ def tvd_gradient(
 @dataclass(frozen=True)
 class Plan:
     forward: Launch
-    backward: ByStrides[Launch] = field(repr=False)
-    call: Call = field(repr=False, compare=False)
+    backward: Launch | None = field(repr=False)
+    mean_ignores: int | None = field(repr=False)  # for a mean, the label of the rows that it leaves out
 
 
 def _launch(kernel: object, call: Call, profile: Profile, *strides: int) -> Launch:
@@ -85,28 +84,31 @@ def _launch(kernel: object, call: Call, profile: Profile, *strides: int) -> Laun
 
 def plan(call: Call, profile: Profile) -> Plan:
     forward = _launch(tvd_forward, call, profile, *call["p"].strides, *call["q"].strides)
-    return Plan(forward, ByStrides(partial(_launch, tvd_gradient, call, profile)), call)
+    backward = None
+    if call.needs_grad:
+        backward = _launch(tvd_gradient, call, profile, *call.backward_strides["grad_loss"] or (0, 0))
+    return Plan(forward, backward, call["ignore_index"] if call["reduction"] in ("mean", "batchmean") else None)
 
 
-def _labels_and_count(call: Call, labels: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+def _labels_and_count(plan: Plan, labels: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
     if labels is None:
         return None, None
-    is_mean = call["reduction"] in ("mean", "batchmean")
-    return labels.contiguous(), (labels.long() != call["ignore_index"]).sum() if is_mean else None
+    return labels.contiguous(), None if plan.mean_ignores is None else (labels.long() != plan.mean_ignores).sum()
 
 
 def tvd(
     plan: Plan, p: Tensor, q: Tensor, labels: Tensor | None, reduction: str, ignore_index: int
 ) -> tuple[Tensor, Tensor | None]:
     out = p.new_empty(p.shape if reduction == "none" else plan.forward.grid[:1], dtype=torch.float32)
-    signs = p.new_empty(p.shape, dtype=torch.int8) if plan.call.needs_grad else None
-    plan.forward(p, q, *_labels_and_count(plan.call, labels), out, signs)
+    signs = p.new_empty(p.shape, dtype=torch.int8) if plan.backward else None
+    plan.forward(p, q, *_labels_and_count(plan, labels), out, signs)
     return out if reduction == "none" else out.sum(), signs
 
 
 def tvd_backward(
     plan: Plan, grad_loss: Tensor, p: Tensor, q: Tensor, labels: Tensor | None, signs: Tensor
 ) -> tuple[Tensor]:
-    grad_p, launch = p.new_empty(p.shape), plan.backward(*grad_loss.stride() or (0, 0))
-    launch(grad_loss, signs.contiguous(), *_labels_and_count(plan.call, labels), grad_p)
+    assert plan.backward
+    grad_p = p.new_empty(p.shape)
+    plan.backward(grad_loss, signs.contiguous(), *_labels_and_count(plan, labels), grad_p)
     return (grad_p,)

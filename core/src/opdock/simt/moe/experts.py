@@ -6,7 +6,6 @@ gradient is `(grad_out @ down) @ gated`, and the weight goes into `gated` for th
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 import triton
@@ -14,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from opdock.plugin import Call, Refusal, TensorMeta
-from opdock.simt.common.launch import ByStrides, Launch, Profile, ceil_div, power_of_two
-from opdock.simt.common.rows import Strides, packed
+from opdock.simt.common.launch import Launch, Profile, ceil_div, power_of_two
+from opdock.simt.common.rows import packed
 from opdock.simt.moe.gates import Gate
 from opdock.simt.moe.gather_scatter import plan_combine
 from opdock.simt.moe.groups import Tiler, plan_clearing, plan_sums, plan_tiler
@@ -73,7 +72,7 @@ class ExpertsPlan:
     clear: Launch | None = field(repr=False)  # for `hidden`, when it is kept
     combine: Launch = field(repr=False)
     gradients: tuple[TensorMeta | None, ...] = field(repr=False)
-    backward: ByStrides[_Backward] = field(repr=False)
+    backward: _Backward | None = field(repr=False)
 
 
 def _plan_combine(call: Call, profile: Profile) -> Launch:
@@ -102,17 +101,15 @@ def plan(call: Call, profile: Profile, engine: type[Products]) -> ExpertsPlan | 
         plan_clearing(rows, doubled, profile) if call.needs_grad else None,
         _plan_combine(call, profile),
         call.gradients,
-        ByStrides(partial(_plan_backward, call, profile, products)),
+        _plan_backward(call, profile, products) if call.needs_grad else None,
     )
 
 
-def _plan_backward(
-    call: Call, profile: Profile, products: Products, up_strides: Strides, strides: Strides
-) -> _Backward:
+def _plan_backward(call: Call, profile: Profile, products: Products) -> _Backward:
     rows, top_k, width = call["weights"].numel, call["weights"].shape[1], call["x"].shape[1]
     _, for_gate_up, for_down, _, for_gate_up_bias, for_down_bias = call.gradients
-    gate_up = TensorMeta(call["gate_up"].shape, call.dtype, up_strides)
-    down = TensorMeta(call["down"].shape, call.dtype, strides)
+    gate_up = TensorMeta(call["gate_up"].shape, call.dtype, call.backward_strides["gate_up"])
+    down = TensorMeta(call["down"].shape, call.dtype, call.backward_strides["down"])
     through_gate, parts = products.row_product(RowProduct(rows, down, top_k, "gate_gradient", _gate(call)))
     block, at_once = 128 if call["down_bias"] is None else 16, min(32, power_of_two(parts))
     constants = {"PARTS": parts, "TOP_K": top_k, "WIDTH": width, "AT_ONCE": at_once, "ROWS": block, "BLOCK": 256}
@@ -155,7 +152,8 @@ def experts_backward(
     gate_up_bias: Tensor | None, down_bias: Tensor | None, indices: Tensor, rows: Tensor, bins: Tensor, hidden: Tensor,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     """In the order that holds the least memory: a weight's gradient comes after the buffers that it does not need."""
-    steps, device, (count, doubled) = plan.backward(gate_up.stride(), down.stride()), x.device, hidden.shape
+    steps, device, (count, doubled) = plan.backward, x.device, hidden.shape
+    assert steps
     for_x, for_gate_up, for_down, for_weights, for_gate_up_bias, for_down_bias = plan.gradients
     grad_x = grad_gate_up = grad_down = grad_weights = grad_gate_up_bias = grad_down_bias = None
     grad_out, weights, indices, rows, bins, hidden = packed(grad_out, weights, indices, rows, bins, hidden)

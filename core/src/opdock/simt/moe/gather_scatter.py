@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opdock.plugin import Call, Refusal
-from opdock.simt.common.launch import ByStrides, Launch, Profile, ceil_div, power_of_two
+from opdock.simt.common.launch import Launch, Profile, ceil_div, power_of_two
 from opdock.simt.common.rows import Strides, packed, row_layout
 from opdock.simt.moe import gather_scatter_kernels as kernels
 
@@ -118,9 +118,8 @@ class GatherScatterPlan:
     locate: Launch = field(repr=False)
     out_shape: tuple[int, ...] = field(repr=False)
     x_shape: tuple[int, ...] = field(repr=False)
-    needs_grad: frozenset[str] = field(repr=False)
-    backward: ByStrides[Launch] = field(repr=False)
-    dots: ByStrides[Launch] = field(repr=False)
+    backward: Launch | None = field(repr=False)  # for the gradient of x
+    dots: Launch | None = field(repr=False)  # for that of the weights
 
 
 def plan(call: Call, profile: Profile) -> GatherScatterPlan | Refusal:
@@ -130,14 +129,14 @@ def plan(call: Call, profile: Profile) -> GatherScatterPlan | Refusal:
     if sizes.scalars[1] >= 2**31:
         return Refusal("the buffer has more rows than int32 can count")
     forward, backward = (sizes.take, sizes.combine) if gathers else (sizes.combine, sizes.take)
+    strides = call.backward_strides
     return GatherScatterPlan(
         forward(x.strides),
         sizes.locate(),
         out.shape,
         x.shape,
-        call.needs_grad,
-        ByStrides(backward),
-        ByStrides(sizes.dots),
+        backward(strides["grad_out"]) if "x" in call.needs_grad else None,
+        sizes.dots(strides["x"], strides["grad_out"]) if "weights" in call.needs_grad else None,
     )
 
 
@@ -156,7 +155,8 @@ def _gather(plan: GatherScatterPlan, x: Tensor, indices: _Indices) -> tuple[Tens
 
 def _gather_backward(plan: GatherScatterPlan, grad_out: Tensor, indices: _Indices) -> tuple[Tensor]:
     grad_x = grad_out.new_empty(plan.x_shape)
-    plan.backward(grad_out.stride())(grad_out, _rows(plan, indices), None, grad_x)
+    assert plan.backward
+    plan.backward(grad_out, _rows(plan, indices), None, grad_x)
     return (grad_x,)
 
 
@@ -170,12 +170,12 @@ def _scatter_backward(
     plan: GatherScatterPlan, grad_out: Tensor, x: Tensor, weights: Tensor | None, indices: _Indices
 ) -> tuple[Tensor | None, Tensor | None]:
     grad_x = grad_weights = None
-    if "x" in plan.needs_grad:
+    if plan.backward:
         grad_x = x.new_empty(plan.x_shape)
-        plan.backward(grad_out.stride())(grad_out, *indices, *packed(weights), grad_x)
-    if weights is not None and "weights" in plan.needs_grad:
+        plan.backward(grad_out, *indices, *packed(weights), grad_x)
+    if weights is not None and plan.dots:
         grad_weights = weights.new_empty(weights.shape)
-        plan.dots(x.stride(), grad_out.stride())(x, grad_out, _rows(plan, indices), grad_weights)
+        plan.dots(x, grad_out, _rows(plan, indices), grad_weights)
     return grad_x, grad_weights
 
 

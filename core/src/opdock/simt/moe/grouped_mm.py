@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from opdock.plugin import Call, Refusal, TensorMeta
-from opdock.simt.common.launch import ByStrides, Launch, Profile
+from opdock.simt.common.launch import Launch, Profile
 from opdock.simt.common.rows import packed
 from opdock.simt.moe.groups import Tiler, plan_clearing, plan_sums, plan_tiler
 from opdock.simt.moe.products import MOST_ROWS, OuterProduct, Products, RowProduct, transposed
@@ -32,13 +32,13 @@ class _Product:
 class GroupedPlan:
     forward: _Product
     gradients: tuple[TensorMeta | None, ...] = field(repr=False)
-    for_x: ByStrides[_Product] = field(repr=False)
+    for_x: _Product | None = field(repr=False)
     for_weight: Callable[..., None] | None = field(repr=False)
     for_bias: Callable[..., None] | None = field(repr=False)
 
 
 def plan(call: Call, profile: Profile, engine: type[Products]) -> GroupedPlan | Refusal:
-    rows, weight, (_, for_weight, for_bias) = call["x"].shape[0], call["weight"], call.gradients
+    rows, weight, (for_x, for_weight, for_bias) = call["x"].shape[0], call["weight"], call.gradients
     if rows > MOST_ROWS:
         return Refusal(f"{rows} rows are more than {MOST_ROWS}")
     products = engine(profile, rows, weight.shape[0], call.dtype.itemsize)
@@ -51,7 +51,7 @@ def plan(call: Call, profile: Profile, engine: type[Products]) -> GroupedPlan | 
     return GroupedPlan(
         product(weight),
         call.gradients,
-        ByStrides(lambda strides: product(transposed(weight, strides))),
+        product(transposed(weight, call.backward_strides["weight"])) if for_x else None,
         products.outer_product(OuterProduct(rows, for_weight)) if for_weight else None,
         plan_sums(rows, 0, for_bias, profile) if for_bias else None,
     )
@@ -64,10 +64,10 @@ def grouped_mm(plan: GroupedPlan, x: Tensor, weight: Tensor, bins: Tensor, bias:
 def grouped_mm_backward(
     plan: GroupedPlan, grad_out: Tensor, x: Tensor, weight: Tensor, bins: Tensor, bias: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    grad_out, bins, (for_x, for_weight, for_bias) = grad_out.contiguous(), bins.contiguous(), plan.gradients
+    grad_out, bins, (_, for_weight, for_bias) = grad_out.contiguous(), bins.contiguous(), plan.gradients
     grad_x = grad_weight = grad_bias = None
-    if for_x:
-        grad_x = plan.for_x(weight.stride())(grad_out, weight, bins, None)
+    if plan.for_x:
+        grad_x = plan.for_x(grad_out, weight, bins, None)
     if for_weight and plan.for_weight:
         plan.for_weight(x.contiguous(), grad_out, bins, None, grad_weight := for_weight.empty(x.device))
     if for_bias and plan.for_bias:

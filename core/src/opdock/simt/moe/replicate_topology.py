@@ -4,7 +4,6 @@ Every program first checks all the bins, and then loops over tiles, which bounds
 """
 
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 import triton
@@ -12,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from opdock.plugin import Call
-from opdock.simt.common.launch import ByStrides, Launch, Profile, ceil_div
+from opdock.simt.common.launch import Launch, Profile, ceil_div
 from opdock.simt.common.search import bins_before
 from opdock.simt.moe.tiles import tile_for
 
@@ -110,24 +109,24 @@ def _spread(kernel: object, rows: int, length: int, experts: int, profile: Profi
     return profile.launch(kernel, grid, (*sizes, *scalars), tile.constants, tile.warps, options=profile.asserting)
 
 
-def _gradient(call: Call, profile: Profile, grad_strides: tuple[int, int], bins_stride: int) -> Launch:
+def _gradient(call: Call, profile: Profile) -> Launch:
     (rows, experts), length = call["x"].shape, call["num_outputs"]
     tile = tile_for(ceil_div(length, experts), profile)  # for the average bin
     tiles = ceil_div(rows * experts, tile.rows)
-    scalars = rows * experts, length, tiles, experts, bins_stride, *grad_strides
+    scalars = rows * experts, length, tiles, experts, *call.backward_strides["bins"], *call.backward_strides["grad_out"]
     return profile.launch(replicate_gradient, _grid(tiles, profile), scalars, tile.constants, tile.warps)
 
 
 @dataclass(frozen=True)
 class ReplicatePlan:
     launch: Launch
-    backward: ByStrides[Launch] = field(repr=False)
+    backward: Launch | None = field(repr=False)
 
 
 def plan_replicate(call: Call, profile: Profile) -> ReplicatePlan:
     (rows, experts), strides = call["x"].shape, (*call["bins"].strides, *call["x"].strides)
     launch = _spread(replicate_forward, rows, call["num_outputs"], experts, profile, *strides)
-    return ReplicatePlan(launch, ByStrides(partial(_gradient, call, profile)))
+    return ReplicatePlan(launch, _gradient(call, profile) if call.needs_grad else None)
 
 
 def replicate(plan: ReplicatePlan, x: Tensor, bins: Tensor, num_outputs: int) -> tuple[Tensor]:
@@ -138,7 +137,8 @@ def replicate(plan: ReplicatePlan, x: Tensor, bins: Tensor, num_outputs: int) ->
 
 def replicate_backward(plan: ReplicatePlan, grad_out: Tensor, bins: Tensor) -> tuple[Tensor]:
     grad_x = grad_out.new_empty(grad_out.shape[0], bins.shape[0])
-    plan.backward(grad_out.stride(), bins.stride(0))(grad_out, bins, grad_x)
+    assert plan.backward
+    plan.backward(grad_out, bins, grad_x)
     return (grad_x,)
 
 

@@ -72,7 +72,7 @@ def gradients(target: Target, label: str) -> None:
 def require_own_backward(checker: KernelChecker) -> None:
     if not checker.call.needs_grad:
         raise SkipTest("the plan refuses to train on this sample, or no input takes a gradient")
-    if checker.candidate and checker.candidate.implementation.kernel.backward is None:
+    if checker.planned and checker.planned.candidate.implementation.kernel.backward is None:
         raise SkipTest("left to the reference: the kernel has no backward")
 
 

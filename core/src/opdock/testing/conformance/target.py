@@ -18,8 +18,7 @@ from opdock.runtime.schema.results import as_tuple
 from opdock.runtime.schema.samples import Arguments
 from opdock.runtime.schema.spec import OpSpec
 from opdock.runtime.selection import policy
-from opdock.runtime.selection.decision import record
-from opdock.runtime.selection.selector import FAULTS, NOT_READY
+from opdock.runtime.selection.decision import Cause, record
 from opdock.runtime.verify.kernel_checker import KernelChecker
 from opdock.testing.simulator.api import Simulator, running
 
@@ -89,11 +88,11 @@ class Target:
         """A Trial on this kernel and no other. By default it differentiates every input, if the plan allows."""
         attempt = partial(KernelChecker, self.spec, sample, device or self.device, self.backend)
         checker = attempt(self.spec.gradient_of if trainable is None else trainable)
-        if trainable is None and checker.refusal and not checker.refusal.startswith(FAULTS):
+        if trainable is None and checker.refusal and checker.cause is not Cause.FAULT:
             checker = attempt(())
         if checker.call.dtype != self.dtype:
             raise SkipTest("the sample has a dtype of its own")
-        if checker.refusal and checker.refusal.startswith((*FAULTS, NOT_READY)):
+        if checker.cause in (Cause.FAULT, Cause.NOT_READY):
             fail(f"the reference would run in its place: {checker.refusal}")
         if checker.refusal:
             raise SkipTest(f"left to the reference: {checker.refusal}")

@@ -90,7 +90,7 @@ def refusal(call: Call) -> Refusal | None:
     else:
         rows, (experts, *sizes) = call["x"].shape[0], call["weight"].shape
     if rows <= _FEW_ROWS * experts:
-        return Refusal(f"{rows} rows are no more than {_FEW_ROWS} for each of {experts} experts")
+        return Refusal(f"there are no more than {_FEW_ROWS} rows for each of {experts} experts")
     if any(size % _VECTOR for size in sizes):
         return Refusal(f"the matrices are {sizes[0]} x {sizes[1]}, and TMA needs multiples of {_VECTOR}")
     return None
