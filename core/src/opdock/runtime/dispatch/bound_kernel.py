@@ -81,6 +81,8 @@ class BoundKernel:
         spec, call, policy = self.spec, self.call, Policy.decode(self.policy)
         admit = partial(self_test.admit, spec, call)
         self.decision, planned = select(spec, call, policy, admit=admit, backward_strides=backward_strides)
+        name = f"{self.decision.plugin}/{self.decision.kernel}"
+        self._who = tuple(f"{spec.name}: the {step} of {name}" for step in ("forward", "backward"))
         waits = any(rejection.cause in (Cause.WAITING, Cause.TRACING) for rejection in self.decision.rejected)
         self.lasts = not (waits or self_test.is_running())  # only then may it be cached
         self._candidate = planned.candidate if planned else None
@@ -118,12 +120,12 @@ class BoundKernel:
         return results
 
     def _conform(self, step: str, returned: Any, given: tuple[Any, ...]) -> Results:
-        spec, call, decision = self.spec, self.call, self.decision
-        is_forward, who = step == "forward", f"{spec.name}: the {step} of {decision.plugin}/{decision.kernel}"
-        names, metas = (
-            (spec.result_names, call.outputs + call.residuals) if is_forward else (spec.gradient_names, call.gradients)
-        )
-        results = conform(returned, names, metas, given, call.device, who)
+        spec, call = self.spec, self.call
+        if step == "forward":
+            names, metas = spec.result_names, call.outputs + call.residuals
+        else:
+            names, metas = spec.gradient_names, call.gradients
+        results = conform(returned, names, metas, given, call.device, self._who[step == "backward"])
         if self._candidate and not call.debug:
             self._trusted.setdefault(step, results is returned)
         return results
