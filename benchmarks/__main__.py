@@ -52,13 +52,17 @@ def on_a_gpu() -> dict[str, Benchmarks]:
         "Routing": {**harness.by_name(*moe.permutations()), **moe_index.ROWS},
         "Graphs": graph.ON_A_GPU,
         "Models": {**models.ROWS, **gnn.ON_A_GPU},
-        "Host costs": {**host.ON_A_GPU, **new_sizes.rows("cuda"), **host.ON_ANY_MACHINE},
+        "Host costs": {**host.ON_A_GPU, **host.ON_ANY_MACHINE},
+        "New sizes": new_sizes.rows("cuda"),
     }
 
 
 def on_the_cpu() -> dict[str, Benchmarks]:
-    host_costs = {**new_sizes.rows("cpu"), **host.ON_ANY_MACHINE}
-    return {"Graphs": {**graph.ON_ANY_MACHINE, **gnn.ON_ANY_MACHINE}, "Host costs": host_costs}
+    return {
+        "Graphs": {**graph.ON_ANY_MACHINE, **gnn.ON_ANY_MACHINE},
+        "Host costs": host.ON_ANY_MACHINE,
+        "New sizes": new_sizes.rows("cpu"),
+    }
 
 
 def _machine(has_gpu: bool) -> dict[str, Any]:

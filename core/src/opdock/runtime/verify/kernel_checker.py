@@ -57,7 +57,8 @@ class KernelChecker:
         outcome = self._plan({})
         self.planned = outcome if isinstance(outcome, Planned) else None
         objection = None if isinstance(outcome, Planned) else outcome
-        self.cause, self.refusal = (objection[0], objection[1]) if objection else (None, None)
+        self.cause: Cause | None = objection[0] if objection else None
+        self.refusal: str | None = objection[1] if objection else None
         self._forward = bind(spec, self.call, self.planned)[0]
         self.grads = self.make_grads(maker(self.call.dtype, seed=1))
 
