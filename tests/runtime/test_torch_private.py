@@ -18,6 +18,16 @@ def test_autocast():
             assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
 
 
+def test_a_tensor_made_without_transforms_is_plain():
+    def function(x):
+        with torch_private.without_transforms():
+            assert torch_private.is_plain(torch.ones(1))
+        assert not torch_private.is_plain(torch.ones(1))
+        return x
+
+    torch.func.grad(function)(torch.ones(()))
+
+
 def test_out_of_tree_devices():
     found = [torch_private.is_out_of_tree(torch.device(kind)) for kind in ("cpu", "cuda", "privateuseone")]
     assert found == [False, False, True]

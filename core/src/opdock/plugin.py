@@ -7,6 +7,7 @@ from opdock.runtime.plugins.hookspecs import hookimpl
 from opdock.runtime.plugins.kernel import Chip, Kernel, Refusal
 from opdock.runtime.plugins.manifest import API_VERSION
 from opdock.runtime.schema.call import Call, IndexRule, RowAccess, TensorMeta, like
+from opdock.runtime.schema.seeds import uniform
 from opdock.runtime.schema.spec import Tolerance
 
 __all__ = [
@@ -25,4 +26,5 @@ __all__ = [
     "Tolerance",
     "hookimpl",
     "like",
+    "uniform",
 ]

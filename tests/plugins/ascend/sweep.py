@@ -160,7 +160,7 @@ def samples(dtype):
     """The ops' own sample calls, but for the empty ones."""
     for op in kernels():
         for _, args in draw(CATALOGUE[op], maker(dtype)):
-            if all(elements(args)):
+            if all(elements(CATALOGUE[op], args)):
                 yield op, [value.to("meta") if torch.is_tensor(value) else value for value in args]
 
 

@@ -64,7 +64,9 @@ def launches_of(cases, chip):
 def served_samples(op, dtype, chip):
     spec, kernel = CATALOGUE[op], profile.kernels()[op]
     for label, sample in samples.draw(spec, samples.maker(dtype)):
-        if min(samples.elements(sample)) and not isinstance(kernel.plan(spec.call(sample, frozenset()), chip), Refusal):
+        if min(samples.elements(spec, sample)) and not isinstance(
+            kernel.plan(spec.call(sample, frozenset()), chip), Refusal
+        ):
             yield op, label, sample
 
 

@@ -1,5 +1,6 @@
 """`define_op`: the one door through which every op, built in or a library's, enters the runtime."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -9,7 +10,7 @@ import torch
 from opdock.runtime.base.errors import unknown_name
 from opdock.runtime.dispatch.function import build_function
 from opdock.runtime.schema.call import Call, RowAccess, TensorMeta
-from opdock.runtime.schema.signature import read_parameters, read_results
+from opdock.runtime.schema.signature import TENSOR, read_parameters, read_results
 from opdock.runtime.schema.spec import CATALOGUE, IndexRules, OpSpec, Samples, Tolerance, Workload
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -21,7 +22,7 @@ def define_op(
     name: str,
     *,
     check: Callable[[Call], None] | None = None,
-    outputs: Mapping[str, Callable[[Call], TensorMeta]] | None = None,
+    outputs: Mapping[str, Callable[[Call], TensorMeta | None]] | None = None,
     residuals: Mapping[str, Callable[[Call], TensorMeta | None]] | None = None,
     describe: Callable[[Call], Sequence[RowAccess]] | None = None,
     forward: Callable[..., Any] | None = None,
@@ -42,21 +43,31 @@ def define_op(
     needs_kernel: bool = True,
     capturable: bool = True,
     dtypes: Sequence[torch.dtype] = (torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    argument_dtypes: Mapping[str, Sequence[torch.dtype]] | None = None,
+    non_differentiable: Sequence[str] = (),
+    seed: str | None = None,
+    random_if: Callable[[Mapping[str, Any]], bool] | None = None,
 ) -> Callable[[_Function], _Function]:
     """Turn a typed function in plain PyTorch into an op that plugins can serve. Only `name` is required.
 
-    The function must be pure. The first call raises RuntimeError if it is random, writes to a tensor that it did not
-    make, or uses a tensor that requires a gradient and is not an argument.
+    A parameter is a Tensor, list[Tensor], int, float, bool, str, torch.dtype, Literal of strings or tuple[int, ...],
+    with or without None. The result is a Tensor, or a tuple or NamedTuple of Tensor and `Tensor | None`.
+
+    The function must be pure. The first call raises RuntimeError if it draws from a generator, writes to a tensor that
+    it did not make, or uses a tensor that requires a gradient and is not an argument. A random op declares a `seed`.
 
     Args:
         name: "family.name", in lower case.
         check: raises `call.error(...)` for bad shapes, dtypes and values. Types and devices are checked already.
-        outputs: a name and a shape function for each output. By default the reference runs on meta tensors.
+        outputs: a name and a shape function for each output. By default the reference runs on meta tensors. That
+            of an optional output returns None where the reference does.
         residuals: the same for what forward computes only for backward. None from one means "not for this call".
         describe: the call's indexed memory accesses, for plans.
         forward: `(call, *arguments)`, returning the outputs and then the residuals. Needed only with residuals.
         backward: `(call, *output_gradients, *saved)`, returning a gradient for each entry of `differentiable`.
-            By default autograd differentiates the reference.
+            That of a list is a sequence. It takes no gradient for an output that is integer, bool or
+            `non_differentiable`. An optional output keeps its place unless it is declared so, and gets None when it
+            has no gradient. By default autograd differentiates the reference.
         differentiable: the inputs that `backward` and kernels give gradients; by default every tensor. A tuple of names
             shares one gradient. If another input requires one, the call runs as plain PyTorch under autograd.
         saves: the inputs, outputs and residuals that backward takes; by default the tensor inputs and the residuals.
@@ -80,7 +91,16 @@ def define_op(
             unchecked arguments, which gives its value when the caller passes None.
         needs_kernel: false if the reference is as good as a kernel, so that running it is no fallback.
         capturable: false if the reference reads a tensor on the host, so that no device graph can hold it.
-        dtypes: those of the data that the reference takes, as `capabilities` reports them. `check` enforces them.
+        dtypes: those of the data that the reference takes, as `capabilities` reports them. `check` or
+            `argument_dtypes` enforces them.
+        argument_dtypes: the dtypes that each named tensor, list or dtype parameter may have. Core raises TypeError for
+            others, before `check`.
+        non_differentiable: the floating-point outputs that never require a gradient. Without `outputs`, their names
+            are "output0", "output1" and so on.
+        seed: the name of a parameter `Tensor | None = None`, an int64 scalar. If the caller gives None, core draws one
+            from the generator of the tensors' device. `opdock.plugin.uniform` turns it into random numbers.
+        random_if: `(unchecked arguments by name)`, false for a call that needs no seed, such as one with a dropout
+            of 0. Core then draws nothing, and the seed stays None.
     """
     if not isinstance(name, str) or not re.fullmatch(rf"{_WORD}\.{_WORD}", name):
         raise ValueError(
@@ -91,14 +111,16 @@ def define_op(
         if name in CATALOGUE:
             raise ValueError(f"define_op: {name} is already defined")
         parameters = read_parameters(name, reference)
-        count, output_type = read_results(name, reference)
+        optional, output_type = read_results(name, reference)
+        output_names = tuple(outputs or (f"output{i}" for i in range(len(optional))))
         tensors = [parameter.name for parameter in parameters if parameter.is_tensor]
-        groups = tensors if differentiable is None else differentiable
+        groups = [tensor for tensor in tensors if tensor != seed] if differentiable is None else differentiable
         spec = OpSpec(
             name=name,
             reference=reference,
             parameters=parameters,
-            output_names=tuple(outputs or (f"output{i}" for i in range(count))),
+            output_names=output_names,
+            optional_outputs=tuple(itertools.compress(output_names, optional)),
             output_type=output_type,
             check=check,
             outputs=outputs,
@@ -122,13 +144,25 @@ def define_op(
             needs_kernel=needs_kernel,
             capturable=capturable,
             dtypes=tuple(dtypes),
+            argument_dtypes=_dtype_table(name, argument_dtypes or {}) | ({seed: (torch.int64,)} if seed else {}),
+            non_differentiable=tuple(non_differentiable),
+            seed=seed,
+            random_if=random_if,
         )
-        _check_spec(spec, count)
+        _check_spec(spec, len(optional))
         function = build_function(spec)
         CATALOGUE[name] = spec
         return cast(_Function, function)
 
     return declare
+
+
+def _dtype_table(op: str, table: Mapping[str, Sequence[torch.dtype]]) -> dict[str, tuple[torch.dtype, ...]]:
+    for name, dtypes in table.items():
+        if not (isinstance(dtypes, Sequence) and dtypes and all(isinstance(dtype, torch.dtype) for dtype in dtypes)):
+            expected = "a list of one or more dtypes, such as [torch.int32]"
+            raise ValueError(f"define_op({op}): `argument_dtypes` has {dtypes!r} for `{name}`; expected {expected}")
+    return {name: tuple(dtypes) for name, dtypes in table.items()}
 
 
 def _check_spec(spec: OpSpec, output_count: int) -> None:
@@ -147,6 +181,16 @@ def _check_spec(spec: OpSpec, output_count: int) -> None:
     require(len({*spec.names, *results}) == len(spec.names) + len(results), "a result needs a name of its own")
     require(spec.forward or not spec.residuals, "`residuals` needs a `forward` that returns them")
     require_known("differentiable", spec.gradient_of, spec.tensor_names)
+    shared = {name for group in spec.differentiable if len(group) > 1 for name in group}
+    require(shared.isdisjoint(spec.list_names), "a list of tensors cannot share its gradient in `differentiable`")
+    require_known("non_differentiable", spec.non_differentiable, spec.output_names, "output")
+    if spec.seed is not None:
+        seeds = [p.name for p in spec.parameters if p.kind is TENSOR and p.optional and p.default is None]
+        require(spec.seed in seeds, f"`seed` is {spec.seed!r}; expected the name of a parameter `Tensor | None = None`")
+        require(spec.seed not in spec.gradient_of, "the seed cannot be `differentiable`")
+        require(len(spec.tensor_names) > 1, "the seed takes its device from another tensor, and there is none")
+    require(spec.seed or not spec.random_if, "`random_if` needs a `seed`")
+    require_known("argument_dtypes", spec.argument_dtypes, spec.typed_names, "tensor or dtype parameter")
     require_known("autocast", spec.autocast, spec.tensor_names)
     require_known("saves", spec.saves, (*spec.tensor_names, *results))
     sizes = [parameter.name for parameter in spec.parameters if parameter.optional and not parameter.is_tensor]

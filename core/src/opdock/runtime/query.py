@@ -17,8 +17,8 @@ from opdock.runtime.plugins.loading import ABSENT, Plugin, Status
 from opdock.runtime.plugins.manifest import DROPPED, ManifestEntry
 from opdock.runtime.plugins.registry import REFERENCE
 from opdock.runtime.plugins.targets import NOWHERE, Target, planner_for
-from opdock.runtime.schema import wrappers
-from opdock.runtime.schema.call import TensorMeta
+from opdock.runtime.schema import nested, wrappers
+from opdock.runtime.schema.call import TensorMeta, metas_of
 from opdock.runtime.schema.spec import CATALOGUE, Op, find_spec
 from opdock.runtime.selection import policy
 from opdock.runtime.selection.decision import Decision
@@ -52,6 +52,7 @@ class Capability:
     capturable: bool = True
     limits: Mapping[str, int] = field(default_factory=dict, hash=False)
     ran_on: Mapping[str, Sequence[Any]] = field(default_factory=dict, hash=False)  # the chips that `hardware` is for
+    argument_dtypes: Mapping[str, tuple[torch.dtype, ...]] = field(default_factory=dict, hash=False)
 
 
 def core_version() -> str:
@@ -74,6 +75,11 @@ def info(plugin: Plugin) -> PluginInfo:
             f"{c.name}: {DROPPED} for an {unknown_name('op', c.op, CATALOGUE)}"
             for c in manifest.entries
             if c.op not in CATALOGUE
+        ),
+        *(
+            f"{c.name}: {DROPPED}, as {why}"
+            for c in manifest.entries
+            if c.op in CATALOGUE and (why := c.why_misnamed(CATALOGUE[c.op].typed_names))
         ),
         *(f"{kernel} {ABSENT}: {why}" for kernel, why in plugin.absent.items()),
         *(f"{v.kernel} for {v.op} is disabled: {why}" for v, why in plugin.disabled.items()),
@@ -113,12 +119,22 @@ def capabilities(
                 c.capturable,
                 dict(c.limits),
                 {fact: tuple(values) for fact, values in c.ran_on.items()},
+                dict(c.argument_dtypes),
             )
             for owner, c in registry.entries_for(name)
         ]
         spec = CATALOGUE[name]
         found.append(
-            Capability(name, REFERENCE, REFERENCE, ANY_DEVICE, spec.dtypes, "hardware", capturable=spec.capturable)
+            Capability(
+                name,
+                REFERENCE,
+                REFERENCE,
+                ANY_DEVICE,
+                spec.dtypes,
+                "hardware",
+                capturable=spec.capturable,
+                argument_dtypes=dict(spec.argument_dtypes),
+            )
         )
     return [
         capability
@@ -203,10 +219,11 @@ def _decide(op: Op, args: tuple[Any, ...], kwargs: Mapping[str, Any], planner: P
         if bound.arguments[name] is None:
             bound.arguments[name] = read(*bound.arguments.values())
     values = spec.clean(list(bound.arguments.values()))
-    metas = [TensorMeta.of(value) if isinstance(value, torch.Tensor) else value for value in values]
+    metas = list(metas_of(values))
     for position in map(spec.names.index, spec.autocast):
-        if dtype := autocast_dtype(values[position]):
-            metas[position] = dataclasses.replace(metas[position], dtype=dtype)
+        metas[position] = nested.each(torch.Tensor, _after_autocast, values[position])
+    if spec.lacks_seed(values):  # a question must not move the generator
+        metas[spec.names.index(spec.seed)] = TensorMeta.contiguous((), torch.int64)
     device = spec.device_of(values)
     call = spec.call_from_metas(metas, NOWHERE if planner else device, spec.needs_grad(values))
     current, among = policy.Policy.decode(policy.current()), [planner] if planner else None
@@ -216,6 +233,10 @@ def _decide(op: Op, args: tuple[Any, ...], kwargs: Mapping[str, Any], planner: P
     chosen = planned.candidate
     turned_off = () if planner else chosen.plugin.notes()  # those are about this machine
     return dataclasses.replace(decision, notes=(*chip_notes(chosen.entry, chosen.chip), *turned_off))
+
+
+def _after_autocast(tensor: torch.Tensor) -> TensorMeta:
+    return dataclasses.replace(TensorMeta.of(tensor), dtype=autocast_dtype(tensor) or tensor.dtype)
 
 
 def _device_type(device: str | torch.device) -> str:

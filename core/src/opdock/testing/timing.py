@@ -13,11 +13,12 @@ from torch import Tensor
 from opdock import streams
 from opdock.runtime.dispatch.function import FUNCTIONS
 from opdock.runtime.plugins.registry import REFERENCE
+from opdock.runtime.schema import nested
 from opdock.runtime.schema.call import dtype_name
 from opdock.runtime.schema.results import as_tuple
 from opdock.runtime.schema.samples import Arguments, Placed
 from opdock.runtime.selection import policy
-from opdock.testing.conformance.target import Target, require_close
+from opdock.testing.conformance.target import Target, as_leaves, require_close, roots
 
 _ROUNDS = 5
 _ROUND_SECONDS = 0.02
@@ -32,7 +33,7 @@ def compare(target: Target, rows: int) -> dict[str, Any]:
         require_close(small, small.run().results, small.exact(), "not timed, as on a sample")
         sample = target.workload(rows) if target.spec.workload else target.sample(target.pick(torch.Size.numel))
         checker = target.checker(sample)
-        row["shape"] = next(list(value.shape) for value in checker.sample if isinstance(value, Tensor))
+        row["shape"] = list(nested.only(Tensor, checker.sample)[0].shape)
         args, grads = (Placed(values, target.device).values for values in (checker.sample, checker.grads))
         row["forward"] = _against_reference(target, _step(target, args, frozenset(), ()))
         if checker.call.needs_grad:
@@ -45,13 +46,12 @@ def compare(target: Target, rows: int) -> dict[str, Any]:
 
 
 def _step(target: Target, args: Arguments, trainable: frozenset[str], grads: Sequence[Tensor]) -> Callable[[], object]:
-    pairs = zip(target.spec.names, args, strict=True)
-    named = {name: value.detach().requires_grad_() if name in trainable else value for name, value in pairs}
-    forward, leaves = partial(FUNCTIONS[target.spec.name], **named), [named[name] for name in trainable]
+    named = as_leaves(target.spec, args, trainable)
+    forward = partial(FUNCTIONS[target.spec.name], **named)
+    leaves = [tensor for tensor in nested.only(Tensor, named.values()) if tensor.requires_grad]
 
     def train() -> None:
-        pairs = zip(as_tuple(forward()), grads, strict=True)
-        outputs, incoming = zip(*((output, grad) for output, grad in pairs if output.requires_grad), strict=True)
+        outputs, incoming = zip(*roots(as_tuple(forward()), grads), strict=True)
         torch.autograd.grad(outputs, leaves, incoming)
 
     return train if trainable else forward

@@ -27,6 +27,7 @@ map_instances = _pytree.tree_map_only
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_any_mode = _python_dispatch._disable_current_modes
 without_autocast = torch._C._DisableAutocast
+without_transforms = torch._C._DisableFuncTorch
 
 _functorch_active = torch._C._are_functorch_transforms_active
 _fx_tracing = getattr(_symbolic_trace, "is_fx_symbolic_tracing", None) or _symbolic_trace.is_fx_tracing

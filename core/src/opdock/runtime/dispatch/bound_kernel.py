@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from opdock.runtime.base import caches, torch_private
 from opdock.runtime.base.errors import CompileError
 from opdock.runtime.execution import assertions, index_checks
 from opdock.runtime.execution.binding import Step, bind, unexpected_strides
 from opdock.runtime.plugins.kernel import Kernel
-from opdock.runtime.schema.call import Call, Strides
+from opdock.runtime.schema.call import Call, Strides, strides_of
 from opdock.runtime.schema.results import Results, conform
 from opdock.runtime.schema.spec import OpSpec
 from opdock.runtime.selection.decision import Cause, note, recordings
@@ -41,6 +43,7 @@ class BoundKernel:
         self.spec, self.call, self.policy, self._find, self._trusted = spec, call, policy, find, trusted
         self.options = tuple(call[parameter.name] for parameter in spec.parameters if not parameter.is_tensor)
         self.differentiates, self.unread = bool(call.needs_grad), spec.unread_positions(call)
+        self.ungraded = spec.ungraded(call)
         self.gradient_positions = tuple(spec.gradient_of[n] if n in call.needs_grad else None for n in spec.names)
         self._autocast = torch_private.any_autocast()
         self._choose(backward_strides)
@@ -62,7 +65,8 @@ class BoundKernel:
     def backward(self, *tensors: Any) -> Results:
         """From the outputs' gradients and the saved tensors, one gradient or None per differentiable input."""
         for position, strides in self._assumed:
-            if tensors[position].stride() != strides:
+            value = tensors[position]
+            if (strides_of(value) if type(value) is tuple else value.stride()) != strides:
                 return self._for_strides_of(tensors).backward(*tensors)
         step = self.trusted_backward or self._checked_backward
         try:
@@ -130,7 +134,8 @@ class BoundKernel:
 
     def _for_strides_of(self, tensors: tuple[Any, ...]) -> "BoundKernel":
         """Gradients come in any layout, and hooks may repack saved tensors. That is another call, found like any."""
-        key, others = tuple([t if t is None else t.stride() for t in tensors]), vars(self).setdefault("_others", {})
+        key = tuple([t.stride() if type(t) is Tensor else strides_of(t) for t in tensors])
+        others = vars(self).setdefault("_others", {})
         if (other := others.get(key)) is None:
             call, strides = self.call, unexpected_strides(self.spec, self.call, tensors)
             other = self._find(self.policy, list(call.args.values()), call.device, call.needs_grad, strides)

@@ -16,7 +16,8 @@ from opdock.runtime.base.environment import log
 from opdock.runtime.dispatch.bound_kernel import BoundKernel
 from opdock.runtime.dispatch.template import NoTemplate, Sizes, Template, leaves, make_template
 from opdock.runtime.dispatch.user_kernel import BoundUserKernel
-from opdock.runtime.schema.call import Call, Strides, TensorMeta
+from opdock.runtime.schema import nested
+from opdock.runtime.schema.call import Call, Strides, TensorMeta, metas_of
 from opdock.runtime.schema.spec import OpSpec
 
 _LAYOUTS = 256  # for each op
@@ -100,9 +101,7 @@ class KernelCache:
     ) -> BoundKernel:
         """The same, from cleaned arguments with a TensorMeta for each tensor."""
         strides = backward_strides or {}
-        kinds = [
-            meta.dtype if isinstance(meta, TensorMeta) else int if type(meta) is int else repr(meta) for meta in metas
-        ]
+        kinds = [meta.dtype if isinstance(meta, TensorMeta) else _kind_of(meta) for meta in metas]
         layout = (
             policy,
             device,
@@ -121,8 +120,9 @@ class KernelCache:
 
     def _bind(self, policy: str, describe: Describe, trusted: dict[str, bool], sizes: Sizes) -> BoundKernel:
         call, strides = describe(sizes)
-        for meta in call.args.values():  # results that were right for one kind of layout say nothing of another
-            if isinstance(meta, TensorMeta) and meta != meta.dense():
+        # Results that were right for one kind of layout say nothing of another.
+        for meta in nested.only(TensorMeta, call.args.values()):
+            if meta != meta.dense():
                 _ = meta == meta.dense(keep_order=True)  # it leaves guards
         return self._kind(self.spec, call, policy, self.find_for, trusted, strides)
 
@@ -131,13 +131,31 @@ def describe_call(
     spec: OpSpec, args: Sequence[Any], needs_grad: frozenset[str], sizes: Sizes
 ) -> tuple[Call, Mapping[str, Strides | None]]:
     """A `Describe` for cleaned arguments."""
-    metas = [TensorMeta.of(value) if isinstance(value, torch.Tensor) else value for value in args]
-    return spec.call_from_metas(resized(metas, sizes), spec.device_of(args), needs_grad), {}
+    return spec.call_from_metas(resized(metas_of(args), sizes), spec.device_of(args), needs_grad), {}
+
+
+def _is_list(meta: Any) -> bool:
+    return type(meta) is tuple and bool(meta) and isinstance(meta[0], TensorMeta)
+
+
+def _kind_of(value: Any) -> Hashable:
+    if type(value) is int:
+        return int
+    return tuple(meta.dtype for meta in value) if _is_list(value) else repr(value)
 
 
 def sizes_of(metas: Sequence[Any]) -> Sizes:
-    """For each argument: a tensor's shape and strides, an int itself, and otherwise None."""
-    return tuple((m.shape, m.strides) if isinstance(m, TensorMeta) else m if type(m) is int else None for m in metas)
+    """For each argument: a tensor's shape and strides, those of each in a list, an int itself, or else None."""
+    return tuple(
+        (m.shape, m.strides)
+        if isinstance(m, TensorMeta)
+        else m
+        if type(m) is int
+        else sizes_of(m)
+        if _is_list(m)
+        else None
+        for m in metas
+    )
 
 
 def resized(metas: Sequence[Any], sizes: Sizes) -> list[Any]:
@@ -146,6 +164,8 @@ def resized(metas: Sequence[Any], sizes: Sizes) -> list[Any]:
         if isinstance(meta, TensorMeta)
         else size
         if isinstance(size, int)
+        else tuple(resized(meta, size))
+        if _is_list(meta)
         else meta
         for meta, size in zip(metas, sizes, strict=True)
     ]

@@ -1,6 +1,7 @@
 """The eager path: a bound kernel, inside a plain autograd.Function when a gradient is needed."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from opdock.runtime.base import torch_private
 from opdock.runtime.dispatch.bound_kernel import BoundKernel
 from opdock.runtime.dispatch.user_kernel import BoundUserKernel
 from opdock.runtime.execution import reference
+from opdock.runtime.schema import nested
 from opdock.runtime.schema.results import Results
 from opdock.runtime.schema.spec import OpSpec
 from opdock.runtime.selection.decision import note, recordings
@@ -27,6 +29,8 @@ def _kernel_can_read(tensors: Sequence[Any]) -> bool:
 def applier(spec: OpSpec) -> Callable[..., Any]:
     """`apply(bound, *arguments)`, for a bound that `differentiates` or `is_open`."""
     hidden = torch_private.direct_apply(_autograd_function(spec))
+    if spec.list_names:
+        hidden = partial(_with_flat_lists, hidden)
 
     def apply(bound: BoundUserKernel, *args: Any) -> Any:
         # A checkpoint may recompute with a kernel or in compiled code, so there the spec must say what is saved.
@@ -40,40 +44,69 @@ def applier(spec: OpSpec) -> Callable[..., Any]:
     return hidden if spec.is_built_in else apply
 
 
+def _with_flat_lists(apply: Callable[..., Any], bound: BoundKernel, *args: Any) -> Any:
+    """Autograd sees only the tensors that are arguments themselves."""
+    return apply(bound, *nested.flat(args))
+
+
+def _leave_out(ctx: Any, outputs: Results, positions: Sequence[int]) -> None:
+    ctx.mark_non_differentiable(*[outputs[position] for position in positions if outputs[position] is not None])
+    ctx.set_materialize_grads(False)  # or each of them would get a gradient of zeros
+
+
 def _autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
     """A Function whose `apply(bound, *arguments)` returns the op's outputs as a tuple."""
     count, taken = len(spec.output_names), len(spec.backward_names)
+    has_lists, keeps_outputs = bool(spec.list_names), purity.keeps_outputs(spec)
 
     # In the ctx style: with `setup_context`, every `apply` would inspect a signature.
     def forward(ctx: Any, bound: BoundKernel, *args: Any) -> Results:
         results = bound.forward(*args)
         ctx.save_for_backward(*spec.saved(args + results, bound.unread))
         ctx.bound = bound  # backward may run on a thread that `use` does not reach
+        if bound.ungraded:
+            _leave_out(ctx, results, bound.ungraded)
         return results[:count]
 
-    def forward_keeping_outputs(ctx: Any, bound: BoundUserKernel, *args: Any) -> Results:
+    def general_forward(ctx: Any, bound: BoundUserKernel, *args: Any) -> Results:
+        """It also takes flattened lists, and keeps the outputs for a backward that recomputes them."""
+        if has_lists:
+            args = nested.grouped(args, nested.lengths(bound.call.args.values()))
         results = bound.forward(*args)
-        kept = results[:count] if bound.recomputes or torch_private.may_hook_saved_tensors() else ()
-        ctx.save_for_backward(*spec.saved(args + results, bound.unread), *(output.clone() for output in kept))
+        saved = spec.saved(args + results, bound.unread)
+        if keeps_outputs and (bound.recomputes or torch_private.may_hook_saved_tensors()):
+            saved += [None if output is None else output.clone() for output in results[:count]]
+        if has_lists:
+            ctx.lengths, saved = nested.lengths(saved), nested.flat(saved)
+        ctx.save_for_backward(*saved)
         ctx.bound = bound
+        if bound.ungraded:
+            _leave_out(ctx, results, bound.ungraded)
         return results[:count]
 
     def backward(ctx: Any, *grads: Any) -> Results:
-        bound, tensors = ctx.bound, grads + ctx.saved_tensors
+        bound = ctx.bound
+        if bound.ungraded:
+            grads = spec.output_gradients(bound.call, grads)
+        tensors = grads + (nested.grouped(ctx.saved_tensors, ctx.lengths) if has_lists else ctx.saved_tensors)
         if torch.is_grad_enabled():
             guarded = purity.for_recomputing(spec, tensors[taken:])
             gradients = reference.backward_with_graph(guarded, bound.call, tensors[:taken])
-        elif _kernel_can_read(tensors):
+        elif _kernel_can_read(nested.flat(tensors) if has_lists else tensors):
             gradients = bound.backward(*tensors)
         else:  # batched or traced gradients
             guarded = purity.for_recomputing(spec, tensors[taken:])
             with torch_private.without_autocast():
                 gradients = reference.backward(guarded, bound.call, *tensors[:taken])
-        return None, *[None if position is None else gradients[position] for position in bound.gradient_positions]
+        spread = [None if position is None else gradients[position] for position in bound.gradient_positions]
+        if has_lists:
+            pairs = zip(spread, nested.lengths(bound.call.args.values()), strict=True)
+            spread = nested.flat([(None,) * n if found is None and n is not None else found for found, n in pairs])
+        return None, *spread
 
     name = "Opdock" + spec.name.title().replace(".", "").replace("_", "")
     steps: dict[str, Any] = {
-        "forward": forward_keeping_outputs if purity.keeps_outputs(spec) else forward,
+        "forward": general_forward if has_lists or keeps_outputs else forward,
         "backward": backward,
     }
     return type(name, (torch.autograd.Function,), {key: staticmethod(step) for key, step in steps.items()})

@@ -19,8 +19,9 @@ from opdock.runtime.dispatch.template import Sizes
 from opdock.runtime.dispatch.traced import Key, TracedOp
 from opdock.runtime.dispatch.user_kernel import BoundUserKernel
 from opdock.runtime.execution import reference
-from opdock.runtime.schema.results import as_tuple
-from opdock.runtime.schema.signature import INT, INTS, REQUIRED, Parameter
+from opdock.runtime.schema import nested, seeds
+from opdock.runtime.schema.results import as_tuple, present
+from opdock.runtime.schema.signature import INT, INTS, REQUIRED, TENSORS, Parameter
 from opdock.runtime.schema.spec import OpSpec
 from opdock.runtime.selection import policy
 from opdock.runtime.selection.decision import note, recordings
@@ -65,6 +66,7 @@ def _op({signature}):
     return {result}
 """
 _TENSOR_LAYOUT = "_type({0}), {0}.dtype, {0}.device, _grad and {0}.requires_grad, {0}.is_neg()"
+_TENSOR_SIZES = "({0}.shape, {0}.stride())"
 
 
 def autocast_dtype(value: Any) -> torch.dtype | None:
@@ -83,7 +85,9 @@ def autocast_operand(value: Any) -> Any:
 
 def _layout_of(parameter: Parameter) -> str:
     name = parameter.name
-    if parameter.is_tensor:
+    if parameter.kind is TENSORS:
+        fields = f"_type({name}), _tuple([({_TENSOR_LAYOUT.format('_item')}) for _item in {name}])"
+    elif parameter.is_tensor:
         fields = _TENSOR_LAYOUT.format(name)
     elif parameter.kind is INTS:
         fields = f"_type({name}), *{name}, *_map(_type, {name}), None"
@@ -95,13 +99,28 @@ def _layout_of(parameter: Parameter) -> str:
 def _sizes_of(parameter: Parameter) -> str:
     name = parameter.name
     if parameter.is_tensor:
-        return f"None if {name} is None else " * parameter.optional + f"({name}.shape, {name}.stride())"
+        each = f"_tuple([{_TENSOR_SIZES.format('_item')} for _item in {name}])"
+        sizes = each if parameter.kind is TENSORS else _TENSOR_SIZES.format(name)
+        return f"None if {name} is None else " * parameter.optional + sizes
     return name if parameter.kind is INT else "None"
 
 
 def _key_source(spec: OpSpec) -> dict[str, str]:
     layout = ", ".join(["_grad", "_any_autocast()", "_deterministic()", *map(_layout_of, spec.parameters)])
     return {"layout": layout, "sizes": "".join(f"{_sizes_of(parameter)}, " for parameter in spec.parameters)}
+
+
+def _steps(spec: OpSpec) -> list[str]:
+    """What happens to the arguments on every path, where autograd and compilers see it."""
+    names = ", ".join(spec.names)
+    steps = [f"if _isinstance({name}, _list): {name} = _tuple({name})" for name in spec.list_names]
+    steps += [f"{name} = _autocast{'_each' * (name in spec.list_names)}({name})" for name in spec.autocast]
+    steps += [f"if {name} is None: {name} = _from_data[{name!r}]({names})" for name in spec.from_data]
+    if spec.seed:
+        given = ", ".join(f"{name!r}: {name}" for name in spec.names)
+        is_random = f" and _random_if({{{given}}})" if spec.random_if else ""
+        steps.append(f"if {spec.seed} is None{is_random}: {spec.seed} = _draw_seed({names})")
+    return steps
 
 
 def _source(spec: OpSpec) -> str:
@@ -113,13 +132,11 @@ def _source(spec: OpSpec) -> str:
     count = len(spec.output_names)
     result = f"{'_output_type' * bool(spec.output_type)}({', '.join(f'_results[{i}]' for i in range(count))})"
     names = ", ".join(spec.names)
-    steps = [f"    {name} = _autocast({name})" for name in spec.autocast]
-    steps += [f"    if {name} is None: {name} = _from_data[{name!r}]({names})" for name in spec.from_data]
     return _TEMPLATE.format(
         names=names,
         applies="_bound.differentiates" + " or _bound.is_open" * (not spec.is_built_in),
         signature=", ".join(signature),
-        steps="\n".join(steps),
+        steps="\n".join(f"    {step}" for step in _steps(spec)),
         **_key_source(spec),
         options="".join(f"{parameter.name}, " for parameter in spec.parameters if not parameter.is_tensor),
         result=result,
@@ -138,11 +155,11 @@ class _Dispatcher:
 
     def miss(self, *given: Any) -> Any:
         spec, policy_text = self.spec, policy.current()
-        given = tuple(value.resolve_neg() if _is_negated(value) else value for value in given)
+        given = nested.mapped(Tensor, _resolved, given)
         args = spec.clean(given)
         if reason := spec.why_aten(args):
             return self._as_aten(args, Policy.decode(policy_text), reason)
-        tensors = [value for value in args if isinstance(value, Tensor)]
+        tensors = nested.only(Tensor, args)
         if (
             torch_private.dispatch_modes()
             or torch_private.jit_tracing()
@@ -161,11 +178,11 @@ class _Dispatcher:
         decision, _ = select(self.spec, call, current, veto=reason)
         announce(self.spec, decision, call, current)
         note(decision)
-        return reference.run_transformed(self.spec, args)
+        return present(reference.run_transformed(self.spec, args), call.outputs)
 
 
-def _is_negated(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_neg()
+def _resolved(tensor: Tensor) -> Tensor:
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
 def _execute(source: str, title: str, scope: dict[str, Any]) -> None:
@@ -196,11 +213,17 @@ def build_function(spec: OpSpec) -> Callable[..., Any]:
         "_transformed": lambda *args: reference.run_transformed(spec, args),
         "_map": map,
         "_type": type,
+        "_isinstance": isinstance,
+        "_list": list,
+        "_tuple": tuple,
         "_defaults": [parameter.default for parameter in spec.parameters],
         "_output_type": spec.output_type,
         "_ambient": policy.ambient,
         "_policy": policy.current,
         "_autocast": autocast_operand,
+        "_autocast_each": lambda tensors: nested.each(Tensor, autocast_operand, tensors),
+        "_draw_seed": seeds.draw,
+        "_random_if": spec.random_if,
         "_from_data": spec.from_data,
         "_is_dynamo_compiling": torch.compiler.is_dynamo_compiling,
         "_grad_enabled": torch.is_grad_enabled,

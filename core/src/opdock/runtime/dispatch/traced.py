@@ -17,9 +17,10 @@ from opdock.runtime.base import torch_private
 from opdock.runtime.dispatch.cache import KernelCache, describe_call
 from opdock.runtime.dispatch.template import Sizes
 from opdock.runtime.execution import reference
+from opdock.runtime.schema import nested
 from opdock.runtime.schema.call import Call, TensorMeta, dtype_name
-from opdock.runtime.schema.results import Results, as_tuple
-from opdock.runtime.schema.spec import OpSpec
+from opdock.runtime.schema.results import Results, as_tuple, present
+from opdock.runtime.schema.spec import OpSpec, requires_grad
 from opdock.runtime.verify import purity
 
 Key = Callable[..., tuple[tuple[Hashable, ...], Sizes]]  # from an op's arguments to their layout and sizes
@@ -38,11 +39,12 @@ class TracedOp:
         name, arguments = spec.name.replace(".", "__"), _schema_arguments(spec)
         outputs, results = len(spec.output_names), len(spec.output_names) + len(spec.residuals)
 
-        self.op = _define(name, f"str opdock_policy, {arguments}", outputs)
+        returns = ["Tensor" + "?" * (output in spec.optional_outputs) for output in spec.output_names]
+        self.op = _define(name, f"str opdock_policy, {arguments}", returns)
         _library.impl(name, self._composite, "CompositeImplicitAutograd")
 
         header = "str opdock_policy, int opdock_needs"
-        self._forward_op = _define(f"{name}__forward", f"{header}, {arguments}", results)
+        self._forward_op = _define(f"{name}__forward", f"{header}, {arguments}", ["Tensor"] * results)
         _implement(self._forward_op, self._forward, self._fake_forward)
         torch_private.register_autograd(_library, self._forward_op, self._gradients, self._save)
         if spec.outputs and not spec.is_built_in:
@@ -51,22 +53,25 @@ class TracedOp:
             torch.fx.node.has_side_effect(self._forward_op)
 
         if spec.differentiable:
-            count = len(spec.backward_names) + outputs * purity.keeps_outputs(spec)
-            tensors = [f"Tensor? opdock_tensor{i}" for i in range(count)]
+            saved = ["Tensor[]?" if name in spec.list_names else "Tensor?" for name in spec.saves]
+            types = ["Tensor?"] * outputs + saved + ["Tensor?"] * outputs * purity.keeps_outputs(spec)
+            tensors = [f"{kind} opdock_tensor{i}" for i, kind in enumerate(types)]
             fields = [header, "str opdock_kinds", "SymInt[] opdock_sizes", *tensors, *(p.schema for p in self._options)]
-            self._backward_op = _define(f"{name}__backward", ", ".join(fields), len(spec.differentiable))
+            # With lists, all the gradients come in one.
+            returns = ["Tensor[]"] if spec.list_names else ["Tensor"] * len(spec.differentiable)
+            self._backward_op = _define(f"{name}__backward", ", ".join(fields), returns)
             _implement(self._backward_op, self._backward, self._fake_backward)
 
     def _composite(self, policy: str, *args: Any) -> Any:
         spec = self._spec
         args = spec.clean(args)
         if spec.why_aten(args):
-            spec.call(args, frozenset())
-            return _one_or_all(reference.run_transformed(spec, args))
+            call = spec.call(args, frozenset())
+            return _one_or_all(present(reference.run_transformed(spec, args), call.outputs))
         needs_grad = spec.needs_grad(args)
-        spec.call(args, needs_grad)  # a subclass would report a bad argument in its own words
+        call = spec.call(args, needs_grad)  # a subclass would report a bad argument in its own words
         needs = sum(1 << position for position, name in enumerate(spec.names) if name in needs_grad)
-        return _one_or_all(as_tuple(self._forward_op(policy, needs, *args))[: len(spec.output_names)])
+        return _one_or_all(present(as_tuple(self._forward_op(policy, needs, *args)), call.outputs))
 
     def _names_in(self, needs: int) -> frozenset[str]:
         return frozenset(name for position, name in enumerate(self._spec.names) if needs >> position & 1)
@@ -88,20 +93,16 @@ class TracedOp:
         spec, (ctx.policy, ctx.needs, *args), results = self._spec, inputs, as_tuple(output)
         ctx.call = call = spec.call(spec.clean(args), self._needed(ctx.needs))
         named = zip(spec.names, args, strict=True)
-        ctx.unplanned = [
-            name
-            for name, value in named
-            if isinstance(value, Tensor) and value.requires_grad and name not in call.needs_grad
-        ]
+        ctx.unplanned = [name for name, value in named if name not in call.needs_grad and requires_grad(value)]
         count = len(spec.output_names)
-        residuals = [tensor if meta else None for tensor, meta in zip(results[count:], call.residuals, strict=True)]
-        everything = (*args, *results[:count], *residuals)
-        ctx.mark_non_differentiable(*results[count:])
+        ctx.mark_non_differentiable(*[results[position] for position in spec.ungraded(call)], *results[count:])
+        results = present(results, (*call.outputs, *call.residuals))
         ctx.set_materialize_grads(False)  # or each residual would get a gradient of zeros
         kept = results[:count] if purity.keeps_outputs(spec) else ()
-        ctx.save_for_backward(
-            *spec.saved(everything, spec.unread_positions(call)), *(output.detach().clone() for output in kept)
-        )
+        saved = spec.saved((*args, *results), spec.unread_positions(call))
+        saved += [None if output is None else output.detach().clone() for output in kept]
+        ctx.lengths = nested.lengths(saved)
+        ctx.save_for_backward(*nested.flat(saved))
 
     def _gradients(self, ctx: Any, *grads: Tensor | None) -> Results:
         spec, call = self._spec, ctx.call
@@ -110,8 +111,7 @@ class TracedOp:
                 f"{spec.name}: `{ctx.unplanned[0]}` needs a gradient, but this graph was decomposed while it needed "
                 "none; train the exported program before run_decompositions"
             )
-        pairs = zip(grads, call.outputs, strict=False)
-        tensors = (*(m.empty(call.device).zero_() if g is None else g for g, m in pairs), *ctx.saved_tensors)
+        tensors = (*spec.output_gradients(call, grads), *nested.grouped(ctx.saved_tensors, ctx.lengths))
         if not call.needs_grad:
             gradients: Results = ()
         elif torch.is_grad_enabled():
@@ -122,8 +122,10 @@ class TracedOp:
             layouts = _flatten([call[name] for name in spec.tensor_names])
             options = [call[parameter.name] for parameter in self._options]
             gradients = as_tuple(self._backward_op(ctx.policy, ctx.needs, *layouts, *tensors, *options))
+            if spec.list_names:
+                gradients = nested.grouped(gradients, nested.lengths(call.gradients))
         spread = [gradients[spec.gradient_of[name]] if name in call.needs_grad else None for name in spec.names]
-        return (None, None, *spread)[: len(ctx.needs_input_grad)]
+        return tuple(map(_shaped_as, ctx.needs_input_grad, (None, None, *spread)))
 
     def _forward_call(self, needs: int, kinds: str, sizes: Sequence[int], rest: Sequence[Any]) -> Call:
         """The forward's Call again, so that backward arrives at the same kernel and plan without keeping the inputs."""
@@ -131,24 +133,43 @@ class TracedOp:
         args: dict[str, Any] = dict(zip(spec.tensor_names, _unflatten(kinds, sizes), strict=True))
         options = zip(self._options, rest[len(rest) - len(self._options) :], strict=True)
         args |= {parameter.name: parameter.clean(spec.name, value) for parameter, value in options}
-        return spec.call_from_metas([args[name] for name in spec.names], rest[0].device, self._needed(needs))
+        return spec.call_from_metas([args[name] for name in spec.names], _device_of(rest), self._needed(needs))
 
     def _backward(self, policy: str, needs: int, kinds: str, sizes: Sequence[int], *rest: Any) -> Any:
         split = len(rest) - len(self._options)
         tensors, options = rest[:split], rest[split:]
+        if self._spec.list_names:
+            tensors = tuple(tuple(value) if isinstance(value, list) else value for value in tensors)
 
         def describe(numbers: Sizes) -> tuple[Call, dict[str, Any]]:
             given = [option if number is None else number for option, number in zip(options, numbers[1], strict=True)]
             return self._forward_call(needs, kinds, numbers[0], (*tensors, *given)), {}
 
         ints, others = [n if type(n) is int else None for n in options], [n for n in options if type(n) is not int]
-        layout = policy, "backward", needs, kinds, repr(others), rest[0].device, torch_private.deterministic()
+        device = _device_of(rest) if rest[0] is None else rest[0].device
+        layout = policy, "backward", needs, kinds, repr(others), device, torch_private.deterministic()
         bound = self._cache.find(policy, layout, (tuple(sizes), tuple(ints)), describe)
-        return _filled(bound.backward_as_declared(*tensors), bound.call)
+        return self._returned(bound.backward_as_declared(*tensors), bound.call)
 
     def _fake_backward(self, policy: str, needs: int, kinds: str, sizes: Sequence[int], *rest: Any) -> Any:
         call = self._forward_call(needs, kinds, sizes, rest)
-        return _empties(call.gradients, call)
+        return self._returned(nested.mapped(TensorMeta, lambda meta: meta.empty(call.device), call.gradients), call)
+
+    def _returned(self, gradients: Results, call: Call) -> Any:
+        if self._spec.list_names:
+            return list(as_tuple(_filled(nested.flat(gradients), call)))
+        return _filled(gradients, call)
+
+
+def _device_of(values: Sequence[Any]) -> torch.device:
+    return nested.only(Tensor, values)[0].device
+
+
+def _shaped_as(needed: bool | list[bool], gradient: Any) -> Any:
+    """torch.library wants a list for a list, even one that needs no gradient."""
+    if not isinstance(needed, list):
+        return gradient
+    return [gradient[index] if wanted else None for index, wanted in enumerate(needed)]
 
 
 def _schema_arguments(spec: OpSpec) -> str:
@@ -160,8 +181,8 @@ def _schema_arguments(spec: OpSpec) -> str:
     return ", ".join(reversed(fields))
 
 
-def _define(name: str, arguments: str, results: int) -> Any:
-    returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
+def _define(name: str, arguments: str, results: Sequence[str]) -> Any:
+    returns = results[0] if len(results) == 1 else f"({', '.join(results)})"
     _library.define(f"{name}({arguments}) -> {returns}", tags=(_KEEP_STRIDES, torch.Tag.pt2_compliant_tag))
     return getattr(torch.ops.opdock, name).default
 
@@ -184,16 +205,26 @@ def _empties(metas: Sequence[TensorMeta | None], call: Call) -> Any:
     return _filled([meta.empty(call.device) if meta else None for meta in metas], call)
 
 
-def _flatten(metas: Sequence[TensorMeta | None]) -> tuple[str, list[int]]:
-    kinds = ",".join(f"{dtype_name(meta.dtype)}:{meta.ndim}" if meta else "" for meta in metas)
-    return kinds, [size for meta in metas if meta for size in (*meta.shape, *meta.strides)]
+def _flatten(metas: Sequence[Any]) -> tuple[str, list[int]]:
+    """The dtypes and ranks, as "float32:2,,*int32:1*int32:1" for a tensor, None and a list, and all the sizes."""
+
+    def kind(meta: Any) -> str:
+        if isinstance(meta, tuple):
+            return "*" + "*".join(map(kind, meta))
+        return f"{dtype_name(meta.dtype)}:{meta.ndim}" if meta else ""
+
+    sizes = [size for meta in nested.only(TensorMeta, metas) for size in (*meta.shape, *meta.strides)]
+    return ",".join(map(kind, metas)), sizes
 
 
-def _unflatten(kinds: str, sizes: Sequence[int]) -> list[TensorMeta | None]:
-    metas: list[TensorMeta | None] = []
+def _unflatten(kinds: str, sizes: Sequence[int]) -> list[Any]:
     remaining = iter(sizes)
-    for kind in kinds.split(","):
+
+    def meta(kind: str) -> Any:
+        if kind.startswith("*"):
+            return tuple(meta(item) for item in kind.split("*") if item)
         dtype, _, ndim = kind.partition(":")
         shape, strides = (tuple(next(remaining) for _ in range(int(ndim or 0))) for _ in range(2))
-        metas.append(TensorMeta(shape, getattr(torch, dtype), strides) if kind else None)
-    return metas
+        return TensorMeta(shape, getattr(torch, dtype), strides) if kind else None
+
+    return [meta(kind) for kind in kinds.split(",")]

@@ -9,7 +9,8 @@ from torch import Tensor
 from opdock.runtime.devices.streams import on_device
 from opdock.runtime.execution import reference
 from opdock.runtime.plugins import registry
-from opdock.runtime.schema.call import Call, Strides, span
+from opdock.runtime.schema import nested
+from opdock.runtime.schema.call import Call, Strides, span, strides_of
 from opdock.runtime.schema.spec import OpSpec
 from opdock.runtime.selection.selector import Candidate, Planned
 
@@ -28,7 +29,7 @@ def bind(spec: OpSpec, call: Call, planned: Planned | None) -> tuple[Step, Step]
         kernel, taken = implementation.kernel, tuple(range(implementation.forward_arity))
         forward = _adapt(partial(kernel.forward, planned.plan), candidate, call, taken, len(spec.names))
         if kernel.backward and call.needs_grad:
-            taken = implementation.backward_takes
+            taken = implementation.backward_takes(spec, call)
             backward = _adapt(partial(kernel.backward, planned.plan), candidate, call, taken, len(spec.backward_names))
     return forward, backward
 
@@ -36,7 +37,7 @@ def bind(spec: OpSpec, call: Call, planned: Planned | None) -> tuple[Step, Step]
 def unexpected_strides(spec: OpSpec, call: Call, tensors: Sequence[Any]) -> dict[str, Strides | None]:
     """Those of backward's tensors that do not lie as forward left them, to plan with."""
     pairs = zip(spec.backward_metas(call).items(), tensors, strict=False)
-    return {name: t.stride() for (name, meta), t in pairs if meta and t is not None and t.stride() != meta.strides}
+    return {name: strides_of(t) for (name, m), t in pairs if m and t is not None and strides_of(t) != strides_of(m)}
 
 
 def _adapt(step: Step, candidate: Candidate, call: Call, taken: tuple[int, ...], given: int) -> Step:
@@ -65,4 +66,6 @@ def _with_copies(step: Step, requires: Mapping[str, Any], *args: Any) -> Any:
         memory = tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,))
         return memory.clone().as_strided(tensor.shape, tensor.stride())
 
+    if tuple in map(type, args):
+        return step(*nested.mapped(Tensor, prepare, args))
     return step(*(prepare(value) if isinstance(value, Tensor) else value for value in args))

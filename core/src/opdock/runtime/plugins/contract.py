@@ -7,6 +7,7 @@ from typing import Any
 
 from opdock.runtime.base.errors import PluginError
 from opdock.runtime.plugins.kernel import Kernel
+from opdock.runtime.schema.call import Call
 from opdock.runtime.schema.signature import REQUIRED
 from opdock.runtime.schema.spec import OpSpec
 
@@ -17,7 +18,20 @@ class Implementation:
 
     kernel: Kernel
     forward_arity: int
-    backward_takes: tuple[int, ...]  # positions in (*output gradients, *saved)
+    backward_parameters: tuple[str, ...]  # after the plan: output gradients under any names, then saved tensors
+
+    def backward_takes(self, spec: OpSpec, call: Call) -> tuple[int, ...]:
+        """Positions in `spec.backward_names`."""
+        graded = spec.graded(call)
+        return *graded, *map(spec.backward_names.index, self.backward_parameters[len(graded) :])
+
+    def backward_problem(self, spec: OpSpec, call: Call) -> str:
+        """Only a call's dtypes say which outputs have gradients, so registration cannot rule this out."""
+        if not (self.kernel.backward and call.needs_grad):
+            return ""
+        outputs = [spec.output_names[position] for position in spec.graded(call)]
+        found = self.backward_parameters
+        return "" if _fits(spec, found, len(outputs)) else _wrong_backward(spec, found, outputs)
 
 
 def check_kernel(spec: OpSpec, kernel: object, label: str) -> Implementation:
@@ -36,14 +50,21 @@ def check_kernel(spec: OpSpec, kernel: object, label: str) -> Implementation:
     if kernel.backward is None:
         return Implementation(kernel, len(taken), ())
 
-    count, found = (
-        len(spec.backward_names) - len(spec.saves),
-        _positional_names(kernel.backward, f"{where}: backward")[1:],
-    )
-    if len(found) < count or not set(found[count:]) <= set(spec.saves):
-        expected = f"(plan, {', '.join(spec.backward_names)}), with the saved tensors that it needs under these names"
-        raise PluginError(f"{where}: backward takes (plan, {', '.join(found)}); expected {expected}")
-    return Implementation(kernel, len(taken), (*range(count), *map(spec.backward_names.index, found[count:])))
+    found = _positional_names(kernel.backward, f"{where}: backward")[1:]
+    outputs = [name for name in spec.output_names if name not in spec.non_differentiable]
+    if not any(_fits(spec, found, count) for count in range(min(1, len(outputs)), len(outputs) + 1)):
+        raise PluginError(f"{where}: {_wrong_backward(spec, found, outputs)}")
+    return Implementation(kernel, len(taken), found)
+
+
+def _fits(spec: OpSpec, found: tuple[str, ...], gradients: int) -> bool:
+    return len(found) >= gradients and set(found[gradients:]) <= set(spec.saves)
+
+
+def _wrong_backward(spec: OpSpec, found: tuple[str, ...], outputs: list[str]) -> str:
+    names = ", ".join([*(f"grad_{name}" for name in outputs), *spec.saves])
+    expected = f"(plan, {names}), with the saved tensors that it needs under these names"
+    return f"backward takes (plan, {', '.join(found)}); expected {expected}"
 
 
 def _positional_names(function: Callable[..., Any], where: str) -> tuple[str, ...]:

@@ -47,6 +47,7 @@ class ManifestEntry:
     ran_on: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # chip fact -> the values that `hardware` covers
     first_use_sample: str = "first"
     why_skipped: str = ""
+    argument_dtypes: Mapping[str, tuple[torch.dtype, ...]] = field(default_factory=dict)
 
     def evidence_on(self, chip: Chip) -> str:
         return UNTRIED if self.why_untried(chip) else self.evidence
@@ -54,6 +55,11 @@ class ManifestEntry:
     def why_untried(self, chip: Chip) -> str:
         """How `chip` differs from those that the kernel has run on, or an empty string."""
         return _differences(chip, self.ran_on) if self.evidence == "hardware" else ""
+
+    def why_misnamed(self, arguments: Sequence[str]) -> str:
+        """What `argument_dtypes` names beyond these arguments of its op, or an empty string."""
+        unknown = [name for name in self.argument_dtypes if name not in arguments]
+        return "; ".join(f"`argument_dtypes` has an {unknown_name('argument', name, arguments)}" for name in unknown)
 
     def why_unfit(self, chip: Chip) -> str:
         """How `chip` differs from those that the kernel is written for, or an empty string."""
@@ -133,6 +139,11 @@ _KERNEL_KEYS = {
     ),
     "name": _Rule("a name in lower-case letters, digits, '_', '.' and '-'", _is_name),
     "dtypes": _Rule("a list of dtypes such as ['float32', 'bfloat16']", lambda v: v and _is_list_of(_is_dtype)(v)),
+    "argument_dtypes": _Rule(
+        "a table of arguments and lists of their dtypes, such as { indices = ['int32'] }",
+        lambda v: _is_table(v) and all(names and _is_list_of(_is_dtype)(names) for names in v.values()),
+        {},
+    ),
     "evidence": _Rule("one of " + ", ".join(map(repr, EVIDENCE)), lambda value: value in EVIDENCE),
     "priority": _Rule("an integer", lambda value: type(value) is int, 0),
     "deterministic": _flag(True),
@@ -191,6 +202,9 @@ def read_entries(
         _read_table(values[section], rules, f"{where}, `{section}`")
     op = values.pop("op")
     values["dtypes"] = tuple(vars(torch)[name] for name in values["dtypes"])
+    values["argument_dtypes"] = {
+        argument: tuple(vars(torch)[name] for name in names) for argument, names in values["argument_dtypes"].items()
+    }
     values["why_skipped"] = f"{where}: {DROPPED} for an {'; and an '.join(unknown)}" if unknown else ""
     return [ManifestEntry(name, device_type=device_type, **values) for name in ([op] if isinstance(op, str) else op)]
 

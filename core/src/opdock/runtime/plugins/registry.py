@@ -1,7 +1,7 @@
 """The plugins of this process: those installed, and those that `register_kernel` makes."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -69,6 +69,7 @@ def register_kernel(
     capturable: bool = True,
     requires: Mapping[str, Any] | None = None,
     limits: Mapping[str, int] | None = None,
+    argument_dtypes: Mapping[str, Sequence[torch.dtype]] | None = None,
 ) -> None:
     """Add a kernel from a running program. `name` is "library/kernel"; the other keywords are a manifest's keys."""
     spec = find_spec(op)
@@ -77,6 +78,10 @@ def register_kernel(
         "op": spec.name,
         "name": kernel_name or "default",
         "dtypes": [dtype_name(dtype) for dtype in dtypes],
+        "argument_dtypes": {
+            argument: list(map(dtype_name, allowed)) if isinstance(allowed, list | tuple) else allowed
+            for argument, allowed in (argument_dtypes or {}).items()
+        },
         "evidence": evidence,
         "priority": priority,
         "deterministic": deterministic,
@@ -92,6 +97,8 @@ def register_kernel(
         raise ValueError(str(error)) from None
     if entries[0].why_skipped:
         raise ValueError(entries[0].why_skipped)
+    if why := entries[0].why_misnamed(spec.typed_names):
+        raise ValueError(f"register_kernel({spec.name}): {why}")
     key = spec.name, entries[0].name, device_type
     with _lock:
         plugin = next((plugin for plugin in installed if plugin.name == library), None)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-Strides = tuple[int, ...]
+from opdock.runtime.schema import nested
+
+Strides = tuple[Any, ...]  # ints, or for a list of tensors the strides of each
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,22 @@ class TensorMeta:
 
     def empty(self, device: torch.device) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+def metas_of(values: Iterable[Any]) -> tuple[Any, ...]:
+    """With a TensorMeta in place of each tensor."""
+    return nested.mapped(Tensor, TensorMeta.of, values)
+
+
+def strides_of(value: Any) -> Strides | None:
+    """Of a tensor, a TensorMeta, a list of either, or None."""
+    if isinstance(value, tuple):
+        return tuple(map(strides_of, value))
+    return None if value is None else value.strides if isinstance(value, TensorMeta) else value.stride()
+
+
+def takes_gradient(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def _is(size: int, value: int) -> bool:
@@ -111,6 +129,8 @@ class BackwardStrides:
 class Call:
     """One call of an op. `call["x"]` is an argument: a TensorMeta for a tensor, otherwise its value.
 
+    For a list of tensors, the argument and its entry in `gradients` are tuples with an item for each.
+
     An op's `check` and shape functions see it before `outputs`, `residuals` and `gradients` are filled in.
     """
 
@@ -121,9 +141,9 @@ class Call:
     needs_grad: frozenset[str]  # names of the inputs that backward must differentiate
     deterministic: bool
     debug: bool  # OPDOCK_DEBUG: read indices on the host, on every device
-    outputs: tuple[TensorMeta, ...] = ()
+    outputs: tuple[Any, ...] = ()  # a TensorMeta each, or None for an optional one that is absent
     residuals: tuple[TensorMeta | None, ...] = ()  # None where backward will not need it
-    gradients: tuple[TensorMeta | None, ...] = ()  # None where the input needs none
+    gradients: tuple[Any, ...] = ()  # a TensorMeta each, or None where the input needs none
     backward_strides: Any = field(default=None, compare=False, repr=False)  # in a plan, a BackwardStrides
     describe: Callable[[Call], Sequence[RowAccess]] | None = field(default=None, compare=False, repr=False)
 

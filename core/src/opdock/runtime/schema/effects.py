@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from opdock.runtime.base import torch_private
+from opdock.runtime.schema import nested
 
 _Result = TypeVar("_Result")
 
@@ -27,7 +28,8 @@ class ImpureOpError(RuntimeError):
 def random_error(who: str, how: str) -> ImpureOpError:
     return ImpureOpError(
         f"{who} is random or keeps state: {how}. Backward and torch.compile need the same results from the same "
-        "arguments; draw the random values outside the op, and pass them in"
+        "arguments; draw the random values outside the op, and pass them in, or declare a `seed` and make them with "
+        "`opdock.plugin.uniform`"
     )
 
 
@@ -70,7 +72,7 @@ class _Watch(torch_private.DispatchMode):
     def __init__(self, who: str, given: Mapping[str, Any]) -> None:
         super().__init__()
         self._who = who
-        self._given = {name: value for name, value in given.items() if isinstance(value, Tensor)}
+        self._given = dict(nested.named(Tensor, given.items()))
         self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._given_memory = {tensor.untyped_storage() for tensor in self._given.values()}
 

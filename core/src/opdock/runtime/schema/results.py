@@ -8,9 +8,10 @@ from torch import Tensor
 
 from opdock.runtime.base import torch_private
 from opdock.runtime.base.errors import PluginError
+from opdock.runtime.schema import nested
 from opdock.runtime.schema.call import TensorMeta, dtype_name
 
-Results = tuple[Any, ...]  # tensors, and None where the spec asks for nothing
+Results = tuple[Any, ...]  # tensors, sequences of them for a list's gradient, and None where the spec asks for nothing
 
 
 def as_tuple(result: Any) -> Results:
@@ -18,10 +19,15 @@ def as_tuple(result: Any) -> Results:
     return (result,) if isinstance(result, Tensor) else tuple(result)
 
 
+def present(results: Sequence[Any], expected: Sequence[TensorMeta | None]) -> Results:
+    """The first of `results`, with None for each that the call does not have."""
+    return tuple(None if meta is None else result for result, meta in zip(results, expected, strict=False))
+
+
 def conform(
     returned: Any,
     names: Sequence[str],
-    expected: Sequence[TensorMeta | None],
+    expected: Sequence[Any],
     inputs: Sequence[Any],
     device: torch.device,
     who: str,
@@ -34,6 +40,10 @@ def conform(
     if len(results) > len(expected):
         raise PluginError(f"{who} returned {len(results)} values; expected ({', '.join(names)})")
     results += [None] * (len(expected) - len(results))
+    if tuple in map(type, inputs):
+        inputs = nested.flat(inputs)
+    if tuple in map(type, expected):
+        return _conform_lists(returned, results, names, expected, inputs, device, who)
     taken = {value.untyped_storage().data_ptr() for value in inputs if isinstance(value, Tensor)}
     for position, meta in enumerate(expected):
         tensor = results[position]
@@ -57,6 +67,28 @@ def conform(
     if unchanged and all(new is old for new, old in zip(results, returned, strict=True)):
         return returned  # type: ignore[no-any-return]
     return tuple(results)
+
+
+def _conform_lists(
+    returned: Any, results: list[Any], names: Sequence[str], expected: Sequence[Any], *rest: Any
+) -> Results:
+    labels: list[str] = []
+    items: list[Any] = []
+    for name, result, metas in zip(names, results, expected, strict=True):
+        if not isinstance(metas, tuple):
+            labels.append(name)
+            items.append(result)
+        elif isinstance(result, tuple | list) and len(result) == len(metas):
+            labels += [f"{name}[{index}]" for index in range(len(metas))]
+            items += result
+        else:
+            found = f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
+            raise PluginError(f"{rest[-1]} returned {found} for `{name}`; expected a sequence of {len(metas)}")
+    given = tuple(items)
+    mended = conform(given, labels, nested.flat(expected), *rest)
+    if mended is given and type(returned) is tuple and len(returned) == len(results):
+        return returned
+    return nested.grouped(mended, nested.lengths(expected))
 
 
 def _laid_out_as(tensor: Tensor, meta: TensorMeta) -> bool:

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from opdock.runtime.base.errors import unknown_name
+from opdock.runtime.schema import nested, seeds
+from opdock.runtime.schema.call import span
+from opdock.runtime.schema.dtypes import DtypeTable
 from opdock.runtime.schema.signature import REQUIRED
 from opdock.runtime.schema.spec import OpSpec
 
@@ -30,21 +33,58 @@ def maker(dtype: torch.dtype, seed: int = 0, *, positive: bool = False) -> Calla
 
 def draw(spec: OpSpec, make: Callable[..., Tensor]) -> Iterator[tuple[str, Arguments]]:
     for label, keywords in spec.samples(make) if spec.samples else ():
-        yield label, in_order(spec, keywords)
+        yield label, retyped(spec, in_order(spec, keywords, make), spec.argument_dtypes)
 
 
-def in_order(spec: OpSpec, keywords: Mapping[str, Any]) -> Arguments:
+def in_order(spec: OpSpec, keywords: Mapping[str, Any], make: Callable[..., Tensor] | None = None) -> Arguments:
     for name in keywords.keys() - set(spec.names):
         raise TypeError(f"{spec.name}: a sample has an {unknown_name('argument', name, spec.names)}")
     for parameter in spec.parameters:
         if parameter.default is REQUIRED and parameter.name not in keywords:
             raise TypeError(f"{spec.name}: a sample lacks `{parameter.name}`")
     values = [keywords.get(parameter.name, parameter.default) for parameter in spec.parameters]
-    return spec.clean([value.detach() if isinstance(value, Tensor) else value for value in values])
+    return seeded(spec, spec.clean(nested.mapped(Tensor, Tensor.detach, values)), make or maker(torch.int64))
 
 
-def elements(args: Sequence[Any]) -> list[int]:
-    return [value.numel() for value in args if isinstance(value, Tensor)]
+def seeded(spec: OpSpec, args: Arguments, make: Callable[..., Tensor]) -> Arguments:
+    """With a seed if they need one, so that a kernel and the reference draw the same numbers."""
+    if not spec.lacks_seed(args):
+        return args
+    seed = make(dtype=torch.int64, high=seeds.LIMIT)
+    return tuple(seed if name == spec.seed else value for name, value in zip(spec.names, args, strict=True))
+
+
+def retyped(spec: OpSpec, args: Arguments, table: DtypeTable) -> Arguments:
+    """Each argument that the table does not allow is cast to the first dtype there of its own sort, if there is one."""
+
+    def allowed(name: str, dtype: torch.dtype) -> torch.dtype:
+        alike = [other for other in table.get(name, ()) if _sort_of(other) == _sort_of(dtype)]
+        return alike[0] if alike and dtype not in alike else dtype
+
+    def cast(name: str, value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return allowed(name, value)
+        return nested.each(Tensor, lambda tensor: _cast(tensor, allowed(name, tensor.dtype)), value)
+
+    return tuple(map(cast, spec.names, args))
+
+
+def _sort_of(dtype: torch.dtype) -> tuple[bool, ...]:
+    return dtype.is_floating_point, dtype.is_complex, dtype == torch.bool
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """With the same strides."""
+    if tensor.dtype == dtype or not tensor.numel():
+        return tensor.to(dtype)
+    memory = tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,))
+    return memory.to(dtype).as_strided(tensor.shape, tensor.stride())
+
+
+def elements(spec: OpSpec, args: Sequence[Any]) -> list[int]:
+    """Of each tensor but the seed, which an empty sample has too."""
+    data = [value for name, value in zip(spec.names, args, strict=True) if name != spec.seed]
+    return [tensor.numel() for tensor in nested.only(Tensor, data)]
 
 
 class Placed:
@@ -53,7 +93,7 @@ class Placed:
     def __init__(self, values: Sequence[Any], device: torch.device) -> None:
         self._device = device
         self._copies: dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] = {}
-        self.values = tuple(self._place(value) if isinstance(value, Tensor) else value for value in values)
+        self.values = nested.mapped(Tensor, self._place, values)
 
     @property
     def buffers(self) -> list[Tensor]:
@@ -65,7 +105,9 @@ class Placed:
         return [
             position
             for position, value in enumerate(self.values)
-            if isinstance(value, Tensor) and any(value.untyped_storage() is copy.untyped_storage() for copy in spoilt)
+            if any(
+                t.untyped_storage() is copy.untyped_storage() for t in nested.only(Tensor, [value]) for copy in spoilt
+            )
         ]
 
     def _place(self, tensor: Tensor) -> Tensor:

@@ -46,6 +46,8 @@ class Kind:
 
 
 TENSOR = Kind("Tensor", "a tensor", lambda value: isinstance(value, Tensor))
+TENSORS = Kind("Tensor[]", "a list or tuple of tensors", lambda value: isinstance(value, list | tuple), tuple)
+DTYPE = Kind("ScalarType", "a torch.dtype", lambda value: isinstance(value, torch.dtype))
 INT = Kind("SymInt", "an int", is_int, _as_int)
 INTS = Kind(
     "SymInt[]",
@@ -55,6 +57,8 @@ INTS = Kind(
 )
 _KINDS: dict[Any, Kind] = {
     Tensor: TENSOR,
+    list[Tensor]: TENSORS,
+    torch.dtype: DTYPE,
     tuple[int, ...]: INTS,
     int: INT,
     float: Kind("float", "a number", lambda v: isinstance(v, numbers.Real) and not isinstance(v, bool), float),
@@ -74,7 +78,8 @@ class Parameter:
 
     @property
     def is_tensor(self) -> bool:
-        return self.kind is TENSOR
+        """Whether it is a tensor or a list of them, and so no option."""
+        return self.kind is TENSOR or self.kind is TENSORS
 
     @property
     def schema(self) -> str:
@@ -94,17 +99,32 @@ class Parameter:
         if value is None and self.optional:
             return None
         if not self.kind.accepts(value):
-            found = "is None" if value is None else f"has type {type(value).__name__}"
-            raise argument_error(op, self.name, found, self.kind.expected + " or None" * self.optional, TypeError)
+            raise argument_error(
+                op, self.name, _found(value), self.kind.expected + " or None" * self.optional, TypeError
+            )
         if self.choices:
             check_choice(op, self.name, value, self.choices)
-        if self.is_tensor and (value.layout is not torch.strided or value.is_nested):
-            found = "is a nested tensor" if value.is_nested else f"has layout {value.layout}"
-            raise argument_error(op, self.name, found, "a dense tensor", TypeError)
-        if self.is_tensor and type(value) is not Tensor and _is_dtensor(value):
-            expected = "a local tensor, such as its full_tensor(): no op has a rule for sharded inputs"
-            raise argument_error(op, self.name, "is a DTensor", expected, TypeError)
+        if self.kind is TENSOR:
+            _check_tensor(op, self.name, value)
+        elif self.kind is TENSORS:
+            for index, item in enumerate(value):
+                _check_tensor(op, f"{self.name}[{index}]", item)
         return self.kind.convert(value)
+
+
+def _found(value: Any) -> str:
+    return "is None" if value is None else f"has type {type(value).__name__}"
+
+
+def _check_tensor(op: str, name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise argument_error(op, name, _found(value), TENSOR.expected, TypeError)
+    if value.layout is not torch.strided or value.is_nested:
+        found = "is a nested tensor" if value.is_nested else f"has layout {value.layout}"
+        raise argument_error(op, name, found, "a dense tensor", TypeError)
+    if type(value) is not Tensor and _is_dtensor(value):
+        expected = "a local tensor, such as its full_tensor(): no op has a rule for sharded inputs"
+        raise argument_error(op, name, "is a DTensor", expected, TypeError)
 
 
 def read_parameters(op: str, function: Callable[..., Any]) -> tuple[Parameter, ...]:
@@ -128,19 +148,23 @@ def _read(op: str, parameter: inspect.Parameter, hint: Any) -> Parameter:
     if choices and all(isinstance(choice, str) for choice in choices):
         base = str
     if others or base not in _KINDS:
-        expected = "Tensor, int, float, bool, str, a Literal of strings or tuple[int, ...], each with or without None"
+        expected = (
+            "Tensor, list[Tensor], int, float, bool, str, torch.dtype, a Literal of strings or tuple[int, ...], "
+            "each with or without None"
+        )
         raise argument_error(op, name, f"has the annotation {hint}", expected, TypeError)
     return Parameter(name, _KINDS[base], optional, choices, parameter.default, parameter.kind is parameter.KEYWORD_ONLY)
 
 
-def read_results(op: str, function: Callable[..., Any]) -> tuple[int, Callable[..., Any] | None]:
-    """How many tensors the function returns, and the NamedTuple that holds them, if any."""
+def read_results(op: str, function: Callable[..., Any]) -> tuple[tuple[bool, ...], Callable[..., Any] | None]:
+    """For each of the function's results whether it may be None, and the NamedTuple that holds them, if any."""
     hint = typing.get_type_hints(function).get("return")
     if hint is Tensor:
-        return 1, None
+        return (False,), None
     named = hint if hasattr(hint, "_fields") else None
     members = typing.get_type_hints(named).values() if named else typing.get_args(hint)
     is_tuple = named or typing.get_origin(hint) is tuple
-    if not is_tuple or len(members) < 2 or any(member is not Tensor for member in members):
-        raise TypeError(f"{op}: the return annotation is {hint}; expected Tensor, or a tuple of two or more Tensors")
-    return len(members), named
+    if not is_tuple or len(members) < 2 or any(member not in (Tensor, Tensor | None) for member in members):
+        expected = "Tensor, or a tuple of two or more, each Tensor or Tensor | None"
+        raise TypeError(f"{op}: the return annotation is {hint}; expected {expected}")
+    return tuple(member is not Tensor for member in members), named

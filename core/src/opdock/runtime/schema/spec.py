@@ -11,10 +11,22 @@ from torch import Tensor
 
 from opdock.runtime.base import environment, torch_private
 from opdock.runtime.base.errors import unknown_name
-from opdock.runtime.schema import effects
-from opdock.runtime.schema.call import BackwardStrides, Call, IndexRule, RowAccess, Strides, TensorMeta, argument_error
-from opdock.runtime.schema.results import as_tuple
-from opdock.runtime.schema.signature import Parameter
+from opdock.runtime.schema import effects, nested
+from opdock.runtime.schema.call import (
+    BackwardStrides,
+    Call,
+    IndexRule,
+    RowAccess,
+    Strides,
+    TensorMeta,
+    argument_error,
+    metas_of,
+    strides_of,
+    takes_gradient,
+)
+from opdock.runtime.schema.dtypes import DtypeTable, first_outside
+from opdock.runtime.schema.results import Results, as_tuple
+from opdock.runtime.schema.signature import DTYPE, TENSORS, Parameter
 
 Op = str | Callable[..., Any]
 Samples = Callable[[Callable[..., Tensor]], Iterable[tuple[str, dict[str, Any]]]]
@@ -41,14 +53,16 @@ class OpSpec:
     reference: Callable[..., Any]
     parameters: tuple[Parameter, ...]
     output_names: tuple[str, ...]
+    optional_outputs: tuple[str, ...]
     output_type: Callable[..., Any] | None
     check: Callable[[Call], None] | None
-    outputs: Mapping[str, Callable[[Call], TensorMeta]] | None
+    outputs: Mapping[str, Callable[[Call], TensorMeta | None]] | None
     residuals: Mapping[str, Callable[[Call], TensorMeta | None]]
     describe: Callable[[Call], Sequence[RowAccess]] | None
     forward: Callable[..., Any] | None
     backward: Callable[..., Any] | None
     differentiable: tuple[tuple[str, ...], ...]
+    non_differentiable: tuple[str, ...]
     saves: tuple[str, ...]
     unread: Callable[[Call], Iterable[str]] | None
     gradients_keep_order: bool
@@ -64,6 +78,9 @@ class OpSpec:
     needs_kernel: bool
     capturable: bool
     dtypes: tuple[torch.dtype, ...]
+    argument_dtypes: DtypeTable
+    seed: str | None
+    random_if: Callable[[Mapping[str, Any]], bool] | None
 
     @cached_property
     def is_built_in(self) -> bool:
@@ -77,6 +94,15 @@ class OpSpec:
     @cached_property
     def tensor_names(self) -> tuple[str, ...]:
         return tuple(parameter.name for parameter in self.parameters if parameter.is_tensor)
+
+    @cached_property
+    def list_names(self) -> tuple[str, ...]:
+        return tuple(parameter.name for parameter in self.parameters if parameter.kind is TENSORS)
+
+    @cached_property
+    def typed_names(self) -> tuple[str, ...]:
+        """What a table of dtypes may name."""
+        return tuple(parameter.name for parameter in self.parameters if parameter.is_tensor or parameter.kind is DTYPE)
 
     @cached_property
     def gradient_of(self) -> dict[str, int]:
@@ -95,13 +121,41 @@ class OpSpec:
 
     @cached_property
     def backward_names(self) -> tuple[str, ...]:
-        """What backward takes."""
+        """What core hands around for backward. An output without a gradient has None, which `graded` leaves out."""
         return *(f"grad_{name}" for name in self.output_names), *self.saves
 
     @cached_property
     def saved_positions(self) -> tuple[int, ...]:
         """Where each saved tensor stands in (*arguments, *outputs, *residuals)."""
         return tuple(map((*self.names, *self.output_names, *self.residuals).index, self.saves))
+
+    def ungraded(self, call: Call) -> tuple[int, ...]:
+        """The positions of this call's outputs that have no gradient."""
+        return tuple(
+            position
+            for position, (name, meta) in enumerate(zip(self.output_names, call.outputs, strict=True))
+            if meta is None or name in self.non_differentiable or not takes_gradient(meta.dtype)
+        )
+
+    def graded(self, call: Call) -> tuple[int, ...]:
+        """The positions of the outputs for which an op's or a kernel's backward has a parameter.
+
+        An absent output has no dtype to go by, so an optional one keeps its place unless it is declared otherwise.
+        """
+        return tuple(
+            position
+            for position, name in enumerate(self.output_names)
+            if name not in self.non_differentiable
+            and (name in self.optional_outputs or takes_gradient(call.outputs[position].dtype))
+        )
+
+    def output_gradients(self, call: Call, given: Sequence[Tensor | None]) -> Results:
+        """What autograd gave, with zeros for an output that was not used, and None for one that has no gradient."""
+        ungraded = self.ungraded(call)
+        return tuple(
+            None if position in ungraded else meta.empty(call.device).zero_() if grad is None else grad
+            for position, (meta, grad) in enumerate(zip(call.outputs, given, strict=False))
+        )
 
     def unread_positions(self, call: Call) -> tuple[int, ...]:
         """Where the inputs that backward will not read stand in `saves`."""
@@ -112,23 +166,25 @@ class OpSpec:
         """What to save of (*arguments, *outputs, *residuals). Of an unread input, that is only its shape."""
         tensors = [everything[position] for position in self.saved_positions]
         for position in unread:
-            tensor = tensors[position]
-            tensors[position] = tensor.new_empty_strided(tensor.shape, (0,) * tensor.ndim)
+            value = tensors[position]
+            tensors[position] = _shape_alone(value) if isinstance(value, Tensor) else tuple(map(_shape_alone, value))
         return tensors
 
-    def backward_metas(self, call: Call) -> dict[str, TensorMeta | None]:
+    def backward_metas(self, call: Call) -> dict[str, Any]:
         """What backward takes, if each gradient lies as its output does and nothing repacks what was saved."""
         if not call.needs_grad:
             return {}
         everything = (*call.args.values(), *call.outputs, *call.residuals)
         saved: list[Any] = [everything[position] for position in self.saved_positions]
         for position in self.unread_positions(call):
-            saved[position] = dataclasses.replace(saved[position], strides=(0,) * saved[position].ndim)
-        return dict(zip(self.backward_names, (*call.outputs, *saved), strict=True))
+            saved[position] = nested.each(TensorMeta, _without_strides, saved[position])
+        ungraded = self.ungraded(call)
+        grads = [None if position in ungraded else meta for position, meta in enumerate(call.outputs)]
+        return dict(zip(self.backward_names, (*grads, *saved), strict=True))
 
     def for_planning(self, call: Call, unusual: Mapping[str, Strides | None] | None = None) -> Call:
         """`call` with its `backward_strides`: those of `backward_metas`, but for the `unusual` ones."""
-        usual = {name: meta.strides if meta else None for name, meta in self.backward_metas(call).items()}
+        usual = {name: strides_of(meta) for name, meta in self.backward_metas(call).items()}
         return dataclasses.replace(call, backward_strides=BackwardStrides({**usual, **(unusual or {})}))
 
     def clean(self, args: Sequence[Any]) -> tuple[Any, ...]:
@@ -136,13 +192,18 @@ class OpSpec:
         full = (*args, *(parameter.default for parameter in self.parameters[len(args) :]))
         return tuple(p.clean(self.name, value) for p, value in zip(self.parameters, full, strict=True))
 
+    def lacks_seed(self, args: Sequence[Any]) -> bool:
+        """Whether these cleaned arguments are those of a random call, and hold no seed."""
+        given = dict(zip(self.names, args, strict=True))
+        return self.seed is not None and given[self.seed] is None and (not self.random_if or self.random_if(given))
+
     def needs_grad(self, args: Sequence[Any]) -> frozenset[str]:
         if not torch.is_grad_enabled():
             return frozenset()
         return frozenset(
             name
             for name, value in zip(self.names, args, strict=False)
-            if name in self.gradient_of and value is not None and value.requires_grad
+            if name in self.gradient_of and requires_grad(value)
         )
 
     def why_aten(self, args: Sequence[Any]) -> str:
@@ -150,14 +211,15 @@ class OpSpec:
         if torch_private.transforms_active():
             return "torch.func and forward-mode AD need aten ops"
         for name, value in zip(self.names, args, strict=True) if torch.is_grad_enabled() else ():
-            if isinstance(value, Tensor) and value.requires_grad and name not in self.gradient_of:
+            if name not in self.gradient_of and requires_grad(value):
                 return f"`{name}` requires a gradient, which only the reference gives"
         return ""
 
     def device_of(self, args: Sequence[Any]) -> torch.device:
-        tensors = [(name, value) for name, value in zip(self.names, args, strict=True) if isinstance(value, Tensor)]
+        tensors = list(nested.named(Tensor, zip(self.names, args, strict=True)))
         if not tensors:
-            raise TypeError(f"{self.name}: {', '.join(self.tensor_names)} are all None; expected at least one tensor")
+            found = "are all None" + " or empty" * bool(self.list_names)
+            raise TypeError(f"{self.name}: {', '.join(self.tensor_names)} {found}; expected at least one tensor")
         first, device = tensors[0][0], tensors[0][1].device
         for name, tensor in tensors:
             if tensor.device != device:
@@ -167,39 +229,84 @@ class OpSpec:
 
     def call(self, args: Sequence[Any], needs_grad: frozenset[str]) -> Call:
         """Validate and describe cleaned arguments."""
-        metas = [TensorMeta.of(value) if isinstance(value, Tensor) else value for value in args]
-        return self.call_from_metas(metas, self.device_of(args), needs_grad)
+        return self.call_from_metas(metas_of(args), self.device_of(args), needs_grad)
 
     def call_from_metas(self, metas: Sequence[Any], device: torch.device, needs_grad: frozenset[str]) -> Call:
-        dtypes = [meta.dtype for meta in metas if isinstance(meta, TensorMeta)]
+        dtypes = [meta.dtype for meta in nested.only(TensorMeta, metas)]
         dtype = next((dtype for dtype in dtypes if dtype.is_floating_point), dtypes[0])
         args = dict(zip(self.names, metas, strict=True))
         call = Call(self.name, args, device, dtype, needs_grad, torch_private.deterministic(), environment.DEBUG)
-        if self.check:
-            self.check(call)
+        self._check(call)
+        outputs = tuple(shape(call) for shape in self.outputs.values()) if self.outputs else self._infer(metas)
+        for name, meta in zip(self.output_names, outputs, strict=False):
+            if meta is None and name not in self.optional_outputs:
+                raise TypeError(f"{self.name}: the result `{name}` is None; expected a tensor, as its annotation says")
         return dataclasses.replace(
             call,
-            outputs=tuple(shape(call) for shape in self.outputs.values()) if self.outputs else self._infer(metas),
+            outputs=outputs,
             residuals=tuple(shape(call) if needs_grad else None for shape in self.residuals.values()),
             gradients=tuple(self._gradient(call, group) for group in self.differentiable),
             describe=self.describe,
         )
 
-    def run_reference(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
+    def run_reference(self, args: Sequence[Any]) -> Results:
         with torch_private.without_autocast():
-            result = self.reference(**dict(zip(self.names, args, strict=True)))
-        return as_tuple(result)
+            return self.apply_reference(dict(zip(self.names, args, strict=True)))
 
-    def _infer(self, metas: Sequence[Any]) -> tuple[TensorMeta, ...]:
-        with torch_private.without_user_modes():
-            args = [meta.empty(torch.device("meta")) if isinstance(meta, TensorMeta) else meta for meta in metas]
+    def apply_reference(self, arguments: dict[str, Any]) -> Results:
+        """The function on its arguments by name, with no history for what is not differentiable. Dynamo traces it."""
+        for name in self.list_names:
+            if arguments[name] is not None:
+                arguments = {**arguments, name: list(arguments[name])}
+        results = as_tuple(self.reference(**arguments))
+        if not self.non_differentiable:
+            return results
+        # A copy, because the caller may change it in place, and autograd may have saved it for another result.
+        return tuple(
+            result.detach().clone()
+            if result is not None and self.output_names[i] in self.non_differentiable
+            else result
+            for i, result in enumerate(results)
+        )
+
+    def _check(self, call: Call) -> None:
+        if outside := first_outside(self.argument_dtypes, call.args):
+            name, dtype, expected = outside
+            found = f"is {dtype}" if isinstance(call.args.get(name), torch.dtype) else f"has dtype {dtype}"
+            raise call.error(name, found, expected, TypeError)
+        if self.seed and (seed := call[self.seed]) and seed.shape:
+            raise call.error(self.seed, f"has shape {list(seed.shape)}", "no dimensions")
+        if self.check:
+            self.check(call)
+
+    def _infer(self, metas: Sequence[Any]) -> tuple[TensorMeta | None, ...]:
+        with torch_private.without_user_modes(), torch_private.without_transforms():
+            args = nested.mapped(TensorMeta, lambda meta: meta.empty(torch.device("meta")), metas)
             run, given = partial(self.run_reference, args), dict(zip(self.names, args, strict=True))
             outputs = run() if self.is_built_in else effects.run_watched(self.name, run, given)
-            return tuple(TensorMeta.contiguous(output.shape, output.dtype) for output in outputs)
+            return tuple(None if out is None else TensorMeta.contiguous(out.shape, out.dtype) for out in outputs)
 
-    def _gradient(self, call: Call, group: tuple[str, ...]) -> TensorMeta | None:
-        wanted: list[TensorMeta] = [call[name] for name in group if name in call.needs_grad]
+    def _gradient(self, call: Call, group: tuple[str, ...]) -> Any:
+        def gradient(meta: TensorMeta) -> TensorMeta | None:
+            return meta.dense(keep_order=self.gradients_keep_order) if takes_gradient(meta.dtype) else None
+
+        wanted = [call[name] for name in group if name in call.needs_grad]
+        if wanted and isinstance(wanted[0], tuple):
+            return tuple(map(gradient, wanted[0]))
         return wanted[0].dense(keep_order=self.gradients_keep_order) if wanted else None
+
+
+def requires_grad(value: Any) -> bool:
+    """A list does if any of its tensors does."""
+    return any(tensor.requires_grad for tensor in nested.only(Tensor, [value]))
+
+
+def _shape_alone(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, (0,) * tensor.ndim)
+
+
+def _without_strides(meta: TensorMeta) -> TensorMeta:
+    return dataclasses.replace(meta, strides=(0,) * meta.ndim)
 
 
 CATALOGUE: dict[str, OpSpec] = {}

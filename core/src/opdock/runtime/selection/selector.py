@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +16,10 @@ from opdock.runtime.plugins.loading import Plugin
 from opdock.runtime.plugins.manifest import ManifestEntry
 from opdock.runtime.plugins.registry import REFERENCE
 from opdock.runtime.plugins.variant import Variant
-from opdock.runtime.schema.call import Call, Strides, TensorMeta, dtype_name
-from opdock.runtime.schema.spec import OpSpec
+from opdock.runtime.schema import nested
+from opdock.runtime.schema.call import Call, Strides, TensorMeta, dtype_name, strides_of
+from opdock.runtime.schema.dtypes import first_outside
+from opdock.runtime.schema.spec import CATALOGUE, OpSpec
 from opdock.runtime.selection.decision import Cause, Decision, Rejection
 from opdock.runtime.selection.policy import AUTO, Policy, check_environment
 
@@ -103,15 +106,20 @@ def outside_entry(entry: ManifestEntry, call: Call) -> Objection | None:
     """What the manifest alone has against this call."""
     if entry.device_type != call.device.type:
         return Cause.OTHER_DEVICE, f"serves {entry.device_type} tensors, not {call.device.type}"
-    tensors = [meta for meta in call.args.values() if isinstance(meta, TensorMeta)]
-    beside = [meta.dtype for meta in tensors if meta.dtype.is_floating_point and meta.dtype != torch.float32]
+    if entry.argument_dtypes and (why := entry.why_misnamed(CATALOGUE[call.op].typed_names)):
+        return Cause.FAULT, f"disabled: {why}"
+    if outside := first_outside(entry.argument_dtypes, call.args):
+        return Cause.UNSUPPORTED, f"takes {outside[2]} for `{outside[0]}`, not {dtype_name(outside[1])}"
+    tensors = nested.only(TensorMeta, call.args.values())
+    others = nested.only(TensorMeta, [value for name, value in call.args.items() if name not in entry.argument_dtypes])
+    beside = [meta.dtype for meta in others if meta.dtype.is_floating_point and meta.dtype != torch.float32]
     for dtype in (call.dtype, *beside):
         if dtype not in entry.dtypes:
             return Cause.UNSUPPORTED, f"takes {', '.join(map(dtype_name, entry.dtypes))}, not {dtype_name(dtype)}"
     if call.deterministic and not entry.deterministic:
         return Cause.UNSUPPORTED, "is not deterministic, and torch.use_deterministic_algorithms is on"
     for key, limit in entry.limits.items():
-        sizes = tensors[0].shape[-1:] if key == "max_width" else [meta.numel for meta in (*tensors, *call.outputs)]
+        sizes = tensors[0].shape[-1:] if key == "max_width" else [m.numel for m in (*tensors, *call.outputs) if m]
         if any(size > limit for size in sizes):
             return Cause.UNSUPPORTED, f"{max(sizes)} is above its {key} of {limit}"
     if entry.requires.get("non_empty") and any(0 in meta.shape for meta in tensors):
@@ -147,11 +155,14 @@ def plan_with(
     for parameter in spec.parameters[implementation.forward_arity :]:
         if call[parameter.name] != parameter.default:
             return Cause.UNSUPPORTED, f"does not take `{parameter.name}`"
+    if problem := implementation.backward_problem(spec, call):
+        return Cause.FAULT, f"disabled: its {problem}"
 
     args, is_copied = call.args, bool(entry.requires.get("contiguous"))
     if is_copied:
-        args = {name: value.dense() if isinstance(value, TensorMeta) else value for name, value in args.items()}
-        backward_strides = {name: m.dense().strides if m else None for name, m in spec.backward_metas(call).items()}
+        dense = partial(nested.each, TensorMeta, TensorMeta.dense)
+        args = {name: dense(value) for name, value in args.items()}
+        backward_strides = {name: strides_of(dense(meta)) for name, meta in spec.backward_metas(call).items()}
     call = spec.for_planning(dataclasses.replace(call, args=args), backward_strides)
     try:
         plan = implementation.kernel.plan(call, chip)

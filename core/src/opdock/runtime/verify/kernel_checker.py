@@ -14,7 +14,8 @@ from opdock.runtime.base.errors import PluginError
 from opdock.runtime.execution.binding import bind, unexpected_strides
 from opdock.runtime.plugins import registry
 from opdock.runtime.plugins.registry import REFERENCE
-from opdock.runtime.schema.call import Strides, TensorMeta
+from opdock.runtime.schema import nested
+from opdock.runtime.schema.call import Call, Strides, metas_of, strides_of
 from opdock.runtime.schema.results import conform
 from opdock.runtime.schema.samples import Arguments, Placed, bits, maker
 from opdock.runtime.schema.spec import OpSpec
@@ -49,14 +50,13 @@ class KernelChecker:
         self.spec, self.sample = spec, sample
         named = dict(zip(spec.names, sample, strict=True))
         needs_grad = frozenset(
-            name for name in trainable if named[name] is not None and named[name].is_floating_point()
+            name for name in trainable if any(t.is_floating_point() for t in nested.only(Tensor, [named[name]]))
         )
-        metas = [TensorMeta.of(value) if isinstance(value, Tensor) else value for value in sample]
-        self.call = spec.call_from_metas(metas, device, needs_grad)
+        self.call = spec.call_from_metas(metas_of(sample), device, needs_grad)
         self._backend, self._read_only = backend, read_only
         outcome = self._plan({})
         self.planned = outcome if isinstance(outcome, Planned) else None
-        objection = None if isinstance(outcome, Planned) else outcome
+        objection: Objection | None = None if isinstance(outcome, Planned) else outcome
         self.cause, self.refusal = (objection[0], objection[1]) if objection else (None, None)
         self._forward = bind(spec, self.call, self.planned)[0]
         self.grads = self.make_grads(maker(self.call.dtype, seed=1))
@@ -72,20 +72,23 @@ class KernelChecker:
                 if isinstance(outcome, Planned) or outcome[0] is not Cause.OTHER_DEVICE:
                     break
         if isinstance(outcome, Planned) and self._read_only:
-            return outcome._replace(candidate=_read_only(spec, outcome.candidate))
+            return outcome._replace(candidate=_read_only(spec, call, outcome.candidate))
         return outcome
 
     def _backward(self, *tensors: Any) -> Any:
         planned = self.planned
-        if planned and any(tensors[position].stride() != strides for position, strides in planned.assumed):
+        if planned and any(strides_of(tensors[position]) != strides for position, strides in planned.assumed):
             outcome = self._plan(unexpected_strides(self.spec, self.call, tensors))
             planned = outcome if isinstance(outcome, Planned) else None
         return bind(self.spec, self.call, planned)[1](*tensors)
 
-    def make_grads(self, make: Callable[..., Tensor]) -> tuple[Tensor, ...]:
-        """A gradient for each output, laid out as the output is."""
-        outputs = self.call.outputs if self.call.needs_grad else ()
-        return tuple(meta.empty(torch.device("cpu")).copy_(make(*meta.shape, dtype=meta.dtype)) for meta in outputs)
+    def make_grads(self, make: Callable[..., Tensor]) -> tuple[Any, ...]:
+        """A gradient for each output, laid out as the output is, or None if it has none."""
+        outputs, ungraded = self.call.outputs if self.call.needs_grad else (), self.spec.ungraded(self.call)
+        return tuple(
+            None if position in ungraded else meta.empty(torch.device("cpu")).copy_(make(*meta.shape, dtype=meta.dtype))
+            for position, meta in enumerate(outputs)
+        )
 
     def run(
         self,
@@ -107,9 +110,11 @@ class KernelChecker:
         results = step("forward", self._forward, arguments.values, spec.result_names, call.outputs + call.residuals)
         if call.needs_grad:
             everything = dict(zip(spec.names, arguments.values, strict=True)) | results
-            saved = [None if everything[n] is None else before_backward(n, everything[n]) for n in spec.saves]
+            kept = [everything[name] for name in spec.saves]
+            given = (before_backward(*pair) for pair in nested.named(Tensor, zip(spec.saves, kept, strict=True)))
+            saved = nested.mapped(Tensor, lambda _: next(given), kept)
             results |= step("backward", self._backward, (*incoming.values, *saved), spec.gradient_names, call.gradients)
-        return Run({name: tensor for name, tensor in results.items() if tensor is not None}, arguments, incoming)
+        return Run(dict(nested.named(Tensor, results.items())), arguments, incoming)
 
     def changed(self, run: Run) -> list[str]:
         """The inputs and incoming gradients that `run` wrote to, or beside."""
@@ -123,10 +128,11 @@ class KernelChecker:
         return accuracy.first_mismatch(self.spec, self.call.dtype, found, exact)
 
 
-def _read_only(spec: OpSpec, candidate: Candidate) -> Candidate:
+def _read_only(spec: OpSpec, call: Call, candidate: Candidate) -> Candidate:
     """The kernel's own functions are watched, because a copy made for its `requires` would hide a write."""
     implementation = candidate.implementation
-    kernel, saved = implementation.kernel, [spec.backward_names[position] for position in implementation.backward_takes]
+    kernel, taken = implementation.kernel, implementation.backward_takes(spec, call) if call.needs_grad else ()
+    saved = [spec.backward_names[position] for position in taken]
     forward = partial(_watched, "forward", kernel.forward, spec.names)
     backward = partial(_watched, "backward", kernel.backward, saved) if kernel.backward else None
     kernel = replace(kernel, forward=forward, backward=backward)
@@ -134,7 +140,7 @@ def _read_only(spec: OpSpec, candidate: Candidate) -> Candidate:
 
 
 def _watched(step: str, function: Callable[..., Any], names: Sequence[str], plan: Any, *args: Any) -> Any:
-    tensors = {name: value for name, value in zip(names, args, strict=False) if isinstance(value, Tensor)}
+    tensors = dict(nested.named(Tensor, zip(names, args, strict=False)))
     before = {name: bits(tensor) for name, tensor in tensors.items()}
     returned = function(plan, *args)
     if written := [f"`{name}`" for name, tensor in tensors.items() if not torch.equal(bits(tensor), before[name])]:

@@ -15,7 +15,7 @@ from opdock.runtime.base import torch_private
 from opdock.runtime.base.environment import log
 from opdock.runtime.execution import assertions, index_checks, reference
 from opdock.runtime.plugins import registry
-from opdock.runtime.schema import effects
+from opdock.runtime.schema import effects, nested
 from opdock.runtime.schema.call import Call, TensorMeta, span
 from opdock.runtime.schema.results import as_tuple
 from opdock.runtime.schema.samples import same_bits
@@ -81,11 +81,11 @@ def for_recomputing(spec: OpSpec, outputs: Sequence[Tensor | None], *, same_code
 
     def function(**given: Any) -> Any:
         is_traced = torch_private.tracing() and torch_private.dispatch_modes()
-        if is_traced or not all(torch_private.is_plain(t) for t in given.values() if isinstance(t, Tensor)):
+        if is_traced or not all(torch_private.is_plain(t) for t in nested.only(Tensor, given.values())):
             return spec.reference(**given)
         results = as_tuple(effects.run_watched(spec.name, partial(spec.reference, **given), given))
         for first, second in zip(outputs, results, strict=False):
-            if first is not None and first.numel() and second.requires_grad:
+            if first is not None and first.numel() and second is not None and second.requires_grad:
                 _require_same(spec, first.detach(), second.detach(), given, same_code)
         return results
 
@@ -103,7 +103,7 @@ def _require_same(spec: OpSpec, first: Tensor, second: Tensor, given: dict[str, 
     else:
         share = max(eps**0.5, 0 if same_code else _TF32_SHARE)
     # A sum that cancels is far smaller than its terms, whose rounding it carries.
-    terms = sum(_mass(t.detach()) for t in given.values() if isinstance(t, Tensor) and t.is_floating_point())
+    terms = sum(_mass(t.detach()) for t in nested.only(Tensor, given.values()) if t.is_floating_point())
     floor = terms * (min(eps, torch.finfo(torch.float32).eps) if same_code else eps)
     alike = _mass(_wide(first) - _wide(second)) <= share * _mass(first) + floor
     message = (
@@ -130,7 +130,7 @@ def _who(spec: OpSpec, step: str) -> str:
 
 def _detached(spec: OpSpec, step: str, args: Sequence[Any]) -> dict[str, Any]:
     pairs = zip(spec.names if step == "forward" else spec.backward_names, args, strict=True)
-    return {name: value.detach() if isinstance(value, Tensor) else value for name, value in pairs}
+    return {name: nested.each(Tensor, Tensor.detach, value) for name, value in pairs}
 
 
 def check_traced(spec: OpSpec, call: Call) -> None:
@@ -158,16 +158,20 @@ def _kind_of(value: Any) -> Hashable:
     """What code usually branches on. Exact sizes and numbers are left out, as they may differ on every call."""
     if isinstance(value, TensorMeta):
         return value.dtype, value == value.dense(), *(min(size, 2) for size in value.shape)
+    if isinstance(value, tuple) and nested.only(TensorMeta, value):
+        return len(value) > 1, frozenset(map(_kind_of, value))
     return bool(value) if isinstance(value, int | float | tuple) else value
 
 
 def _try(who: str, function: Callable[..., Any], given: dict[str, Any]) -> None:
     """NumPy and native code bypass the watch, so the tensors themselves are compared too."""
-    copies = {name: _copy(value) if isinstance(value, Tensor) else value for name, value in given.items()}
+    copies = {name: nested.each(Tensor, _copy, value) for name, value in given.items()}
     run, state = partial(function, *copies.values()), _host_random_state()
     first = effects.run_watched(who, run, copies)
-    for name, value in given.items():
-        if isinstance(value, Tensor) and not same_bits(value, copies[name]):
+    for (name, tensor), copy in zip(
+        nested.named(Tensor, given.items()), nested.only(Tensor, copies.values()), strict=True
+    ):
+        if not same_bits(tensor, copy):
             raise effects.write_error(who, f"`{name}`")
     # Another thread may have moved that state, so only different results count.
     for _ in range(1 if _host_random_state() == state else _COIN_FLIPS):
@@ -190,7 +194,9 @@ def _alike(first: Any, second: Any) -> bool:
     """Equal but for rounding, as a sum of atomics is."""
     if isinstance(first, tuple | list):
         return all(map(_alike, first, second))
-    if first is None or same_bits(first, second):
+    if first is None or second is None:
+        return first is second
+    if same_bits(first, second):
         return True
     if not (first.is_floating_point() or first.is_complex()):
         return False

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Hashable, Iterator
 from concurrent.futures import Future
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +20,10 @@ from opdock.runtime.base.environment import log
 from opdock.runtime.execution import index_checks
 from opdock.runtime.plugins import loading, registry
 from opdock.runtime.plugins.variant import Settings, Variant, setting, settings_of
-from opdock.runtime.schema import samples
-from opdock.runtime.schema.call import Call, TensorMeta, span
+from opdock.runtime.schema import nested, samples
+from opdock.runtime.schema.call import Call, TensorMeta, metas_of, span
+from opdock.runtime.schema.dtypes import dtypes_in
+from opdock.runtime.schema.signature import TENSORS, Parameter
 from opdock.runtime.schema.spec import OpSpec
 from opdock.runtime.selection.decision import Cause, unrecorded
 from opdock.runtime.selection.selector import Candidate, Objection
@@ -51,7 +54,9 @@ def admit(spec: OpSpec, call: Call, candidate: Candidate) -> Objection | None:
     if candidate.entry.evidence_on(candidate.chip) == "hardware":
         return None
     kernel, plugin, variant = (spec.name, _backend(candidate)), candidate.plugin, candidate.variant(call)
-    tested = variant._replace(settings=settings_of(spec.parameters, call.args.values()))
+    tested = variant._replace(
+        settings=settings_of(spec.parameters, call.args.values(), candidate.entry.argument_dtypes)
+    )
     if tested in plugin.self_tested or kernel in _waived or kernel in _testing.chain:
         return None
     if torch_private.tracing():
@@ -139,7 +144,7 @@ def _run_self_test(spec: OpSpec, call: Call, candidate: Candidate, tested: Varia
 
 
 def _names(settings: Settings) -> str:
-    return ", ".join(sorted(f"`{name}`" for name, _ in settings))
+    return ", ".join(sorted({f"`{name}`" for name, _ in settings}))
 
 
 def _fault(spec: OpSpec, call: Call, candidate: Candidate, settings: Settings) -> str | None:
@@ -171,7 +176,7 @@ def _checkers(
     checkers: list[tuple[KernelChecker, dict[str, Tensor]]] = []
     missing, trainable, problem = wanted, spec.gradient_of if call.needs_grad else (), ""
     for sample in _nearest_first(spec, call, candidate, wanted):
-        settings = settings_of(spec.parameters, sample)
+        settings = settings_of(spec.parameters, metas_of(sample), candidate.entry.argument_dtypes)
         if checkers and not settings & missing:
             continue
         try:
@@ -192,31 +197,37 @@ def _checkers(
 
 def _nearest_first(spec: OpSpec, call: Call, candidate: Candidate, wanted: Settings) -> Iterator[samples.Arguments]:
     """Samples that have or can take the call's settings, then random values in its shapes, then the other samples."""
-    make = samples.maker(call.dtype)
+    make, typed = samples.maker(call.dtype), candidate.entry.argument_dtypes
+    dtypes = {name: tuple(dtype for _, dtype in dtypes_in(name, call[name])) for name in typed}
 
     def settings(sample: samples.Arguments) -> Settings:
-        return settings_of(spec.parameters, sample)
+        return settings_of(spec.parameters, metas_of(sample), typed)
+
+    def nearer(parameter: Parameter, own: Any, asked: Any) -> Any:
+        if isinstance(asked, TensorMeta) or setting(parameter, own) == setting(parameter, asked):
+            return own
+        if parameter.kind is TENSORS and asked:
+            return own and own[: len(asked)]
+        return asked
 
     def adapted(sample: samples.Arguments) -> samples.Arguments:
-        triples = zip(spec.parameters, sample, call.args.values(), strict=True)
-        return tuple(
-            own if isinstance(asked, TensorMeta) or setting(p, own) == setting(p, asked) else asked
-            for p, own, asked in triples
-        )
+        changed = tuple(map(nearer, spec.parameters, sample, call.args.values()))
+        return samples.seeded(spec, samples.retyped(spec, changed, dtypes), make)
 
     def random(meta: TensorMeta) -> Tensor:
         return make(span(meta.shape, meta.strides), dtype=meta.dtype).as_strided(meta.shape, meta.strides)
 
-    drawn = [sample for _, sample in samples.draw(spec, make) if 0 < max(samples.elements(sample)) <= _SMALL]
+    drawn = [sample for _, sample in samples.draw(spec, make) if 0 < max(samples.elements(spec, sample)) <= _SMALL]
     if candidate.entry.first_use_sample == "largest":
-        drawn.sort(key=lambda sample: -sum(samples.elements(sample)))
+        drawn.sort(key=lambda sample: -sum(samples.elements(spec, sample)))
     else:
         # A sample's own value is chosen to show, where the call's may be too near the default to, as `eps=1e-5` is.
         drawn.sort(key=lambda sample: -len(settings(sample) & wanted))
     changed = list(map(adapted, drawn))
     yield from (sample for sample in changed if settings(sample) == wanted)
-    metas = [value for value in call.args.values() if isinstance(value, TensorMeta)]
+    unseeded = [None if name == spec.seed else value for name, value in call.args.items()]
+    metas = nested.only(TensorMeta, unseeded)
     small = all(meta.dtype.is_floating_point and span(meta.shape, meta.strides) <= _SMALL for meta in metas)
     if small and any(meta.numel for meta in metas):
-        yield tuple(random(value) if isinstance(value, TensorMeta) else value for value in call.args.values())
+        yield samples.seeded(spec, nested.mapped(TensorMeta, random, unseeded), make)
     yield from sorted(changed + drawn, key=lambda sample: len(settings(sample) ^ wanted))

@@ -30,6 +30,7 @@ from opdock.testing.simulator.backend import SimulatorError
 _CHECKS = (
     derived.strides,
     derived.sizes,
+    derived.dtypes,
     derived.state,
     derived.frozen,
     derived.nonfinite,

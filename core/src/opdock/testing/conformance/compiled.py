@@ -8,9 +8,11 @@ from unittest import SkipTest
 import torch
 
 from opdock.runtime.dispatch.function import FUNCTIONS
+from opdock.runtime.schema import nested
+from opdock.runtime.schema.call import TensorMeta
 from opdock.runtime.schema.samples import Placed
 from opdock.runtime.selection.policy import Policy
-from opdock.testing.conformance.target import Target, Variants, require_close
+from opdock.testing.conformance.target import Target, Variants, as_leaves, require_close
 
 _KNOWN_TO_OPCHECK = ("cpu", "cuda")  # its test of autograd's registration rejects other devices
 
@@ -22,10 +24,15 @@ def opcheck(target: Target) -> Variants:
         spec, checker = target.spec, target.checker(target.ordinary())
         trains = [name in checker.call.needs_grad for name in spec.names]
         placed = Placed(checker.sample, target.device).values
-        args = [value.requires_grad_() if train else value for value, train in zip(placed, trains, strict=True)]
-        tests = ["test_schema", "test_faketensor"]
+        args = as_leaves(spec, placed, checker.call.needs_grad).values()
+        metas = nested.only(TensorMeta, (*checker.call.args.values(), *checker.call.outputs))
+        has_fp8 = any(meta.dtype.is_floating_point and meta.dtype.itemsize == 1 for meta in metas)
+        tests = ["test_faketensor"] + ["test_schema"] * (not has_fp8)  # it compares values, with ops that fp8 lacks
         tests += ["test_autograd_registration"] * (target.device.type in _KNOWN_TO_OPCHECK)
-        tests += ["test_aot_dispatch_dynamic"] * target.entry.deterministic  # it compares two runs
+        # It compares two runs, and adds every output to the first in place. `compile` covers the others.
+        first = checker.call.outputs[0]
+        can_add = not has_fp8 and not (any(trains) and first and not first.dtype.is_floating_point)
+        tests += ["test_aot_dispatch_dynamic"] * (target.entry.deterministic and can_add)
         op = getattr(torch.ops.opdock, f"{spec.name.replace('.', '__')}__forward").default
         needs = sum(train << position for position, train in enumerate(trains))
         policy = Policy(target.backend, strict=True).encode()

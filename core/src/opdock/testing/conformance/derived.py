@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from opdock.runtime.plugins.loading import ABSENT
-from opdock.runtime.schema.call import TensorMeta
-from opdock.runtime.schema.samples import Arguments, maker
+from opdock.runtime.schema import nested
+from opdock.runtime.schema.call import TensorMeta, dtype_name
+from opdock.runtime.schema.samples import Arguments, maker, retyped
 from opdock.runtime.verify.kernel_checker import KernelChecker
 from opdock.testing.conformance.sampled import require_own_backward
 from opdock.testing.conformance.target import Target, Variants, fail, require_close
@@ -49,7 +50,7 @@ def _misaligned(tensor: Tensor) -> Tensor:
 
 
 def _each(layout: _Layout, values: Arguments) -> Arguments:
-    return tuple(layout(value) if isinstance(value, Tensor) else value for value in values)
+    return nested.mapped(Tensor, layout, values)
 
 
 def _require_right(checker: KernelChecker, sample: Arguments | None = None, grads: Any = None, **options: Any) -> None:
@@ -104,7 +105,7 @@ def sizes(target: Target) -> Variants:
     def at_most(count: int) -> None:
         width = min(_WIDTHS[1], limits.get("max_width", count))
         call = target.checker(target.workload(1, width=width)).call
-        metas = [meta for meta in (*call.args.values(), *call.outputs) if isinstance(meta, TensorMeta)]
+        metas = nested.only(TensorMeta, (*call.args.values(), *call.outputs))
         of(max(1, count // max(meta.numel for meta in metas)), width)
 
     def too_large() -> None:
@@ -121,6 +122,24 @@ def sizes(target: Target) -> Variants:
     for name, reach in (("max_width", partial(of, 2)), ("max_elements", at_most)):
         if name in limits:
             yield f"at-{name}", partial(reach, limits[name]) if limits[name] <= _MOST_ELEMENTS else too_large
+
+
+def dtypes(target: Target) -> Variants:
+    def of(name: str, dtype: torch.dtype) -> None:
+        spec, samples = target.spec, [target.sample(label) for label in target.served]
+        sample = next((sample for sample in samples if sample[spec.names.index(name)] is not None), None)
+        if sample is None:
+            raise SkipTest(f"the kernel takes no sample that has `{name}`")
+        sample = retyped(spec, sample, {name: (dtype,)})
+        try:
+            spec.call(sample, frozenset())
+        except (TypeError, ValueError) as error:
+            raise SkipTest(f"the op does not take it beside the sample's other dtypes: {error}") from None
+        _require_right(target.checker(sample))
+
+    for name, allowed in target.entry.argument_dtypes.items():
+        for dtype in allowed:
+            yield f"{name}-{dtype_name(dtype)}", partial(of, name, dtype)
 
 
 def state(target: Target) -> Variants:
@@ -152,15 +171,15 @@ def frozen(target: Target) -> Variants:
 def nonfinite(target: Target) -> Variants:
     def planted(position: int, value: float) -> None:
         sample = target.ordinary()
-        tensor = sample[position]
+        tensor = next((t for t in reversed(nested.only(Tensor, [sample[position]])) if t.numel()), None)
         if tensor is None or not tensor.is_floating_point():
             raise SkipTest("the sample has no floating-point tensor there")
-        tensor[(0,) * tensor.ndim] = value
+        tensor[(0,) * tensor.ndim] = torch.tensor(value).to(tensor.dtype)  # some fp8 types have no inf
         # Whether a gradient at infinity is 0, inf or NaN depends on how its formula is arranged.
         _require_right(target.checker(sample, trainable=() if value == torch.inf else None))
 
     for position, parameter in enumerate(target.spec.parameters):
-        if parameter.is_tensor and target.dtype.is_floating_point:
+        if parameter.is_tensor and parameter.name != target.spec.seed and target.dtype.is_floating_point:
             yield f"nan-in-{parameter.name}", partial(planted, position, torch.nan)
             yield f"inf-in-{parameter.name}", partial(planted, position, torch.inf)
 

@@ -8,6 +8,7 @@ from unittest import SkipTest
 import torch
 from torch import Tensor
 
+from opdock.runtime.schema import nested
 from opdock.runtime.schema.call import TensorMeta
 from opdock.runtime.schema.samples import bits, same_bits
 from opdock.runtime.verify.kernel_checker import KernelChecker, Run
@@ -26,7 +27,8 @@ class _Observation:
 
     def require_close(self, names: Sequence[str]) -> None:
         for run, when in ((self.first, ""), (self.second, "on the second call")):
-            require_close(self.checker, {n: t for n, t in run.results.items() if n in names}, self.exact, when)
+            found = {name: tensor for name, tensor in run.results.items() if name.partition("[")[0] in names}
+            require_close(self.checker, found, self.exact, when)
 
 
 @functools.lru_cache(maxsize=1)  # a sample's cases follow one another
@@ -44,7 +46,7 @@ def _observe(target: Target, label: str) -> _Observation:
 
 
 def _results(checker: KernelChecker) -> tuple[TensorMeta | None, ...]:
-    return *checker.call.outputs, *checker.call.residuals, *checker.call.gradients
+    return *checker.call.outputs, *checker.call.residuals, *nested.flat(checker.call.gradients)
 
 
 def values(target: Target, label: str) -> None:

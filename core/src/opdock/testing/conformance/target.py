@@ -13,7 +13,7 @@ from torch import Tensor
 from opdock.runtime.dispatch.function import FUNCTIONS
 from opdock.runtime.plugins.manifest import ManifestEntry
 from opdock.runtime.plugins.registry import REFERENCE
-from opdock.runtime.schema import samples
+from opdock.runtime.schema import nested, samples
 from opdock.runtime.schema.results import as_tuple
 from opdock.runtime.schema.samples import Arguments
 from opdock.runtime.schema.spec import OpSpec
@@ -63,9 +63,9 @@ class Target:
     def served(self) -> dict[str, list[Any]]:
         """The shapes of the tensors in each sample that the kernel takes, empty ones aside."""
         return {
-            label: [value.shape for value in sample if isinstance(value, Tensor)]
+            label: [tensor.shape for tensor in nested.only(Tensor, sample)]
             for label, sample in self._draw()
-            if min(samples.elements(sample)) > 0 and not self._declines(sample)
+            if min(samples.elements(self.spec, sample)) > 0 and not self._declines(sample)
         }
 
     def pick(self, size: Callable[[torch.Size], float] = lambda shape: 0) -> str:
@@ -80,7 +80,8 @@ class Target:
     def workload(self, rows: int, **width: int) -> Arguments:
         if self.spec.workload is None:
             raise SkipTest("the op has no `workload` to give other sizes")
-        return samples.in_order(self.spec, self.spec.workload(samples.maker(self.dtype), rows, **width))
+        sample = samples.in_order(self.spec, self.spec.workload(samples.maker(self.dtype), rows, **width))
+        return self._retyped(samples.retyped(self.spec, sample, self.spec.argument_dtypes))
 
     def checker(
         self, sample: Arguments, trainable: Iterable[str] | None = None, device: torch.device | None = None
@@ -107,25 +108,26 @@ class Target:
     ) -> dict[str, Tensor]:
         """The outputs and gradients of the op itself, through autograd. It is a failure if another kernel ran."""
         spec, needs_grad = self.spec, checker.call.needs_grad
-        named = {
-            n: v.detach().requires_grad_() if n in needs_grad else v for n, v in zip(spec.names, args, strict=True)
-        }
+        named = as_leaves(spec, args, needs_grad)
         with policy.use(ops={spec.name: self.backend}, strict=False), torch.enable_grad(), record() as calls:
             outputs = as_tuple((function or FUNCTIONS[spec.name])(**named))
             results = dict(zip(spec.output_names, outputs, strict=True))
-            pairs = [(output, grad) for output, grad in zip(outputs, grads, strict=False) if output.requires_grad]
-            if pairs:
-                leaves = {spec.gradient_names[spec.gradient_of[name]]: named[name] for name in sorted(needs_grad)}
+            if pairs := roots(outputs, grads):
+                inputs = [(spec.gradient_names[spec.gradient_of[name]], named[name]) for name in sorted(needs_grad)]
+                leaves = {name: leaf for name, leaf in nested.named(Tensor, inputs) if leaf.requires_grad}
                 found = torch.autograd.grad([p[0] for p in pairs], list(leaves.values()), [p[1] for p in pairs])
                 results |= zip(leaves, found, strict=True)
         ran = [call for call in calls if call.op == spec.name]
         if not ran or any((call.plugin, call.kernel) != (self.plugin, self.entry.name) for call in ran):
             fail("another kernel ran in its place: " + "; ".join(map(str, ran)))
-        return {name: tensor.detach() for name, tensor in results.items()}
+        return {name: tensor.detach() for name, tensor in nested.named(Tensor, results.items())}
 
     def _draw(self, **options: Any) -> Iterator[tuple[str, Arguments]]:
         drawn = samples.draw(self.spec, samples.maker(self.dtype, **options))
-        return zip(self.labels, (sample for _, sample in drawn), strict=True)
+        return zip(self.labels, (self._retyped(sample) for _, sample in drawn), strict=True)
+
+    def _retyped(self, sample: Arguments) -> Arguments:
+        return samples.retyped(self.spec, sample, self.entry.argument_dtypes)
 
     def _declines(self, sample: Arguments) -> bool:
         try:
@@ -135,6 +137,21 @@ class Target:
         except AssertionError:  # each case that picks this sample will say so
             pass
         return False
+
+
+def as_leaves(spec: OpSpec, args: Sequence[Any], trainable: frozenset[str]) -> dict[str, Any]:
+    """The arguments by name, of which the `trainable` ones require a gradient."""
+
+    def leaf(tensor: Tensor) -> Tensor:
+        return tensor.detach().requires_grad_(tensor.is_floating_point())
+
+    pairs = zip(spec.names, args, strict=True)
+    return {name: nested.each(Tensor, leaf, value) if name in trainable else value for name, value in pairs}
+
+
+def roots(outputs: Sequence[Any], grads: Sequence[Any]) -> list[tuple[Tensor, Tensor]]:
+    """The outputs that backward starts from, with their gradients."""
+    return [(out, grad) for out, grad in zip(outputs, grads, strict=False) if out is not None and out.requires_grad]
 
 
 def require_close(checker: KernelChecker, found: dict[str, Tensor], exact: dict[str, Tensor], when: str = "") -> None:
