@@ -6,20 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.ops.floats import check_floating, widen
+from opdock.ops.floats import FLOATS, widen
 from opdock.ops.graph.csr import DST, Grouping, group
 from opdock.ops.graph.edge_chunks import EdgeChunks
 from opdock.ops.graph.messages import Message
-from opdock.ops.indices import INT32_MAX, below, check_countable, check_integer, check_shape
+from opdock.ops.indices import INT32_MAX, INTEGERS, below, check_countable, check_shape
 from opdock.ops.moe.row_maps import BAD, take
 from opdock.plugin import Call, RowAccess, TensorMeta
 from opdock.runtime.define import define_op
 
 
 def _check(call: Call) -> None:
-    check_integer(call, "indices")
     check_countable(call, "indices")
-    check_floating(call, "weight")
     check_shape(call, "weight", "rows", "width")
     rows, padding = call["weight"].shape[0], call["padding_idx"]
     if isinstance(rows, int) and rows >= INT32_MAX:
@@ -72,6 +70,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
 
 @define_op(
     "llm.embedding",
+    argument_dtypes={"indices": INTEGERS, "weight": FLOATS},
     check=_check,
     index_rules=lambda args: [below("indices", args["indices"].flatten(), args["weight"].shape[0])],
     outputs={"out": lambda call: TensorMeta.contiguous((*call["indices"].shape, call["weight"].shape[1]), call.dtype)},

@@ -82,8 +82,6 @@ def exclusive_cumsum(x: Tensor, dim: int) -> Tensor:
 
 
 def _check_round_up(call: Call) -> None:
-    if call["x"].dtype != torch.int32:
-        raise call.error("x", f"has dtype {call['x'].dtype}", "int32", TypeError)
     if not 1 <= call["value"] <= INT32_MAX:
         raise call.error("value", f"is {call['value']}", f"1 to {INT32_MAX}")
 
@@ -94,6 +92,7 @@ def _check_round_up(call: Call) -> None:
     outputs={"out": like("x")},
     differentiable=(),
     dtypes=[torch.int32],
+    argument_dtypes={"x": [torch.int32]},
     samples=index_samples.round_up,
     workload=index_samples.round_up_workload,
     needs_kernel=False,

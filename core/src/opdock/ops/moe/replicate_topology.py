@@ -30,9 +30,6 @@ _INT16_VALUES = 2**15
 
 
 def _check_replicate(call: Call) -> None:
-    if call["x"].dtype not in (*FLOATS, *INTEGERS):
-        expected = "float16, bfloat16, float32, float64, int16, int32 or int64"
-        raise call.error("x", f"has dtype {call['x'].dtype}", expected, TypeError)
     check_bins(call, "bins")
     check_shape(call, "x", "rows", call["bins"].shape[0])
     check_at_least(call, "num_outputs", 0)
@@ -63,6 +60,7 @@ def _replicate_backward(call: Call, grad_out: Tensor, bins: Tensor) -> tuple[Ten
     describe=_describe_replicate,
     differentiable=["x"],
     dtypes=(*FLOATS, *INTEGERS),
+    argument_dtypes={"x": (*FLOATS, *INTEGERS)},
     saves=["bins"],
     backward=_replicate_backward,
     differentiable_backward=True,
