@@ -54,7 +54,11 @@ def _kernels() -> str:
             f"`{spec.name}`",
             _code(spec.names),
             _code([*spec.output_names, *spec.residuals]),
-            _code([*(f"grad_{name}" for name in spec.output_names), *spec.saves] if spec.differentiable else ()),
+            _code(
+                [*(f"grad_{name}" for name in spec.output_names if name not in spec.non_differentiable), *spec.saves]
+                if spec.differentiable
+                else ()
+            ),
             _code(spec.gradient_names),
         )
         for spec in _specs()

@@ -193,12 +193,43 @@ def test_lists_under_create_graph_torch_func_export_and_conformance(way):
     assert torch.func.grad(lambda xs: energy(xs, scale))([x, -x])[1].tolist() == [-6, -12]
     assert torch.autograd.grad(energy([], scale, [x]), x)[0].tolist() == [1, 1]
     assert energy([torch._neg_view(x)], scale, [torch._neg_view(x.detach())]).item() == 12
-    loaded = exported(
-        lambda a, b: energy([a, b], scale), x, torch.ones(3), dynamic_shapes=(None, {0: torch.export.Dim("n")})
-    )
-    (out := loaded(x, torch.ones(7))).backward()
+    sizes = None, {0: torch.export.Dim("n")}, None
+    loaded = exported(lambda a, b, scale: energy([a, b], scale), x, torch.ones(3), scale, dynamic_shapes=sizes)
+    (out := loaded(x, torch.ones(7), scale)).backward()
     assert (out.item(), x.grad.tolist()) == (36, [6, 12])
     opdock.testing.check_op(energy)
+
+
+def test_torch_func_inside_a_compiled_function():
+    energy, squares, x = define_energy("kernel"), define_squares("kernel"), torch.tensor([1.0, 2.0])
+    gradient = torch.func.grad(lambda x: energy([squares(x).square, squares(x).double], torch.ones(())))
+    assert RUNNERS["aot_eager"](gradient)(x).tolist() == [4, 32]
+
+
+def test_a_saved_list_that_a_hook_repacks_is_planned_again():
+    energy, x = define_energy("kernel"), torch.arange(6.0).view(2, 3).t().requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.contiguous, lambda saved: saved):
+        out = energy([x], torch.tensor(1.0))
+    assert torch.equal(torch.autograd.grad(out, x)[0], 2 * x)
+
+
+def test_core_makes_a_list_contiguous_and_keeps_only_the_shapes_of_an_unread_one():
+    def backward(call, grad, xs):
+        assert all(x.stride() == (0, 0) for x in xs)
+        return ([grad.expand(x.shape) for x in xs],)
+
+    def forward(plan, xs):
+        return (sum(x.view(-1).sum() for x in xs),)
+
+    @opdock.define_op(next(_names), backward=backward, unread=lambda call: ["xs"])
+    def total(xs: list[Tensor]) -> Tensor:
+        return sum(x.sum() for x in xs)
+
+    register(total, forward, evidence="hardware", requires={"contiguous": True})
+    for function in (total, RUNNERS["aot_eager"](total)):
+        x = torch.ones(2, 3, requires_grad=True)
+        (out := function([x.t(), x])).backward()
+        assert (out.item(), x.grad.tolist()) == (12, [[2] * 3] * 2)
 
 
 def test_autocast_casts_each_tensor_of_a_list():

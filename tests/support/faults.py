@@ -195,7 +195,7 @@ def saves_another_residual():
         y, rstd = rms_norm(plan, x, weight, eps)
         return y, 1 / rstd
 
-    return norm(forward, lambda plan, grad_y, x, weight, std: rms_norm_backward(plan, grad_y, x, weight, 1 / std))
+    return norm(forward, lambda plan, grad_y, x, weight, rstd: rms_norm_backward(plan, grad_y, x, weight, 1 / rstd))
 
 
 def swallows_nan():

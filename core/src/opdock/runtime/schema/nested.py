@@ -3,7 +3,7 @@
 Inside core such a list is a tuple. `kind` is Tensor or TensorMeta.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 _Leaf = TypeVar("_Leaf")
@@ -19,7 +19,7 @@ def each(kind: type[_Leaf], function: Callable[[_Leaf], Any], value: Any) -> Any
 
 
 def mapped(kind: type[_Leaf], function: Callable[[_Leaf], Any], values: Iterable[Any]) -> tuple[Any, ...]:
-    return tuple([each(kind, function, value) for value in values])
+    return tuple([function(value) if isinstance(value, kind) else each(kind, function, value) for value in values])
 
 
 def flat(values: Iterable[Any]) -> list[Any]:
@@ -31,13 +31,15 @@ def only(kind: type[_Leaf], values: Iterable[Any]) -> list[_Leaf]:
     return [item for item in flat(values) if isinstance(item, kind)]
 
 
-def named(kind: type[_Leaf], pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, _Leaf]]:
+def named(kind: type[_Leaf], pairs: Iterable[tuple[str, Any]]) -> list[tuple[str, _Leaf]]:
     """Each of this kind, under a name such as `x` or `xs[2]`."""
+    found: list[tuple[str, _Leaf]] = []
     for name, value in pairs:
         if isinstance(value, kind):
-            yield name, value
+            found.append((name, value))
         elif isinstance(value, (tuple, list)):
-            yield from ((f"{name}[{index}]", item) for index, item in enumerate(value) if isinstance(item, kind))
+            found += [(f"{name}[{index}]", item) for index, item in enumerate(value) if isinstance(item, kind)]
+    return found
 
 
 def lengths(values: Iterable[Any]) -> list[int | None]:

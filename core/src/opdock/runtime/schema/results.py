@@ -21,7 +21,7 @@ def as_tuple(result: Any) -> Results:
 
 def present(results: Sequence[Any], expected: Sequence[TensorMeta | None]) -> Results:
     """The first of `results`, with None for each that the call does not have."""
-    return tuple(None if meta is None else result for result, meta in zip(results, expected, strict=False))
+    return tuple([None if meta is None else results[position] for position, meta in enumerate(expected)])
 
 
 def conform(

@@ -216,7 +216,7 @@ class OpSpec:
         return ""
 
     def device_of(self, args: Sequence[Any]) -> torch.device:
-        tensors = list(nested.named(Tensor, zip(self.names, args, strict=True)))
+        tensors = nested.named(Tensor, zip(self.names, args, strict=True))
         if not tensors:
             found = "are all None" + " or empty" * bool(self.list_names)
             raise TypeError(f"{self.name}: {', '.join(self.tensor_names)} {found}; expected at least one tensor")
@@ -235,14 +235,14 @@ class OpSpec:
         dtypes = [meta.dtype for meta in nested.only(TensorMeta, metas)]
         dtype = next((dtype for dtype in dtypes if dtype.is_floating_point), dtypes[0])
         args = dict(zip(self.names, metas, strict=True))
-        call = Call(self.name, args, device, dtype, needs_grad, torch_private.deterministic(), environment.DEBUG)
-        self._check(call)
+        given = self.name, args, device, dtype, needs_grad, torch_private.deterministic(), environment.DEBUG
+        self._check(call := Call(*given))
         outputs = tuple(shape(call) for shape in self.outputs.values()) if self.outputs else self._infer(metas)
         for name, meta in zip(self.output_names, outputs, strict=False):
             if meta is None and name not in self.optional_outputs:
                 raise TypeError(f"{self.name}: the result `{name}` is None; expected a tensor, as its annotation says")
-        return dataclasses.replace(
-            call,
+        return Call(
+            *given,
             outputs=outputs,
             residuals=tuple(shape(call) if needs_grad else None for shape in self.residuals.values()),
             gradients=tuple(self._gradient(call, group) for group in self.differentiable),
@@ -270,7 +270,7 @@ class OpSpec:
         )
 
     def _check(self, call: Call) -> None:
-        if outside := first_outside(self.argument_dtypes, call.args):
+        if self.argument_dtypes and (outside := first_outside(self.argument_dtypes, call.args)):
             name, dtype, expected = outside
             found = f"is {dtype}" if isinstance(call.args.get(name), torch.dtype) else f"has dtype {dtype}"
             raise call.error(name, found, expected, TypeError)
@@ -287,18 +287,20 @@ class OpSpec:
             return tuple(None if out is None else TensorMeta.contiguous(out.shape, out.dtype) for out in outputs)
 
     def _gradient(self, call: Call, group: tuple[str, ...]) -> Any:
-        def gradient(meta: TensorMeta) -> TensorMeta | None:
-            return meta.dense(keep_order=self.gradients_keep_order) if takes_gradient(meta.dtype) else None
-
-        wanted = [call[name] for name in group if name in call.needs_grad]
-        if wanted and isinstance(wanted[0], tuple):
-            return tuple(map(gradient, wanted[0]))
-        return wanted[0].dense(keep_order=self.gradients_keep_order) if wanted else None
+        for name in group:
+            if name in call.needs_grad:
+                value, keep = call[name], self.gradients_keep_order
+                if isinstance(value, tuple):
+                    return tuple(m.dense(keep_order=keep) if takes_gradient(m.dtype) else None for m in value)
+                return value.dense(keep_order=keep)
+        return None
 
 
 def requires_grad(value: Any) -> bool:
     """A list does if any of its tensors does."""
-    return any(tensor.requires_grad for tensor in nested.only(Tensor, [value]))
+    if isinstance(value, Tensor):
+        return value.requires_grad
+    return isinstance(value, (tuple, list)) and any(map(requires_grad, value))
 
 
 def _shape_alone(tensor: Tensor) -> Tensor:

@@ -56,8 +56,9 @@ class KernelChecker:
         self._backend, self._read_only = backend, read_only
         outcome = self._plan({})
         self.planned = outcome if isinstance(outcome, Planned) else None
-        objection: Objection | None = None if isinstance(outcome, Planned) else outcome
-        self.cause, self.refusal = (objection[0], objection[1]) if objection else (None, None)
+        objection = None if isinstance(outcome, Planned) else outcome
+        self.cause: Cause | None = objection[0] if objection else None
+        self.refusal: str | None = objection[1] if objection else None
         self._forward = bind(spec, self.call, self.planned)[0]
         self.grads = self.make_grads(maker(self.call.dtype, seed=1))
 
