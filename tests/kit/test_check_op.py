@@ -48,7 +48,7 @@ def test_a_wrong_kernel_fails_and_is_still_unproven_afterwards():
 
 
 def test_a_wrong_backward_in_the_spec_fails():
-    op = define("bad_spec", samples=samples, backward=lambda call, grad, _, ids, table: (torch.zeros_like(table),))
+    op = define("bad_spec", samples=samples, backward=lambda call, grad, ids, table: (torch.zeros_like(table),))
     with pytest.raises(AssertionError, match="`grad_table` is wrong"):
         check_op(op, device="cpu")
 
