@@ -18,6 +18,16 @@ def test_autocast():
             assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
 
 
+def test_a_tensor_made_without_transforms_is_plain():
+    def function(x):
+        with torch_private.without_transforms():
+            assert torch_private.is_plain(torch.ones(1))
+        assert not torch_private.is_plain(torch.ones(1))
+        return x
+
+    torch.func.grad(function)(torch.ones(()))
+
+
 def test_device_assertions():
     kinds = "cpu", "privateuseone", "cuda"
     found = [torch_private.has_device_assertion(torch.device(kind)) for kind in kinds]

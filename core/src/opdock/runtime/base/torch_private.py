@@ -25,6 +25,7 @@ gelu = torch._C._nn.gelu
 jit_tracing = torch._C._is_tracing
 without_any_mode = _python_dispatch._disable_current_modes
 without_autocast = torch._C._DisableAutocast
+without_transforms = torch._C._DisableFuncTorch
 
 _functorch_active = torch._C._are_functorch_transforms_active
 _fx_tracing = getattr(_symbolic_trace, "is_fx_symbolic_tracing", None) or _symbolic_trace.is_fx_tracing
