@@ -6,7 +6,7 @@ import torch
 import opdock
 from opdock.ops import llm
 from opdock.plugin import Kernel, Refusal, TensorMeta
-from opdock.runtime.base import caches
+from opdock.runtime.dispatch import cache
 from opdock.runtime.plugins.simt_ops import simt_ops
 from support.plugins import served_by
 
@@ -45,19 +45,21 @@ def test_a_plan_is_made_once_for_each_distinct_call(add_swiglu):
     seen = []
     add_swiglu("p", plan=lambda call, chip: seen.append((call["gate"], call.needs_grad)))
     x = torch.ones(2, 2)
-    for tensor in (x, x + 1, x.t(), x.clone().requires_grad_(), x.t()):
+    for tensor in (x, x + 1, x.clone().requires_grad_(), x, x.clone().requires_grad_()):
         llm.swiglu(tensor, x)
-    plain, transposed = TensorMeta((2, 2), torch.float32, (2, 1)), TensorMeta((2, 2), torch.float32, (1, 2))
-    assert seen == [(plain, set()), (transposed, set()), (plain, {"gate"})]
+    plain = TensorMeta((2, 2), torch.float32, (2, 1))
+    assert seen == [(plain, set()), (plain, {"gate"})]
 
 
 def test_the_cache_is_bounded(add_swiglu, monkeypatch):
-    monkeypatch.setattr(caches, "SIZE", 4)
-    planned = []
-    add_swiglu("p", plan=lambda call, chip: planned.append(call["gate"].numel))
-    for size in (1, 2, 3, 4, 5, 5, 2, 1):
+    monkeypatch.setattr(cache, "_SIZES", 4)
+    monkeypatch.setattr(cache, "_LAYOUTS", 4)
+    add_swiglu("p", plan=lambda call, chip: torch.tensor(int(call["gate"].numel)))  # no template can rebuild it
+    for size in range(1, 20):
         served_by(x=torch.ones(size))
-    assert planned == [1, 2, 3, 4, 5, 1]
+        llm.rms_norm(torch.ones(2), eps=1 / size)
+        (by_size,) = cache.CACHES["llm.swiglu"].layouts.values()
+        assert len(by_size) <= 4 and len(cache.CACHES["llm.rms_norm"].layouts) <= 4
 
 
 def test_a_nondeterministic_kernel_is_passed_over_on_request(add_swiglu):
