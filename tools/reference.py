@@ -1,4 +1,4 @@
-"""python -m tools.reference: rewrites docs/reference.md from the ops' specs and the plugins' manifests."""
+"""python -m tools.reference: rewrites docs/reference/ops.md from the ops' specs and the plugins' manifests."""
 
 import importlib
 import inspect
@@ -10,7 +10,7 @@ from opdock.runtime.schema.spec import CATALOGUE, OpSpec
 from tools.pages import DOCS, table, with_sections
 from tools.surface import FAMILIES, parameters
 
-PAGE = DOCS / "reference.md"
+PAGE = DOCS / "reference/ops.md"
 _SHORT = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int64": "i64", "int32": "i32", "int16": "i16"}
 
 

@@ -29,7 +29,7 @@ from opdock.runtime.selection.decision import Calls
 
 ROOT = Path(__file__).parents[1]
 RECORD = ROOT / "tests/surface.json"
-MANUAL = ROOT / "README.md", *(page for page in sorted(ROOT.glob("docs/*.md")) if page.name != "architecture.md")
+MANUAL = ROOT / "README.md", *(page for page in sorted(ROOT.glob("docs/**/*.md")) if page.name != "architecture.md")
 FAMILIES = "llm", "moe", "graph"
 MODULES = (
     "opdock",

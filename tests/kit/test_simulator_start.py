@@ -41,6 +41,6 @@ def test_a_torch_or_machine_that_cannot_build_it(site, compiler, message):
 
 
 def test_the_manuals_example(site):
-    result = site.python("-c", "import torch, opdock\n" + blocks("docs/simulator.md", "text")[0])
+    result = site.python("-c", "import torch, opdock\n" + blocks("docs/plugins/simulator.md", "text")[0])
     assert result.stdout.startswith("tensor([nan, nan])\n['aten::mul writes on the default stream of npu:0, and")
     assert result.returncode == 0

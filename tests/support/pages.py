@@ -16,7 +16,8 @@ def blocks(page, language):
 
 
 def contract_block(language, holding):
-    (block,) = (block for block in blocks("docs/plugins.md", language) if holding in block)
+    pages = ROOT.glob("docs/plugins/*.md")
+    (block,) = (block for page in pages for block in blocks(page, language) if holding in block)
     return block
 
 

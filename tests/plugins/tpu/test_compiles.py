@@ -111,7 +111,7 @@ def test_a_planted_bad_plan_is_found(monkeypatch, name, replacement, case, fault
 @pytest.mark.parametrize("chip", KERNELS)
 def test_every_accepted_plan_compiles_with_no_table_sized_temporary(request, chip):
     if not PathFinder.find_spec("libtpu", [str(LIBTPU), *sys.path]):
-        pytest.skip("libtpu is not installed, so Google's compiler has not seen the kernels; see docs/tpu.md")
+        pytest.skip("libtpu is not installed, so Google's compiler has not seen the kernels; see docs/vendors/tpu.md")
     if not shutil.which("unshare") or subprocess.run(["unshare", "-n", "true"], capture_output=True).returncode:
         pytest.skip("libtpu is loaded only in an empty network namespace, and `unshare -n` does not work here")
     if not request.config.getoption("--thorough"):  # not the marker, which would hide the two reasons above

@@ -7,7 +7,7 @@ import pytest
 from support.pages import blocks
 
 
-@pytest.mark.parametrize("page", ["docs/planning.md", "docs/tpu.md"])
+@pytest.mark.parametrize("page", ["docs/internals/planning.md", "docs/vendors/tpu.md"])
 def test_the_output_is_current(page):
     examples, report = doctest.DocTestParser().get_doctest("".join(blocks(page, "pycon")), {}, page, page, 0), []
     failed, attempted = doctest.DocTestRunner(verbose=False).run(examples, out=report.append)

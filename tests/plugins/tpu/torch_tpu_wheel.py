@@ -13,7 +13,7 @@ import pytest
 def source(path):
     found = sorted(Path(sys.prefix, "torch-tpu").glob("torch_tpu-*.whl"))
     if not found:
-        pytest.skip("needs the torch-tpu wheel; see docs/tpu.md")
+        pytest.skip("needs the torch-tpu wheel; see docs/vendors/tpu.md")
     with zipfile.ZipFile(found[-1]) as wheel:
         return ast.parse(wheel.read(f"torch_tpu/_internal/{path}"))
 

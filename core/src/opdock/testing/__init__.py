@@ -1,4 +1,4 @@
-"""Tools for those who write kernels: the conformance suite and a simulated accelerator. See docs/testing.md."""
+"""Tools for those who write kernels: the conformance suite and a simulated accelerator. See docs/plugins/testing.md."""
 
 from opdock.testing.checking import check_op
 from opdock.testing.simulator.api import Simulator, simulate

@@ -18,7 +18,7 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Kernel:
-    """One implementation of an op. docs/plugins.md lists each op's arguments and results.
+    """One implementation of an op. docs/reference/ops.md lists each op's arguments and results.
 
     `plan(call, chip)` is pure, and returns launch parameters of any type or a Refusal.
     `forward(plan, *arguments)` returns a tuple of the op's outputs, then its residuals.

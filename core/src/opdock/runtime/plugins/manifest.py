@@ -1,4 +1,4 @@
-"""opdock.toml: what a plugin claims, read without importing it. docs/plugins.md describes each key."""
+"""opdock.toml: a plugin's kernels, read without importing it. docs/plugins/manifest.md describes each key."""
 
 from __future__ import annotations
 

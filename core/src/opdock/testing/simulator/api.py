@@ -18,7 +18,7 @@ _UNCLAIMED = "privateuseone"
 
 
 class Simulator:
-    """Two devices of type `name`, from `simulate`. docs/simulator.md says what is and is not modelled."""
+    """Two devices of type `name`, from `simulate`. docs/plugins/simulator.md says what is and is not modelled."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -1,4 +1,4 @@
-"""Ports CUDA C++ extension sources to MUSA. docs/porting.md is the manual."""
+"""Ports CUDA C++ extension sources to MUSA. docs/plugins/porting.md is the manual."""
 
 from opdock_musa.port.options import PortError, PortWarning
 from opdock_musa.port.text import Ported, port_source
