@@ -1,4 +1,4 @@
-"""The manual's Python examples run, its generated tables are current, and its links lead somewhere."""
+"""The manual's Python examples run, its generated tables are current, and links and paths to it lead somewhere."""
 
 import re
 
@@ -11,6 +11,7 @@ from support.pages import ROOT, blocks
 from tools import reference
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+SOURCE_SUFFIXES = {".cpp", ".in", ".py", ".toml"}
 
 
 def name(path):
@@ -45,9 +46,21 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)\s]+))?\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
+
+
+def test_the_pages_that_sources_name_exist():
+    folders = ["benchmarks", "core/src", "examples", "tests", "tools", *ROOT.glob("plugins/*/src")]
+    sources = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in SOURCE_SUFFIXES]
+    missing = [
+        f"{name(source)}: {path}"
+        for source in [*sources, *PAGES, ROOT / "Makefile", *ROOT.glob("*.toml")]
+        for path in re.findall(r"(?<![\w/])docs/[\w/-]*(?:\.\w+)?", source.read_text("utf-8"))
+        if not (ROOT / path).exists()
+    ]
+    assert missing == []
 
 
 def test_the_readme_lists_every_page():

@@ -1,4 +1,4 @@
-"""What the author of a plugin, a kernel or an op imports. docs/plugins/ is the contract."""
+"""What the author of a plugin, a kernel or an op imports. docs/plugins/ has the contract."""
 
 from opdock.runtime.base.errors import CompileError, PluginError
 from opdock.runtime.chunked_head import ChunkedHead
