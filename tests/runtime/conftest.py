@@ -7,7 +7,7 @@ from opdock.plugin import Kernel
 
 @pytest.fixture
 def add_swiglu(scratch_registry):
-    """Registers a CPU kernel for swiglu: by default a right one, with no backward and no need of a proof."""
+    """Registers a CPU kernel for swiglu: by default a right one, with no backward and no need of a self-test."""
 
     def right(plan, gate, up):
         return (torch.nn.functional.silu(gate) * up,)

@@ -23,7 +23,7 @@ def trainable(*shape):
     return with_grad("llm.swiglu", {"gate": torch.randn(shape), "up": torch.randn(shape)})
 
 
-def test_the_reference_backward_serves_a_forward_alone(add_swiglu):
+def test_the_reference_backward_follows_a_forward_alone(add_swiglu):
     add_swiglu("forward_only")
     with opdock.use(strict=True):
         check_call("llm.swiglu", trainable(3, 4))

@@ -20,7 +20,7 @@ SLOW_TO_LOAD = f"import time; time.sleep(0.02)\n{CODE}"
 
 @pytest.fixture
 def eager_switching(monkeypatch):
-    """Threads take turns every few instructions, and the routes' caches overflow all the time."""
+    """Threads take turns every few instructions, and the bound kernels' caches overflow all the time."""
     monkeypatch.setattr(caches, "SIZE", 8)
     before = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
@@ -44,7 +44,7 @@ def check_some_ops(dice):
 def test_eight_threads_call_ops_while_plugins_load_and_choices_change(site, add_swiglu, eager_switching):
     names = [f"slow{number}" for number in range(4)]
     for name in names:
-        site.add(name, MANIFEST.replace("hardware", "simulated"), SLOW_TO_LOAD)  # so each is proven, too
+        site.add(name, MANIFEST.replace("hardware", "simulated"), SLOW_TO_LOAD)  # so each is self-tested, too
     site.add("faulty", MANIFEST + "priority = 9", "import time; time.sleep(0.02); raise OSError('no driver')")
     site.discover()
     start, served = threading.Barrier(THREADS + 1), set()

@@ -85,7 +85,7 @@ def test_text_about_the_plugin_costs_no_kernel(read):
         ("Require = 'contiguous'", "", "top-level key 'Require'"),
     ],
 )
-def test_a_kernel_never_serves_without_a_misspelt_condition(site, logged_warnings, before, after, message):
+def test_a_kernel_never_runs_without_a_misspelt_condition(site, logged_warnings, before, after, message):
     site.add("p", before + MANIFEST + after, CODE.replace("silu(gate)", "silu(gate.as_strided(gate.shape, (2, 1)))"))
     site.discover()
     assert served_by(x=torch.randn(2, 4).t()) == "reference"
@@ -159,7 +159,7 @@ FLOATS, INTEGERS = (torch.float32, torch.float16, torch.bfloat16), (torch.int32,
 
 
 @pytest.mark.parametrize(("line", "floats"), [("", FLOATS), ('dtypes = ["float32", "float16"]', FLOATS[:2])])
-def test_simt_claims_each_op_in_the_dtypes_of_its_spec(read, line, floats):
+def test_simt_declares_each_op_in_the_dtypes_of_its_spec(read, line, floats):
     found = {entry.op: entry.dtypes for entry in read(SIMT + line).entries}
     assert list(found) == list(simt_ops())
     assert (found["llm.rope"], found["moe.sort"], found["moe.replicate"]) == (floats, INTEGERS, floats + INTEGERS)

@@ -200,7 +200,7 @@ def test_a_plugin_in_a_zip_is_found_without_importing_it(site, tmp_path_factory,
     ],
     ids=["default", "by name", "from the device"],
 )
-def test_plans_get_the_chips_facts(site, code, facts):
+def test_plans_get_the_chips_properties(site, code, facts):
     site.add("chips", MANIFEST + "[chips.default]\ncores = 1\n[chips.big]\ncores = 64", code)
     site.discover()
     assert opdock.explain(llm.swiglu, torch.ones(1), torch.ones(1)).plan == facts
@@ -213,7 +213,7 @@ def test_a_hook_may_call_an_op_while_its_plugin_loads(site):
     assert served_by() == "eager"
 
 
-def test_a_plugin_may_serve_an_op_that_a_library_defines_later(site):
+def test_a_plugin_may_implement_an_op_that_a_library_defines_later(site):
     site.add("later", MANIFEST.replace("llm.swiglu", "later.gate"), CODE.replace("llm.swiglu", "later.gate"))
     site.discover()
     assert "unknown op 'later.gate'" in info_of("later").notes[0]

@@ -47,7 +47,7 @@ def exported(function):
     return lambda *args: torch.export.export(Calling(function), args).module()(*args)
 
 
-LANES = {
+MODES = {
     "eager": lambda function: function,
     "inference": torch.inference_mode(),
     "compiled": lambda function: torch.compile(function, fullgraph=True, backend="aot_eager"),
@@ -56,18 +56,18 @@ LANES = {
 
 
 @both_ways
-@pytest.mark.parametrize("lane", LANES)
-def test_dropout_is_refused(lane, options):
+@pytest.mark.parametrize("mode", MODES)
+def test_dropout_is_refused(mode, options):
     op = define(lambda x, cache: F.dropout(x), **options)
     assert op(*arguments(), training=False).shape == (4, 4)
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"purity\.op\d+ is random or keeps state: it calls aten\."):
-            LANES[lane](op)(*arguments())
+            MODES[mode](op)(*arguments())
 
 
 @both_ways
-@pytest.mark.parametrize("lane", LANES)
-def test_a_write_is_refused_even_if_the_result_is_unused(lane, options):
+@pytest.mark.parametrize("mode", MODES)
+def test_a_write_is_refused_even_if_the_result_is_unused(mode, options):
     op, (x, cache) = define(lambda x, cache: cache.add_(x) * 2, **options), arguments()
 
     def step(x, cache):
@@ -75,7 +75,7 @@ def test_a_write_is_refused_even_if_the_result_is_unused(lane, options):
         return cache + x
 
     with pytest.raises(RuntimeError, match=r"purity\.op\d+ writes to `cache`, with aten\.add_"):
-        LANES[lane](step)(x.detach(), cache)
+        MODES[mode](step)(x.detach(), cache)
     assert cache.eq(1).all()
 
 
@@ -96,7 +96,7 @@ def test_a_write_that_needs_data_is_not_dropped_by_the_compiler():
         return cache + x
 
     with pytest.raises(RuntimeError, match="writes to `cache`"):
-        LANES["compiled"](step)(torch.ones(4, 4), torch.ones(4, 4))
+        MODES["compiled"](step)(torch.ones(4, 4), torch.ones(4, 4))
 
 
 STATE, TEMPERATURE, GENERATOR = torch.zeros(()), torch.ones((), requires_grad=True), torch.Generator()
@@ -136,7 +136,7 @@ def test_each_kind_of_effect_is_named(fault, options):
 
 @both_ways
 def test_an_effect_at_one_size_alone_is_refused_when_compiled(options):
-    op = LANES["compiled"](define(lambda x, cache: F.dropout(x, training=len(x) > 4) * cache, **options))
+    op = MODES["compiled"](define(lambda x, cache: F.dropout(x, training=len(x) > 4) * cache, **options))
     assert op(torch.ones(4), torch.ones(4)).eq(1).all()
     with pytest.raises(RuntimeError, match="is random"):
         op(torch.ones(5), torch.ones(5))
@@ -158,12 +158,12 @@ def test_a_kernel_does_not_hide_the_write(options):
         op(*arguments())
 
 
-@pytest.mark.parametrize("lane", ["eager", "compiled"])
-def test_a_backward_that_writes_to_a_saved_input_is_refused(lane):
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+def test_a_backward_that_writes_to_a_saved_input_is_refused(mode):
     op = define(torch.mul, backward=lambda call, grad, x, cache: (cache.mul_(grad), None))
     x, cache = arguments()
     with pytest.raises(RuntimeError, match="its backward writes to `cache`"):
-        LANES[lane](op)(x, cache).backward(torch.zeros(4, 4))
+        MODES[mode](op)(x, cache).backward(torch.zeros(4, 4))
     assert cache.eq(1).all()
 
 
@@ -191,10 +191,10 @@ def test_a_pure_op_runs(kind, options):
 
 
 @both_ways
-@pytest.mark.parametrize("lane", ["compiled", "exported"])
-def test_a_pure_op_traces(lane, options):
+@pytest.mark.parametrize("mode", ["compiled", "exported"])
+def test_a_pure_op_traces(mode, options):
     body, (x, cache) = PURE["its own tensors"], arguments()
-    outs = LANES[lane](define(body, **options))(x, cache), body(x, cache)
+    outs = MODES[mode](define(body, **options))(x, cache), body(x, cache)
     torch.testing.assert_close(*((out, torch.autograd.grad(out.sum(), x)) for out in outs))
 
 
@@ -268,7 +268,7 @@ def test_a_checkpoint_may_recompute_with_a_kernel():
 
 
 RECOMPUTED = {
-    "compiled": lambda body: LANES["compiled"](define(body)),
+    "compiled": lambda body: MODES["compiled"](define(body)),
     "exported": lambda body: torch.export.export(Calling(define(body)), arguments()).module(),
     "a forward": lambda body: define(body, forward=lambda call, x, cache, training: (body(x, cache),)),
     "a kernel": lambda body: add_kernel(define(body), body),
@@ -335,6 +335,6 @@ def test_built_in_ops_are_not_watched(monkeypatch):
     assert watched == []
 
 
-def test_a_function_that_fails_in_its_trial_raises_its_own_error():
+def test_a_function_that_fails_in_its_purity_check_raises_its_own_error():
     with pytest.raises(ZeroDivisionError):
         define(lambda x, cache: x * (1 / 0), **DECLARED)(*arguments())

@@ -102,7 +102,7 @@ def test_a_plan_that_raises_is_reported_and_passed_over(add_swiglu, logged_warni
     ]
 
 
-def test_a_kernel_older_than_a_keyword_serves_only_its_default(scratch_registry):
+def test_a_kernel_older_than_a_keyword_takes_only_its_default(scratch_registry):
     def forward(plan, x, weight, eps):
         rstd = (x.square().mean(-1) + eps).rsqrt()
         return x * rstd[..., None] * weight, rstd

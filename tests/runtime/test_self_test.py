@@ -16,12 +16,12 @@ from support import faults
 from support.cases import check_call, with_grad
 from support.plugins import CODE, MANIFEST, served_by
 
-PROOF = "opdock-self-test"
+SELF_TEST = "opdock-self-test"
 
 
 @pytest.fixture
 def runs(add_swiglu):
-    """Registers a right kernel that needs a proof, and lists the thread of each of its runs."""
+    """Registers a right kernel that needs a self-test, and lists the thread of each of its runs."""
     threads = []
 
     def forward(plan, gate, up):
@@ -37,10 +37,10 @@ def test_it_runs_once_for_each_dtype_and_once_for_training(runs, logged_warnings
     assert opdock.explain(llm.swiglu, x, x).plugin == "p" and opdock.supports(llm.swiglu, "cpu") and runs == []
     for rows in (1, 2):
         assert served_by(x=torch.ones(rows, 4)) == "p"
-    assert runs == [PROOF, "MainThread", "MainThread"]
+    assert runs == [SELF_TEST, "MainThread", "MainThread"]
     for tensor in [x.half(), x.clone().requires_grad_()] * 2:
         llm.swiglu(tensor, tensor)
-    assert (runs.count(PROOF), logged_warnings()) == (3, [])
+    assert (runs.count(SELF_TEST), logged_warnings()) == (3, [])
 
 
 def test_hardware_evidence_needs_none(add_swiglu):
@@ -99,7 +99,7 @@ def register(fault, **entries):
         (faults.writes_to_a_residual, "its backward wrote to `rstd`"),
     ],
 )
-def test_a_kernel_that_writes_to_what_it_is_given_never_serves(scratch_registry, logged_warnings, fault, why):
+def test_a_kernel_that_writes_to_what_it_is_given_never_runs(scratch_registry, logged_warnings, fault, why):
     register(fault)
     tensors = [torch.randn(8, requires_grad=True) for _ in range(3)]
     before = [tensor.clone() for tensor in tensors]
@@ -112,7 +112,7 @@ def test_a_kernel_that_writes_to_what_it_is_given_never_serves(scratch_registry,
 
 
 def test_a_copy_made_for_the_kernel_hides_no_write(scratch_registry):
-    @opdock.define_op("proof.negate")
+    @opdock.define_op("selftest.negate")
     def negate(x: torch.Tensor) -> torch.Tensor:
         return -x
 
@@ -133,7 +133,7 @@ def test_a_copy_made_for_the_kernel_hides_no_write(scratch_registry):
         (faults.backward_does_not_compile, "hardware"),
     ],
 )
-def test_a_kernel_that_fails_in_training_serves_inference(
+def test_a_kernel_that_fails_in_training_still_runs_inference(
     scratch_registry, logged_warnings, fault, evidence, reentrant
 ):
     def twice(x, weight):
@@ -157,7 +157,7 @@ def test_a_kernel_that_fails_in_training_serves_inference(
 
 
 @pytest.mark.parametrize("evidence", ["simulated", "hardware"])
-def test_a_kernel_that_fails_in_one_dtype_serves_the_others(add_swiglu, logged_warnings, evidence):
+def test_a_kernel_that_fails_in_one_dtype_runs_the_others(add_swiglu, logged_warnings, evidence):
     def forward(plan, gate, up):
         if gate.dtype == torch.bfloat16:
             raise CompileError("no bf16 here")
@@ -197,7 +197,7 @@ def test_dropout_and_checkpointing_do_not_notice(runs):
 
     with torch.autocast("cpu"):
         first = gradient(lambda function, x: checkpoint(function, x, use_reentrant=False))
-    assert PROOF in runs
+    assert SELF_TEST in runs
     assert all(map(torch.equal, first, gradient(lambda function, x: function(x))))
 
 
@@ -207,7 +207,7 @@ def test_it_waits_while_tracing(runs, logged_warnings):
         graph = make_fx(lambda x: llm.swiglu(x, x))(x)
     assert runs == logged_warnings() == []
     graph(x)
-    assert runs == [PROOF, "MainThread"]
+    assert runs == [SELF_TEST, "MainThread"]
 
 
 def test_it_waits_while_capturing(runs, logged_warnings, monkeypatch):
@@ -219,10 +219,10 @@ def test_it_waits_while_capturing(runs, logged_warnings, monkeypatch):
         assert served_by() == "p"
 
 
-def test_threads_share_one_proof(runs):
+def test_threads_share_one_self_test(runs):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(lambda rows: served_by(x=torch.ones(rows, 4)), range(1, 9))) == {"p"}
-    assert runs.count(PROOF) == 1
+    assert runs.count(SELF_TEST) == 1
 
 
 def test_a_kernel_may_call_its_own_op(add_swiglu):
@@ -233,7 +233,7 @@ def test_a_kernel_may_call_its_own_op(add_swiglu):
     assert served_by() == "reference"
 
 
-def test_a_hook_may_call_an_op_that_an_unproven_kernel_serves(site):
+def test_a_hook_may_call_an_op_that_an_untested_kernel_runs(site):
     site.add("a", MANIFEST.replace("hardware", "simulated"))
     probe = "@hookimpl\ndef opdock_probe():\n    import opdock\n    opdock.ops.llm.swiglu(torch.ones(1), torch.ones(1))"
     site.add("b", code=CODE + probe)
@@ -242,7 +242,7 @@ def test_a_hook_may_call_an_op_that_an_unproven_kernel_serves(site):
     assert served_by() == "a"
 
 
-def test_a_kernel_that_takes_no_sample_is_proved_in_the_calls_shape(add_swiglu):
+def test_a_kernel_that_takes_no_sample_is_tested_in_the_calls_shape(add_swiglu):
     def plan(call, chip):
         return None if call["gate"].shape == (2, 4) else Refusal("only 2 x 4")
 
@@ -254,8 +254,8 @@ def on_cpu(op, forward, dtype=torch.float32):
     opdock.register_kernel(op, Kernel(lambda call, chip: None, forward), name="p", device_type="cpu", dtypes=[dtype])
 
 
-def test_a_kernel_that_cannot_be_proved_does_not_serve(scratch_registry, logged_warnings):
-    @opdock.define_op("proof.double")
+def test_a_kernel_that_cannot_be_tested_does_not_run(scratch_registry, logged_warnings):
+    @opdock.define_op("selftest.double")
     def double(x: torch.Tensor) -> torch.Tensor:
         return 2 * x
 
@@ -268,7 +268,7 @@ def test_a_kernel_that_cannot_be_proved_does_not_serve(scratch_registry, logged_
 
 
 def test_indices_are_never_made_up(scratch_registry):
-    @opdock.define_op("proof.take")
+    @opdock.define_op("selftest.take")
     def take(x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         return x[ids]
 
@@ -276,8 +276,8 @@ def test_indices_are_never_made_up(scratch_registry):
     assert take(torch.zeros(3), torch.tensor([1])) == 0
 
 
-def test_a_huge_call_waits_for_a_small_one_to_prove_the_kernel(scratch_registry):
-    @opdock.define_op("proof.halve")
+def test_a_huge_call_waits_for_a_small_one_to_test_the_kernel(scratch_registry):
+    @opdock.define_op("selftest.halve")
     def halve(x: torch.Tensor) -> torch.Tensor:
         return x / 2
 
@@ -302,7 +302,7 @@ def norm(plan, x, weight, eps, offset, casting):
     ],
     ids=["offset", "an eps near the default", "no weight"],
 )
-def test_a_kernel_that_ignores_an_option_never_serves_it(scratch_registry, logged_warnings, forward, options, named):
+def test_a_kernel_that_ignores_an_option_never_runs_with_it(scratch_registry, logged_warnings, forward, options, named):
     on_cpu(llm.rms_norm, forward)
     x, weight = torch.randn(3, 8) / 1000, torch.randn(8)
     with opdock.record() as calls:
@@ -318,7 +318,7 @@ def scaled_samples(make):
 
 
 def test_an_option_that_no_sample_has_takes_the_calls_value(scratch_registry):
-    @opdock.define_op("proof.scale", samples=scaled_samples)
+    @opdock.define_op("selftest.scale", samples=scaled_samples)
     def scale(x: torch.Tensor, by: float = 1.0) -> torch.Tensor:
         return x * by
 
@@ -326,8 +326,8 @@ def test_an_option_that_no_sample_has_takes_the_calls_value(scratch_registry):
     assert [scale(torch.ones(2**22 + 1), by)[0] for by in (1.0, 3.0)] == [1, 3]
 
 
-def test_a_tensor_that_no_sample_has_is_proved_too(scratch_registry):
-    @opdock.define_op("proof.shift", samples=scaled_samples)
+def test_a_tensor_that_no_sample_has_is_tested_too(scratch_registry):
+    @opdock.define_op("selftest.shift", samples=scaled_samples)
     def shift(x: torch.Tensor, by: torch.Tensor | None = None) -> torch.Tensor:
         return x + (0 if by is None else by)
 
@@ -336,7 +336,7 @@ def test_a_tensor_that_no_sample_has_is_proved_too(scratch_registry):
     assert [shift(x, by) for by in (None, x.long(), x)] == [1, 2, 2]
 
 
-def test_new_numbers_and_sizes_need_no_new_proof_and_new_settings_wait_for_a_capture(scratch_registry, monkeypatch):
+def test_new_numbers_and_sizes_need_no_new_test_and_new_settings_wait_for_a_capture(scratch_registry, monkeypatch):
     threads = []
 
     def forward(plan, x, weight, eps, offset, casting):
@@ -346,17 +346,17 @@ def test_new_numbers_and_sizes_need_no_new_proof_and_new_settings_wait_for_a_cap
     on_cpu(llm.rms_norm, forward)
     for size in range(1, 6):
         llm.rms_norm(torch.ones(size), torch.ones(size), eps=size / 10, offset=size)
-    assert (threads.count(PROOF), len(threads)) == (1, 6)
+    assert (threads.count(SELF_TEST), len(threads)) == (1, 6)
     with monkeypatch.context() as patch:
         patch.setattr(HostStreams, "is_capturing", lambda self, device: True)
         llm.rms_norm(torch.ones(2))
     assert len(threads) == 6
     llm.rms_norm(torch.ones(2))
-    assert threads[6:] == [PROOF, "MainThread"]
+    assert threads[6:] == [SELF_TEST, "MainThread"]
 
 
-def test_a_call_with_nothing_to_prove_on_is_no_proof(scratch_registry):
-    @opdock.define_op("proof.twice")
+def test_a_call_with_nothing_to_test_on_passes_no_self_test(scratch_registry):
+    @opdock.define_op("selftest.twice")
     def twice(x: torch.Tensor) -> torch.Tensor:
         return 2 * x
 
@@ -398,7 +398,7 @@ assert os.waitpid(child, 0)[1] == 0
 """
 
 
-def test_neither_a_call_at_import_nor_a_fork_during_a_proof_hangs(site):
+def test_neither_a_call_at_import_nor_a_fork_during_a_self_test_hangs(site):
     (site.folder / "library.py").write_text(LIBRARY)
     result = site.python("-c", FORK)
     assert result.returncode == 0, result.stderr

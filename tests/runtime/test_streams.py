@@ -51,7 +51,7 @@ def test_a_program_with_streams_runs_on_the_cpu():
     assert start.elapsed_time(end) > 0
 
 
-def test_a_plugins_wrapper_serves_its_device_type(site):
+def test_a_plugins_wrapper_is_used_for_its_device_type(site):
     package = site.add("vendor", MANIFEST.replace('"cpu"', '"xpu"'), CODE + VENDOR)
     site.discover()
     side = streams.new("xpu:1")

@@ -40,7 +40,7 @@ def install(site, *args):
 
 
 @pytest.mark.parametrize("x", [X, torch.ones(2, 4)], ids=["meta", "cpu"])
-def test_the_plan_gets_the_named_chips_facts_without_its_device(site, x):
+def test_the_plan_gets_the_named_chips_properties_without_its_device(site, x):
     install(site, ELSEWHERE, CODE + NO_DEVICE)
     assert (on("small", x).kernel, on("small", x).plan, on(" large", x).plan) == ("fast", {"cores": 2}, {"cores": 64})
     assert opdock.plugins()[0].status == "unavailable"
@@ -78,7 +78,7 @@ def test_a_kernel_that_this_machine_lacks_is_not_blamed_on_the_chip(site):
     assert on("small").rejected[0].reason == "cannot be planned on this machine: no compiler"
 
 
-def test_asking_leaves_the_plugin_that_serves_alone(site):
+def test_asking_leaves_the_running_plugin_alone(site):
     install(site, MANIFEST + CHIPS)
     assert on("small").plan == {"cores": 2}
     assert served_by() == "acme"
@@ -121,7 +121,7 @@ def test_a_graph_of_meta_tensors_will_do():
 
 
 @pytest.mark.parametrize("target", NAMED, ids=lambda target: f"{target.plugin}-{target.chip}")
-def test_every_installed_chip_plans_every_op_that_its_plugin_claims(target):
+def test_every_installed_chip_plans_every_op_that_its_plugin_declares(target):
     entries = {entry.op: entry for entry in reversed(opdock.capabilities(plugin=target.plugin))}
     for op, entry in entries.items():
         spec, dtype = CATALOGUE[op], entry.dtypes[0] if entry.dtypes[0].is_floating_point else torch.float32

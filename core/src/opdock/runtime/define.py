@@ -48,7 +48,7 @@ def define_op(
     seed: str | None = None,
     random_if: Callable[[Mapping[str, Any]], bool] | None = None,
 ) -> Callable[[_Function], _Function]:
-    """Turn a typed function in plain PyTorch into an op that plugins can serve. Only `name` is required.
+    """Turn a typed function in plain PyTorch into an op that plugins can implement. Only `name` is required.
 
     A parameter is a Tensor, list[Tensor], int, float, bool, str, torch.dtype, Literal of strings or tuple[int, ...],
     with or without None. The result is a Tensor, or a tuple or NamedTuple of Tensor and `Tensor | None`.
@@ -86,7 +86,7 @@ def define_op(
         index_rules: `(arguments by name)`, yielding an `IndexRule` for each condition on the values of index tensors.
             It reads nothing to the host, and must survive bad values. A broken rule stops the program on every device.
         check_indices: `(call, *arguments)`, raising IndexError for what only the host can check. Core runs it before
-            any kernel on the CPU, and elsewhere only with OPDOCK_DEBUG.
+            any kernel on the CPU, and elsewhere only with OPDOCK_DEBUG or before a reference that is not capturable.
         from_data: for an output whose size depends on data. It maps an optional int parameter to a function of the
             unchecked arguments, which gives its value when the caller passes None.
         needs_kernel: false if the reference is as good as a kernel, so that running it is no fallback.

@@ -177,7 +177,7 @@ def supports(op: Op, device: str | torch.device, dtype: torch.dtype | None = Non
     """Whether a ready plugin, the reference aside, has a kernel for this. One that fails only in training counts."""
     device_type = _device_type(device)
     _check_dtype(dtype)
-    # Reading a chip's facts may initialise the device, so the kernels that need them are asked last.
+    # Reading a device's properties may initialise it, so the kernels that need them are asked last.
     entries = sorted(registry.entries_for(find_spec(op).name), key=lambda pair: "chip" in pair[1].requires)
     return any(
         entry.device_type == device_type

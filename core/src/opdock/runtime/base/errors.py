@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 
 class FallbackError(RuntimeError):
-    """Under `strict=True`, no plugin's kernel could serve a call."""
+    """Under `strict=True`, no plugin's kernel could run a call."""
 
 
 class CompileError(RuntimeError):
-    """Raised by a kernel that cannot be built on this machine. Core sets it aside and runs the next one."""
+    """Raised by a kernel that cannot be built on this machine. Core disables it and runs the next one."""
 
 
 class PluginError(Exception):

@@ -25,7 +25,7 @@ def opdock_simulate(simulator: Any) -> str | None:
 
 @hookspec(firstresult=True)
 def opdock_kernels() -> Mapping[str, Mapping[str, Kernel] | Refusal] | None:
-    """Return {kernel name: {op name: Kernel}} for all that the manifest claims. Called once, if the probe passed.
+    """Return {kernel name: {op name: Kernel}} for every manifest entry. Called once, if the probe passed.
 
     A Refusal in place of a name's kernels says what this machine lacks for them, such as an optional compiler.
     To plan for an opdock.Target, a plugin without opdock_plans gets this call too, with no probe before it.
@@ -39,7 +39,7 @@ def opdock_plans() -> Mapping[str, Mapping[str, Kernel] | Refusal] | None:
 
 @hookspec(firstresult=True)
 def opdock_chip(device: torch.device) -> str | Chip | None:
-    """Return the facts that plans get for `device`, or the name of a [chips.NAME] table. The default is "default"."""
+    """Return the device properties that plans get, or the name of a [chips.NAME] table. The default is "default"."""
 
 
 @hookspec(firstresult=True)

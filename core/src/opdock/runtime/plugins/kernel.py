@@ -11,7 +11,7 @@ Chip = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Refusal:
-    """A plan's answer when its kernel cannot serve a call."""
+    """A plan's answer when its kernel cannot run a call."""
 
     reason: str
 
@@ -22,7 +22,7 @@ class Kernel:
 
     `plan(call, chip)` is pure, and returns launch parameters of any type or a Refusal.
     `forward(plan, *arguments)` returns a tuple of the op's outputs, then its residuals.
-    `backward(plan, *output_gradients, *saved)` returns a tuple of input gradients. Without it, the reference's serves.
+    `backward(plan, *output_gradients, *saved)` returns a tuple of input gradients. Without it, the reference's runs.
     It gets the saved tensors that its parameters name, in any order.
     `checks_indices` says that these assert on the device that indices are valid, so that core need not.
     """

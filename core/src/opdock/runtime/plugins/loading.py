@@ -78,7 +78,7 @@ class Plugin:
             self.retire("unavailable", "another thread was loading it when this process was forked")
 
     def move_to(self, simulator: Any) -> None:
-        """Load the plugin afresh, to serve a simulated device in place of its own."""
+        """Load the plugin afresh, to run on a simulated device in place of its own."""
         with self._lock:
             if self._package is None or self._simulator or self.is_ruled_out:
                 return
@@ -117,7 +117,7 @@ class Plugin:
             return None
 
     def chip(self, device: torch.device) -> Chip | None:
-        """The facts that plans get for `device`; None if asking for them broke the plugin."""
+        """The properties that plans get for `device`; None if asking for them broke the plugin."""
         with self._lock, self.isolated("opdock_chip"):
             if device not in self._chips:
                 chips = self.manifest.chips

@@ -47,7 +47,7 @@ class ManifestEntry:
     capturable: bool = True
     requires: Mapping[str, Any] = field(default_factory=dict)
     limits: Mapping[str, int] = field(default_factory=dict)
-    ran_on: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # chip fact -> the values that `hardware` covers
+    ran_on: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # device property -> what `hardware` covers
     first_use_sample: str = "first"
     why_skipped: str = ""
     argument_dtypes: Mapping[str, tuple[torch.dtype, ...]] = field(default_factory=dict)
@@ -204,7 +204,7 @@ def read_manifest(path: Traversable) -> Manifest:
 def _read_kernels(
     tables: Sequence[Mapping[str, Any]], device_type: str, path: str, strays: Sequence[str]
 ) -> dict[tuple[str, str], ManifestEntry]:
-    """A table that follows a `simt` one of the same name replaces its claims, and inherits the keys that it lacks."""
+    """A table that follows a `simt` one of the same name replaces its entries, and inherits the keys that it lacks."""
     entries: dict[tuple[str, str], ManifestEntry] = {}
     simt_tables: dict[str, Mapping[str, Any]] = {}
     replaceable: set[tuple[str, str]] = set()
@@ -230,10 +230,10 @@ def _read_kernels(
 def read_entries(
     table: Mapping[str, Any], device_type: str, where: str, strays: Sequence[str] = (), *, follows_spec: bool = False
 ) -> list[ManifestEntry]:
-    """The claims of one [[kernels]] table. `strays` describes the manifest's unknown keys outside any such table.
+    """The entries of one [[kernels]] table. `strays` describes the manifest's unknown keys outside any such table.
 
     An unknown key may be a condition, misspelt or from a later release, without which the kernel gives wrong values.
-    So each claim then has a `why_skipped`.
+    So each entry then has a `why_skipped`.
     """
     _read_table({"device_type": device_type}, {"device_type": _DEVICE_TYPE}, where)
     values = _read_table(table, _KERNEL_KEYS, where)

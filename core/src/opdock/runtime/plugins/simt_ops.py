@@ -1,4 +1,4 @@
-"""What `op = "simt"` claims. It is read from simt's table, as importing that package would import Triton."""
+"""What `op = "simt"` declares. It is read from simt's table, as importing that package would import Triton."""
 
 import functools
 import pkgutil

@@ -27,7 +27,7 @@ class Target:
 
 
 class _Planner(Plugin):
-    """A second load of a plugin, with no probe. What goes wrong in it leaves the plugin that serves calls alone."""
+    """A second load of a plugin, with no probe. What goes wrong in it leaves the plugin that runs calls alone."""
 
     absence = "cannot be planned on this machine"
 
@@ -48,7 +48,7 @@ _planner = functools.lru_cache(maxsize=32)(_Planner)
 
 
 def planner_for(target: Target) -> Plugin:
-    """A plugin whose kernels claim meta tensors, and are planned for the target's chip."""
+    """A plugin whose kernels take meta tensors, and are planned for the target's chip."""
     plugins = {plugin.name: plugin for plugin in reversed(registry.installed)}
     plugin = plugins.get(_normal(target.plugin))
     if plugin is None:

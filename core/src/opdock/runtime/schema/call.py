@@ -140,7 +140,7 @@ class Call:
     dtype: torch.dtype  # of the first floating-point tensor, or else of the first tensor
     needs_grad: frozenset[str]  # names of the inputs that backward must differentiate
     deterministic: bool
-    debug: bool  # OPDOCK_DEBUG: read indices on the host, on every device
+    debug: bool  # OPDOCK_DEBUG: read indices on the host on every device, and check every call's results
     outputs: tuple[Any, ...] = ()  # a TensorMeta each, or None for an optional one that is absent
     residuals: tuple[TensorMeta | None, ...] = ()  # None where backward will not need it
     gradients: tuple[Any, ...] = ()  # a TensorMeta each, or None where the input needs none

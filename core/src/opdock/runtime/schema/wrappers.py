@@ -1,4 +1,4 @@
-"""Public functions that take objects, such as a graph, and stand in front of an op that takes their tensors."""
+"""Public functions that take objects, such as a graph, and unpack them for an op that takes their tensors."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -7,7 +7,7 @@ from opdock.runtime.schema.spec import Op, find_spec
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Lower = Callable[..., tuple[Any, ...]]
-_LOWER: dict[Op, _Lower] = {}  # by the function, and by the op's name for its first front
+_LOWER: dict[Op, _Lower] = {}  # by the function, and by the op's name for its first wrapper
 
 
 def wrapper_of(op: Op, lower: _Lower) -> Callable[[_Function], _Function]:

@@ -38,7 +38,7 @@ class Rejection:
 
 @dataclass(frozen=True)
 class Decision:
-    """The kernel that serves a call, its plan, and why each other candidate does not."""
+    """The kernel that runs a call, its plan, and why each other candidate does not."""
 
     op: str
     plugin: str

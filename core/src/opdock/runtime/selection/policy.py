@@ -119,7 +119,7 @@ def _checked(
 def use(
     backend: str | None = None, *, ops: Mapping[Any, str] | None = None, strict: bool | None = None
 ) -> contextlib.AbstractContextManager[None]:
-    """Steer the ops called inside the block, in this thread or asyncio task.
+    """Choose the kernels of the ops called inside the block, in this thread or asyncio task.
 
     `backend` is "auto", "reference", a plugin or "plugin/kernel", and `ops` maps ops or name patterns to the same.
     With `strict=True` a call raises FallbackError rather than fall back to the reference. Nested blocks inherit what

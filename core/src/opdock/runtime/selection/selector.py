@@ -66,7 +66,7 @@ def select(
     rejected: list[Rejection] = []
     chosen: Planned | None = None
     for plugin, entry in registry.entries_for(spec.name, plugins):
-        outcome: Planned | Objection | None = _steered_away(plugin, entry, call, backend) or outside_entry(entry, call)
+        outcome: Planned | Objection | None = _not_asked_for(plugin, entry, call, backend) or outside_entry(entry, call)
         if outcome is None and veto:
             outcome = Cause.UNSUPPORTED, veto
         elif outcome is None and chosen:
@@ -94,7 +94,7 @@ def _rejection(plugin: Plugin, kernel: str, objection: Objection) -> Rejection:
     return Rejection(plugin.name, kernel, objection[1], objection[0])
 
 
-def _steered_away(plugin: Plugin, entry: ManifestEntry, call: Call, backend: str) -> Objection | None:
+def _not_asked_for(plugin: Plugin, entry: ManifestEntry, call: Call, backend: str) -> Objection | None:
     if backend == AUTO:
         is_opt_in = entry.priority < 0 and entry.device_type == call.device.type
         return (Cause.NOT_ASKED, "runs only when asked for by name") if is_opt_in else None
@@ -130,7 +130,7 @@ def outside_entry(entry: ManifestEntry, call: Call) -> Objection | None:
 def _why_skipped(plugin: Plugin, entry: ManifestEntry, call: Call, backend: str) -> Objection:
     if plugin.is_ruled_out:
         return _not_ready(plugin)
-    objection = _steered_away(plugin, entry, call, backend) or outside_entry(entry, call)
+    objection = _not_asked_for(plugin, entry, call, backend) or outside_entry(entry, call)
     return objection or (Cause.FAULT, f"disabled: {entry.why_skipped}")
 
 

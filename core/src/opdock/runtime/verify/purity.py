@@ -1,4 +1,4 @@
-"""Holds a library's own op to be pure: by a trial at its first call, and a watch wherever autograd cannot see it."""
+"""Checks that a library's own op is pure: by test runs at its first call, and wherever autograd cannot see it."""
 
 import dataclasses
 import pickle
@@ -31,7 +31,7 @@ _tried: set[Hashable] = set()
 def check(spec: OpSpec, call: Call, step: str, args: Sequence[Any], *, serves: bool) -> None:
     """Raise if the op's own "forward" or "backward" is impure. `serves` is false if a kernel runs in its place.
 
-    The full trial reads tensors on the host, so it runs once for each kind of call, and never during a capture.
+    The full check reads tensors on the host, so it runs once for each kind of call, and never during a capture.
     """
     kind = spec, step, call.device.type, call.needs_grad, *map(_kind_of, call.args.values())
     if kind in _tried or registry.is_capturing(call.device):

@@ -1,5 +1,5 @@
 """The self-test: a kernel without `hardware` evidence must match fp64 on a small sample, and write to no
-tensor that it is given, before it serves a call with that dtype and those settings.
+tensor that it is given, before it runs a call with that dtype and those settings.
 
 A self-test runs on a thread of its own, so that the caller's modes, autocast and saved-tensor hooks never see it, and
 draws from a private generator, so that the caller's random numbers stay as they were.
@@ -112,7 +112,7 @@ def _is_being_imported(function: object) -> bool:
 
 
 def _run_self_test(spec: OpSpec, call: Call, candidate: Candidate, tested: Variant) -> None:
-    """Record a verdict, or raise _NoProof. A call of another shape then tries again."""
+    """Record a verdict, or raise _NoSample. A call of another shape then tries again."""
     plugin, variant = candidate.plugin, candidate.variant(call)
     chain, outcome = (*_testing.chain, (spec.name, _backend(candidate))), Future[str | None]()
 
