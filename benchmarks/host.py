@@ -90,7 +90,7 @@ def dispatch_time() -> Iterator[Figure]:
     }
     for name, (forward, args) in cases.items():
         op, kernel = getattr(llm, name), Kernel(lambda call, chip: None, forward)
-        # With any other evidence, the self-test would disabled a kernel that computes nothing.
+        # With any other evidence, the self-test would disable a kernel that computes nothing.
         opdock.register_kernel(
             op, kernel, name="idle", device_type="cpu", dtypes=[torch.float32], evidence="hardware", priority=-1
         )

@@ -12,6 +12,10 @@ PAGE, RUNS = DOCS / "performance.md", DOCS / "performance"
 _HEADER = "workload", "ms", "speed-up over each peer", "replayed", "over floor", "MB, ours / peer's", "target"
 
 
+def _figure(value: float) -> str:
+    return f"{value:.3g}" if value < 999.5 else f"{value:.0f}"
+
+
 def _times(ratio: float) -> str:
     return f"{ratio:.2f}×" if ratio < 9.995 else f"{ratio:.0f}×"  # noqa: RUF001
 
@@ -27,7 +31,7 @@ def _cells(row: Comparison) -> list[str]:
     targets = [f"{peer} {wanted:g}" + ": **missed**" * (peer in row.missed) for peer, wanted in row.targets.items()]
     return [
         row.name,
-        f"{row.ms[OURS]:.3g}" if row.ms[OURS] < 1000 else f"{row.ms[OURS]:.0f}",
+        _figure(row.ms[OURS]),
         ", ".join([*_over_peers(row.speedups), *(f"{peer} cannot" for peer in row.unable)]),
         "".join(_over_peers(row.replay_speedups)[:1]),
         _times(row.over_floor) if row.over_floor else "",
@@ -37,7 +41,7 @@ def _cells(row: Comparison) -> list[str]:
 
 
 def _figures(rows: Sequence[Figure]) -> str:
-    cells = [(row.name, f"{row.value:.3g} {row.unit}", row.beside, row.target) for row in rows]
+    cells = [(row.name, f"{_figure(row.value)} {row.unit}", row.beside, row.target) for row in rows]
     return table(("what", OURS, "beside it", "target"), cells)
 
 

@@ -1,4 +1,4 @@
-"""The graph ops have DGL's values and gradients, in fp64. docs/pyg.md says how to install DGL for this."""
+"""The graph ops have DGL's values and gradients, in fp64. docs/guides/pyg.md says how to install DGL for this."""
 
 import importlib
 import inspect
@@ -15,7 +15,7 @@ from opdock.integrations.dgl import from_dgl, ops
 from opdock.ops import graph
 
 if find_spec("dgl") is None:
-    pytest.skip("needs DGL 2.1, installed as docs/pyg.md describes", allow_module_level=True)
+    pytest.skip("needs DGL 2.1, installed as docs/guides/pyg.md describes", allow_module_level=True)
 
 # DGL 2.1's graphbolt loads only with the torch releases of its time, and no op needs it.
 sys.modules.setdefault("dgl.graphbolt", mock.MagicMock())

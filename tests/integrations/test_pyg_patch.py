@@ -183,7 +183,7 @@ def test_the_example_reads_planetoids_folder(tmp_path, monkeypatch):
         train_gnn.read_npz(tmp_path / "part.npz")
 
 
-@pytest.mark.skipif(not CORA, reason="needs Cora: set CORA_NPZ to an .npz of it, as docs/pyg.md describes")
+@pytest.mark.skipif(not CORA, reason="needs Cora: set CORA_NPZ to an .npz of it, as docs/guides/pyg.md describes")
 def test_gcn_reaches_80_percent_on_cora():
     data = train_gnn.read_npz(CORA)
     stock, patched = (train_gnn.train("gcn", data, patched=patched) for patched in (False, True))

@@ -11,7 +11,7 @@ import torch
 
 import opdock
 from opdock.ops import graph, llm, moe
-from opdock.runtime.base import caches
+from opdock.runtime.dispatch import cache
 from support.plugins import CODE, MANIFEST
 
 THREADS, CALLS = 8, 150
@@ -21,7 +21,8 @@ SLOW_TO_LOAD = f"import time; time.sleep(0.02)\n{CODE}"
 @pytest.fixture
 def eager_switching(monkeypatch):
     """Threads take turns every few instructions, and the bound kernels' caches overflow all the time."""
-    monkeypatch.setattr(caches, "SIZE", 8)
+    for bound in ("_LAYOUTS", "_SIZES", "_SIZES_WITH_TEMPLATES", "_TEMPLATES"):
+        monkeypatch.setattr(cache, bound, 2)
     before = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     yield
@@ -122,22 +123,15 @@ def test_a_data_loaders_workers_call_ops_and_send_graphs(site, method):
 HELD_UP = f"import __main__; __main__.loading.set(); __main__.release.wait()\n{CODE}"
 FORK_AMID = """
 import os, signal, threading, time, torch, opdock
-from opdock.runtime import caches
 
 def call():
     with opdock.record() as calls:
         opdock.ops.llm.swiglu(torch.ones(1), torch.ones(1))
     return calls[0].plugin
 
-def hold_the_caches():
-    with caches._lock:
-        holding.set()
-        time.sleep(0.2)
-
-loading, holding, release = threading.Event(), threading.Event(), threading.Event()
-for work, has_begun in ((call, loading), (hold_the_caches, holding)):
-    threading.Thread(target=work).start()
-    has_begun.wait()
+loading, release = threading.Event(), threading.Event()
+threading.Thread(target=call).start()
+loading.wait()
 if (child := os.fork()) == 0:
     signal.alarm(30)
     print(call(), *(plugin.reason for plugin in opdock.plugins() if plugin.name == "held"), flush=True)

@@ -74,7 +74,7 @@ def routing(tokens, top_k=2, experts=3):
 def tensors_of(src, dst, nodes):
     names = "by_dst", "dst_offsets", "by_src", "src_offsets"
     edges = torch.stack([src, dst]).int()
-    both = *graph.grouping.group(edges, 1, nodes[1]), *graph.grouping.group(edges, 0, nodes[0])
+    both = *graph.csr.group(edges, 1, nodes[1]), *graph.csr.group(edges, 0, nodes[0])
     return dict(zip(names, both, strict=True), num_src=nodes[0])
 
 

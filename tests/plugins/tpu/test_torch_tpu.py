@@ -164,15 +164,15 @@ def test_torch_tpu_gets_each_program_as_a_mosaic_kernel(scratch_registry, jax_op
 
 @helpers.needs_jax
 def test_only_a_program_that_does_not_lower_is_a_compile_error(jax_op):
-    from opdock_tpu.kernels.glu import Plan
     from opdock_tpu.pallas import glu, over_torch_tpu
+    from opdock_tpu.plans import GluPlan
 
     x = torch.ones(32, 256)
     with pytest.raises(CompileError, match="divisible by 8 and 128"):
-        bridge.run(glu.forward, Plan("TPU v6 lite", (5, 100)), x, x)
+        bridge.run(glu.forward, GluPlan("TPU v6 lite", (5, 100)), x, x)
     faulty = mock.Mock(side_effect=RuntimeError("the device has halted"))
     with mock.patch.object(over_torch_tpu, "_op", lambda: faulty), pytest.raises(RuntimeError, match="halted") as fault:
-        bridge.run(glu.forward, Plan("TPU v6 lite", (16, 128)), x, x)
+        bridge.run(glu.forward, GluPlan("TPU v6 lite", (16, 128)), x, x)
     assert not isinstance(fault.value, CompileError)
 
 
