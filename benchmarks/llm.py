@@ -89,6 +89,20 @@ def _fused_add_rms_norm(rows: int, width: int, target: float) -> Workload:
     return Workload(f"fused_add_rms_norm {rows}x{width}", inputs, llm.fused_add_rms_norm, plain, others, least, target)
 
 
+def _plain_gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+    return (plain_rms_norm(x, weight) * F.silu(widened(gate))).to(x.dtype)
+
+
+def _gated_rms_norm(rows: int, width: int) -> Workload:
+    inputs, plain = partial(_leaves, (rows, width), (rows, width), (width,)), _plain_gated_rms_norm
+    others: Peers = {
+        "aten": lambda x, gate, weight: aten_rms_norm(x, weight) * F.silu(gate),
+        "compile": torch.compile(plain, dynamic=False, fullgraph=True),
+    }
+    least = 8 * rows * width * _BYTES
+    return Workload(f"gated_rms_norm {rows}x{width}", inputs, llm.gated_rms_norm, plain, others, least, None)
+
+
 def _glu(name: str, plain: Callable[..., Tensor], rows: int, width: int, target: float) -> Workload:
     inputs, least = partial(_leaves, (rows, width), (rows, width)), 8 * rows * width * _BYTES
     others = peers(plain, name)
@@ -159,6 +173,7 @@ def workloads() -> Iterator[Workload]:
 
 def more_workloads() -> Iterator[Workload]:
     yield _glu("geglu", _plain_geglu, 16384, 14336, target=0.98)
+    yield _gated_rms_norm(524288, 128)  # Qwen3.5's linear attention
     yield from _other_rotary_ops(4, 4096, target=1.2)
     # Other shapes, to show that the above are no lucky points.
     yield _rms_norm(524288, 128)

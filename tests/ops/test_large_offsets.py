@@ -20,6 +20,7 @@ def test_offsets_do_not_overflow(triton_backend, op, dimension):
     arguments = {
         "llm.rms_norm": {"x": far, "weight": far[0]},
         "llm.fused_add_rms_norm": {"x": far, "residual": far, "weight": far[0]},
+        "llm.gated_rms_norm": {"x": far, "gate": far, "weight": far[0]},
         "llm.rope": {"q": heads, "k": heads, "cos": far, "sin": far},
     }.get(op, {"gate": far, "up": far})
     check_call(op, with_grad(op, arguments), lambda out: far.view(out.shape) if out.ndim == 2 else heads)

@@ -71,6 +71,34 @@ def test_full_width_tables_whose_halves_differ(backend, tokens, width, create_gr
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize(("tokens", "width"), [(5, 32), (1, 32), (5, 6)])
+def test_interleaved_pairs_with_a_column_for_each_feature(backend, tokens, width, create_graph):
+    q, k = (whole_numbers(backend, 2, heads, tokens, 32).requires_grad_() for heads in (3, 1))
+    cos, sin = whole_numbers(backend, 2, 2, 1, tokens, width)
+
+    def cohere(x):
+        return x * cos + torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2) * sin
+
+    def plain(*heads):
+        return tuple(torch.cat([cohere(x[..., :width]), x[..., width:]], -1) for x in heads)
+
+    def ours(q, k):
+        return llm.rope(q, k, cos, sin, rotary_dim=width, interleaved=True, per_feature=True)
+
+    assert_same_derivatives(backend, ours, plain, q, k, create_graph)
+    with pytest.raises(ValueError, match=r"ambiguous.*`per_feature=True`"):
+        llm.rope(q, k, cos, sin, rotary_dim=width, interleaved=True)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("width", [3, 4, 9])
+def test_per_feature_takes_only_the_rotated_width(interleaved, width):
+    q, tables = torch.randn(1, 2, 3, 8), torch.randn(2, 3, width)
+    with pytest.raises(ValueError, match=f"`cos` has width {width}; expected 8, the rotated features"):
+        llm.rope(q, q, *tables, rotary_dim=8, interleaved=interleaved, per_feature=True)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("sections", [(1, 2, 3), (4, 0, 2)], ids=str)
 def test_mrope_with_full_width_tables_whose_halves_differ(backend, sections, create_graph):
     q, k = (whole_numbers(backend, 2, heads, 5, 12).requires_grad_() for heads in (3, 1))
@@ -158,12 +186,12 @@ def test_a_lazily_negated_table_is_read_with_its_sign(backend):
 @given(data=st.data())
 def test_any_view(backend, data):
     batch, tokens = data.draw(st.integers(1, 3)), data.draw(st.integers(1, 4))
-    forms = [(12, None, False), (6, 6, False), (6, 12, False), (3, 6, False), (6, 12, True), (3, 6, True)]
+    forms = [(12, None, False), (6, 6, False), (6, 12, False), (3, 6, False), (6, 12, True), (3, 6, True), (6, 6, True)]
     width, rotary_dim, interleaved = data.draw(st.sampled_from(forms))
     table = (*data.draw(st.sampled_from([(), (1,), (batch,), (batch, 1)])), tokens, width)
     shapes = {"q": (batch, 3, tokens, 12), "k": (batch, 1, tokens, 12), "cos": table, "sin": table}
     arguments = {name: data.draw(views(shape, backend.device)) for name, shape in shapes.items()}
-    arguments |= {"rotary_dim": rotary_dim, "interleaved": interleaved}
+    arguments |= {"rotary_dim": rotary_dim, "interleaved": interleaved, "per_feature": width == rotary_dim}
     check_call("llm.rope", with_grad("llm.rope", arguments), lambda out: data.draw(views(out.shape, backend.device)))
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -16,6 +17,13 @@ def test_autocast():
         assert torch_private.any_autocast()
         with torch_private.without_autocast():
             assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
+
+
+def test_the_result_of_a_collective_is_unwrapped():
+    plain = torch.ones(2)
+    assert torch_private.after_collective(plain) is plain
+    result = torch_private.after_collective(AsyncCollectiveTensor(plain))
+    assert torch_private.is_plain(result) and torch.equal(result, plain)
 
 
 def test_a_tensor_made_without_transforms_is_plain():

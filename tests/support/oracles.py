@@ -33,11 +33,16 @@ def geglu(gate, up):
     return (gate * _half_one_plus_tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)) * up,)
 
 
-def rope(q, k, cos, sin, rotary_dim=None, interleaved=False):
+def gated_rms_norm(x, gate, weight, eps=1e-6, activation="silu", casting="llama"):
+    opening = _half_one_plus_tanh(gate / 2)
+    return (rms_norm(x, weight, eps)[0] * {"silu": gate * opening, "sigmoid": opening}[activation],)
+
+
+def rope(q, k, cos, sin, rotary_dim=None, interleaved=False, per_feature=False):
     half = (q.shape[-1] if rotary_dim is None else rotary_dim) // 2
     pair = torch.arange(half)
     real, imaginary = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + half)
-    columns = pair, pair + half * (cos.shape[-1] > half)
+    columns = (real, imaginary) if per_feature else (pair, pair + half * (cos.shape[-1] > half))
     turn = torch.complex(cos, sin)
     turn = turn[:, None] if turn.ndim == 3 else turn
 
@@ -51,7 +56,9 @@ def rope(q, k, cos, sin, rotary_dim=None, interleaved=False):
     return rotate(q), rotate(k)
 
 
-LLM = {f"llm.{oracle.__name__}": oracle for oracle in (rms_norm, fused_add_rms_norm, swiglu, geglu, rope)}
+LLM = {
+    f"llm.{oracle.__name__}": oracle for oracle in (rms_norm, fused_add_rms_norm, gated_rms_norm, swiglu, geglu, rope)
+}
 ORACLES = (
     LLM
     | loss_oracles.ORACLES

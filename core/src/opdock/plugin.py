@@ -9,7 +9,7 @@ from opdock.runtime.plugins.kernel import Chip, Kernel, Refusal
 from opdock.runtime.plugins.manifest import API_VERSION
 from opdock.runtime.schema.call import Call, IndexRule, RowAccess, TensorMeta, like
 from opdock.runtime.schema.seeds import uniform
-from opdock.runtime.schema.spec import Tolerance
+from opdock.runtime.schema.spec import Sharding, Tolerance
 
 __all__ = [
     "API_VERSION",
@@ -24,6 +24,7 @@ __all__ = [
     "PluginError",
     "Refusal",
     "RowAccess",
+    "Sharding",
     "Streams",
     "TensorMeta",
     "Tolerance",

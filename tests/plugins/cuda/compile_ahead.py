@@ -85,11 +85,14 @@ def llm_cases(tokens):
         "fp32",
         [make(*s, dtype=torch.float32) for s in ((tokens, 8192), (tokens, 8192), (8192,))],
     )
+    yield "llm.gated_rms_norm", "heads", (make(32 * tokens, 128), make(32 * tokens, 128), make(128))
+    yield "llm.gated_rms_norm", "widest", (make(tokens, 8192), make(tokens, 8192), make(8192), 1e-6, "sigmoid", "none")
     yield "llm.swiglu", "contiguous", (make(tokens, 14336), make(tokens, 14336))
     yield "llm.geglu", "halves", make(tokens, 2 * 1000).chunk(2, -1)
     yield "llm.rope", "llama", (heads(32, 128), heads(8, 128), make(1, tokens, 128), make(1, tokens, 128))
     yield "llm.rope", "half-width", (heads(32, 128), heads(8, 128), make(tokens, 64), make(tokens, 64), 128)
     yield "llm.rope", "partial", (heads(8, 96), heads(8, 96), make(tokens, 32), make(tokens, 32), 64, True)
+    yield "llm.rope", "cohere", (heads(64, 128), heads(8, 128), *make(2, tokens, 128), None, True, True)
 
 
 def moe_cases(tokens):

@@ -46,7 +46,8 @@ def must_store_16_bytes(launch, backend):
 
 
 def is_row_op(case):
-    return case.partition(",")[0] in ("llm.rms_norm", "llm.fused_add_rms_norm", "llm.swiglu", "llm.geglu", "llm.rope")
+    norms = "llm.rms_norm", "llm.fused_add_rms_norm", "llm.gated_rms_norm"
+    return case.partition(",")[0] in (*norms, "llm.swiglu", "llm.geglu", "llm.rope")
 
 
 def assert_fit(launches, chip):

@@ -11,7 +11,7 @@ from opdock.runtime.base.errors import unknown_name
 from opdock.runtime.dispatch.function import build_function
 from opdock.runtime.schema.call import Call, RowAccess, TensorMeta
 from opdock.runtime.schema.signature import TENSOR, read_parameters, read_results
-from opdock.runtime.schema.spec import CATALOGUE, IndexRules, OpSpec, Samples, Tolerance, Workload
+from opdock.runtime.schema.spec import CATALOGUE, IndexRules, OpSpec, Samples, Sharding, Tolerance, Workload
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _WORD = r"[a-z][a-z0-9]*(_[a-z0-9]+)*"  # no double underscore: that separates the parts of a torch.library name
@@ -47,6 +47,7 @@ def define_op(
     non_differentiable: Sequence[str] = (),
     seed: str | None = None,
     random_if: Callable[[Mapping[str, Any]], bool] | None = None,
+    sharding: Sharding | None = None,
 ) -> Callable[[_Function], _Function]:
     """Turn a typed function in plain PyTorch into an op that plugins can implement. Only `name` is required.
 
@@ -101,6 +102,7 @@ def define_op(
             from the generator of the tensors' device. `opdock.plugin.uniform` turns it into random numbers.
         random_if: `(unchecked arguments by name)`, false for a call that needs no seed, such as one with a dropout
             of 0. Core then draws nothing, and the seed stays None.
+        sharding: the DTensors that the op takes, by running on their local shards. By default it takes none.
     """
     if not isinstance(name, str) or not re.fullmatch(rf"{_WORD}\.{_WORD}", name):
         raise ValueError(
@@ -148,6 +150,7 @@ def define_op(
             non_differentiable=tuple(non_differentiable),
             seed=seed,
             random_if=random_if,
+            sharding=sharding,
         )
         _check_spec(spec, len(optional))
         function = build_function(spec)
@@ -192,6 +195,14 @@ def _check_spec(spec: OpSpec, output_count: int) -> None:
     require(spec.seed or not spec.random_if, "`random_if` needs a `seed`")
     require_known("argument_dtypes", spec.argument_dtypes, spec.typed_names, "tensor or dtype parameter")
     require_known("autocast", spec.autocast, spec.tensor_names)
+    if spec.sharding is not None:
+        sharding = spec.sharding
+        is_sound = isinstance(sharding, Sharding) and isinstance(sharding.dims, slice) and sharding.inputs
+        require(is_sound, f"`sharding` is {sharding!r}; expected one such as Sharding(['x'], slice(-1))")
+        required = [parameter.name for parameter in spec.parameters if parameter.is_tensor and not parameter.optional]
+        require_known("sharding", sharding.inputs, required, "required tensor")
+        excluded = spec.list_names or spec.optional_outputs or spec.seed or spec.from_data
+        require(not excluded, "`sharding` cannot go with a list of tensors, an optional output, `seed` or `from_data`")
     require_known("saves", spec.saves, (*spec.tensor_names, *results))
     sizes = [parameter.name for parameter in spec.parameters if parameter.optional and not parameter.is_tensor]
     require_known("from_data", spec.from_data, sizes, "optional parameter")

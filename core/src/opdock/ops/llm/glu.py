@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opdock.ops.floats import check_alike, check_floating, widen
-from opdock.plugin import Call, Tolerance, like
+from opdock.plugin import Call, Sharding, Tolerance, like
 from opdock.runtime.define import define_op
 
 # The activation is rounded before the product, so half types round twice; fp32 allows a hardware exponential.
@@ -65,6 +65,7 @@ _SHARED: dict[str, Any] = {
     "samples": _samples,
     "workload": lambda make, rows, width=4096: {"gate": make(rows, width), "up": make(rows, width)},
     "tolerance": _TOLERANCE,
+    "sharding": Sharding(["gate", "up"], slice(None)),
 }
 
 

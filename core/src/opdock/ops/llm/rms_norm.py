@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opdock.ops.floats import check_alike, check_floating, widen, working_dtype
-from opdock.plugin import Call, TensorMeta, Tolerance, like
+from opdock.plugin import Call, Sharding, TensorMeta, Tolerance, like
 from opdock.runtime.define import define_op
 
 Casting = Literal["llama", "gemma", "none"]
@@ -17,7 +17,7 @@ Casting = Literal["llama", "gemma", "none"]
 _TOLERANCE = Tolerance(half=2, full=16)
 
 
-def _check(call: Call) -> None:
+def check_norm(call: Call) -> None:
     x, weight = call["x"], call["weight"]
     check_floating(call, "x", "weight")
     if x.ndim == 0:
@@ -26,15 +26,19 @@ def _check(call: Call) -> None:
         raise call.error("weight", f"has shape {list(weight.shape)}", f"[{x.shape[-1]}], the last dimension of `x`")
     if not 0 <= call["eps"] < math.inf:
         raise call.error("eps", f"is {call['eps']}", "a finite number, 0 or more")
+
+
+def _check(call: Call) -> None:
+    check_norm(call)
     if not math.isfinite(call["offset"]):
         raise call.error("offset", f"is {call['offset']}", "a finite number")
 
 
-def _rstd_meta(call: Call) -> TensorMeta:
+def rstd_meta(call: Call) -> TensorMeta:
     return TensorMeta.contiguous(call["x"].shape[:-1], working_dtype(call["x"].dtype))
 
 
-def _rstd(wide: Tensor, eps: float) -> Tensor:
+def rstd_of(wide: Tensor, eps: float) -> Tensor:
     return torch.rsqrt((wide * wide).mean(-1) + eps)
 
 
@@ -42,40 +46,41 @@ def _forward(
     call: Call | None, x: Tensor, weight: Tensor | None, eps: float, offset: float, casting: str
 ) -> tuple[Tensor, Tensor]:
     wide = widen(x)
-    rstd = _rstd(wide, eps)
+    rstd = rstd_of(wide, eps)
     y = wide * rstd.unsqueeze(-1)
     if weight is not None:
-        y = _as_weighted(y, x.dtype, casting) * (weight.to(y.dtype) + offset)
+        y = as_weighted(y, x.dtype, casting) * (weight.to(y.dtype) + offset)
     return y.to(x.dtype), rstd
 
 
-def _as_weighted(normed: Tensor, dtype: torch.dtype, casting: str) -> Tensor:
+def as_weighted(normed: Tensor, dtype: torch.dtype, casting: str) -> Tensor:
     return normed.to(dtype).to(normed.dtype) if casting == "llama" else normed
 
 
-def _wide_gradients(
+def wide_gradients(
     call: Call, grad_y: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
+    """The gradients of x, not yet rounded, and of the weight."""
     wide, grad = widen(x), widen(grad_y)
-    rstd = (_rstd(wide, call["eps"]) if rstd is None else rstd).unsqueeze(-1)
+    rstd = (rstd_of(wide, call["eps"]) if rstd is None else rstd).unsqueeze(-1)
     normed = wide * rstd
     grad_weight = None
     if weight is not None:
         if "weight" in call.needs_grad:
-            grad_weight = (grad * _as_weighted(normed, x.dtype, call["casting"])).sum_to_size(weight.shape)
+            grad_weight = (grad * as_weighted(normed, x.dtype, call["casting"])).sum_to_size(weight.shape)
             grad_weight = grad_weight.to(weight.dtype)
-        grad = grad * (weight.to(wide.dtype) + call["offset"])
+        grad = grad * (weight.to(wide.dtype) + call.args.get("offset", 0.0))
     return rstd * (grad - normed * (grad * normed).mean(-1, keepdim=True)), grad_weight
 
 
 def _backward(
     call: Call, grad_y: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    grad_x, grad_weight = _wide_gradients(call, grad_y, x, weight, rstd)
+    grad_x, grad_weight = wide_gradients(call, grad_y, x, weight, rstd)
     return grad_x.to(x.dtype), grad_weight
 
 
-def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]]:
+def norm_samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]]:
     yield "plain", {"x": make(2, 9, 128), "weight": make(128)}
     yield "no weight", {"x": make(5, 96)}
     yield "gemma", {"x": make(7, 576), "weight": make(576), "offset": 1.0, "casting": "gemma", "eps": 1e-2}
@@ -104,12 +109,13 @@ def _workload(make: Callable[..., Tensor], rows: int, width: int = 4096) -> dict
     "llm.rms_norm",
     check=_check,
     outputs={"y": like("x")},
-    residuals={"rstd": _rstd_meta},
+    residuals={"rstd": rstd_meta},
     forward=_forward,
     backward=_backward,
-    samples=_samples,
+    samples=norm_samples,
     workload=_workload,
     tolerance=_TOLERANCE,
+    sharding=Sharding(["x"], slice(-1)),
 )
 def rms_norm(
     x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, offset: float = 0.0, casting: Casting = "llama"
@@ -138,12 +144,12 @@ def _fused_forward(
 def _fused_backward(
     call: Call, grad_y: Tensor, grad_total: Tensor, total: Tensor, weight: Tensor | None, rstd: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    grad_x, grad_weight = _wide_gradients(call, grad_y, total, weight, rstd)
+    grad_x, grad_weight = wide_gradients(call, grad_y, total, weight, rstd)
     return (grad_x + grad_total).to(total.dtype), grad_weight
 
 
 def _fused_samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]]:
-    for label, sample in _samples(make):
+    for label, sample in norm_samples(make):
         scale = 0 if label == "rows near eps" else 1
         yield label, {"x": sample["x"], "residual": scale * make(*sample["x"].shape)} | sample
     yield "strided residual", {"x": make(4, 6, 32), "residual": make(6, 4, 64).transpose(0, 1)[..., ::2]}
@@ -153,7 +159,7 @@ def _fused_samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str,
     "llm.fused_add_rms_norm",
     check=_check_fused,
     outputs={"y": like("x"), "total": like("x")},
-    residuals={"rstd": _rstd_meta},
+    residuals={"rstd": rstd_meta},
     forward=_fused_forward,
     backward=_fused_backward,
     differentiable=[("x", "residual"), "weight"],
@@ -163,6 +169,7 @@ def _fused_samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str,
     workload=lambda make, rows, width=4096: _workload(make, rows, width) | {"residual": make(rows, width)},
     tolerance=_TOLERANCE,
     before_widening=lambda args: args | {"x": args["x"] + args["residual"], "residual": torch.zeros_like(args["x"])},
+    sharding=Sharding(["x", "residual"], slice(-1)),
 )
 def fused_add_rms_norm(
     x: Tensor,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opdock.ops.floats import check_alike, check_floating, check_same_dtype, widen
-from opdock.plugin import Call, Tolerance, like
+from opdock.plugin import Call, Sharding, Tolerance, like
 from opdock.runtime.define import define_op
 
 
@@ -36,7 +36,11 @@ def _check(call: Call) -> None:
 def _check_width(call: Call, width: int, rotated: int) -> None:
     """A shape does not show which pair a column belongs to, so only widths with one meaning pass."""
     half, interleaved, explicit = rotated // 2, call["interleaved"], call["rotary_dim"] is not None
-    if rotated == 0 or (explicit and width == half) or (not interleaved and width == rotated):
+    if rotated == 0 or (width == rotated and (call["per_feature"] or not interleaved)):
+        return
+    if call["per_feature"]:
+        raise call.error("cos", f"has width {width}", f"{rotated}, the rotated features, as `per_feature` is True")
+    if explicit and width == half:
         return
     found = f"has width {width}, which is ambiguous for {rotated} {'interleaved ' if interleaved else ''}features"
     per_pair = f"one column for each pair (width {half}) with `rotary_dim={rotated}`"
@@ -46,6 +50,8 @@ def _check_width(call: Call, width: int, rotated: int) -> None:
             ". Slice both tables: `[..., ::2]` if each column comes twice in a row (c0, c0, c1, c1, ...), or "
             f"`[..., :{half}]` if the halves repeat (c0, c1, ..., c0, c1, ...) or the later columns are unused"
         )
+    if interleaved and width == rotated:
+        expected += ". Or pass `per_feature=True` if column j belongs to feature j"
     if width < rotated:
         expected += ". To rotate fewer features, pass their number as `rotary_dim`"
     raise call.error("cos", found, expected)
@@ -59,7 +65,10 @@ def rotate(
     half, wide = rotated // 2, widen(x.narrow(-1, 0, rotated))
     cos, sin = ((t.unsqueeze(1) if t.ndim == 3 else t).to(wide.dtype) for t in (cos, sin))
     (cos_first, cos_second), (sin_first, sin_second) = (
-        (t[..., :half], t[..., t.shape[-1] - half :]) for t in (cos, sin)
+        (t[..., 0:rotated:2], t[..., 1:rotated:2])
+        if interleaved and t.shape[-1] > half
+        else (t[..., :half], t[..., t.shape[-1] - half :])
+        for t in (cos, sin)
     )
     if transposed:
         sin_first, sin_second = -sin_second, -sin_first
@@ -91,6 +100,11 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     yield "partial", heads(2, 3, 3, 4, 96) | tables(2, 4, 72) | {"rotary_dim": 72}
     yield "interleaved", heads(2, 4, 2, 5, 64) | tables(5, 32) | {"rotary_dim": 64, "interleaved": True}
     yield "odd width", heads(2, 3, 1, 3, 37) | tables(3, 5) | {"rotary_dim": 10, "interleaved": True}
+    per_feature = {"interleaved": True, "per_feature": True}
+    yield "interleaved per feature", heads(2, 4, 2, 5, 64) | tables(2, 5, 64) | per_feature
+    yield "partial per feature", heads(2, 3, 1, 3, 37) | tables(3, 10) | {"rotary_dim": 10} | per_feature
+    yield "long table per feature", heads(1, 2, 1, 2, 2060) | tables(2, 2060) | per_feature
+    yield "halves per feature", heads(1, 2, 1, 3, 16) | tables(3, 16) | {"per_feature": True}
     yield "odd number of pairs", heads(2, 3, 1, 3, 37) | tables(3, 10) | {"rotary_dim": 10}
     yield "nothing rotated", heads(1, 2, 1, 3, 8) | tables(3, 4) | {"rotary_dim": 0}
     yield "one token", heads(3, 70, 5, 1, 128) | tables(3, 1, 128)
@@ -122,15 +136,24 @@ def _workload(make: Callable[..., Tensor], rows: int, width: int = 128) -> dict[
     samples=_samples,
     workload=_workload,
     tolerance=Tolerance(half=1, full=4),  # two products and a sum, rounded once
+    sharding=Sharding(["q", "k"], slice(1, 2)),
 )
 def rope(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, rotary_dim: int | None = None, interleaved: bool = False
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    rotary_dim: int | None = None,
+    interleaved: bool = False,
+    per_feature: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Rotate the first `rotary_dim` features of q and k, both [batch, heads, tokens, head_dim]; the rest pass through.
 
     Pair i is features (i, i + rotary_dim/2), or (2i, 2i + 1) if `interleaved`. Tables of width rotary_dim/2 have a
     column for each pair, and need an explicit `rotary_dim`. Tables of width rotary_dim have one for each feature, as in
-    `x * cos + rotate_half(x) * sin`, and cannot be `interleaved`. Any other width is ambiguous, and raises.
+    `x * cos + rotate_half(x) * sin`, and if `interleaved` need `per_feature`, which requires that width. Any other
+    width is ambiguous, and raises.
 
     The arithmetic is fp32 (fp64 for fp64). The outputs keep their inputs' dtype and dimension order in memory.
     """

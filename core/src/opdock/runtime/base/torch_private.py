@@ -75,6 +75,13 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN_TYPES and _has_storage(tensor) and not (tensor.is_neg() or tensor.is_meta)
 
 
+def after_collective(tensor: Tensor | None) -> Tensor | None:
+    """The plain result of an asynchronous collective, unless it has a history to lose. Anything else is returned."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor  # it is slow to import
+
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) and not tensor.requires_grad else tensor
+
+
 def is_view(tensor: Tensor) -> bool:
     return bool(tensor._is_view())
 

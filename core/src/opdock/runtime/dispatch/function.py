@@ -13,6 +13,7 @@ from torch import Tensor
 
 from opdock.runtime.base import torch_private
 from opdock.runtime.base.errors import CompileError
+from opdock.runtime.dispatch import sharded
 from opdock.runtime.dispatch.cache import CACHES, KernelCache, describe_call
 from opdock.runtime.dispatch.eager import applier
 from opdock.runtime.dispatch.template import Sizes
@@ -21,7 +22,7 @@ from opdock.runtime.dispatch.user_kernel import BoundUserKernel
 from opdock.runtime.execution import reference
 from opdock.runtime.schema import nested, seeds
 from opdock.runtime.schema.results import as_tuple, present
-from opdock.runtime.schema.signature import INT, INTS, REQUIRED, TENSORS, Parameter
+from opdock.runtime.schema.signature import INT, INTS, REQUIRED, TENSORS, Parameter, is_dtensor
 from opdock.runtime.schema.spec import OpSpec
 from opdock.runtime.selection import policy
 from opdock.runtime.selection.decision import note, recordings
@@ -41,6 +42,9 @@ _TEMPLATE = """\
 def _op({signature}):
 {steps}
     if _is_dynamo_compiling():
+        if {has_dtensor}:
+            _results = _on_shards({names})
+            return {result}
         if _transforms_active():
             _results = _transformed({names})
             return {result}
@@ -135,6 +139,7 @@ def _source(spec: OpSpec) -> str:
     return _TEMPLATE.format(
         names=names,
         applies="_bound.differentiates" + " or _bound.is_open" * (not spec.is_built_in),
+        has_dtensor=" or ".join(f"_is_dtensor({name})" for name in spec.tensor_names) if spec.sharding else "False",
         signature=", ".join(signature),
         steps="\n".join(f"    {step}" for step in _steps(spec)),
         **_key_source(spec),
@@ -156,15 +161,14 @@ class _Dispatcher:
     def miss(self, *given: Any) -> Any:
         spec, policy_text = self.spec, policy.current()
         given = nested.mapped(Tensor, _resolved, given)
-        args = spec.clean(given)
+        args = spec.clean(given, spec.sharding is not None)
+        tensors = nested.only(Tensor, args)
+        are_plain = all(map(torch_private.is_plain, tensors))
+        if not are_plain and any(map(is_dtensor, tensors)):
+            return sharded.run(spec, FUNCTIONS[spec.name], args)
         if reason := spec.why_aten(args):
             return self._as_aten(args, Policy.decode(policy_text), reason)
-        tensors = nested.only(Tensor, args)
-        if (
-            torch_private.dispatch_modes()
-            or torch_private.jit_tracing()
-            or not all(map(torch_private.is_plain, tensors))
-        ):
+        if torch_private.dispatch_modes() or torch_private.jit_tracing() or not are_plain:
             return as_tuple(self.traced(policy_text, *args))
 
         layout, sizes = self.key(*given)
@@ -211,6 +215,8 @@ def build_function(spec: OpSpec) -> Callable[..., Any]:
         "_CompileError": CompileError,
         "_recordings": recordings,
         "_transformed": lambda *args: reference.run_transformed(spec, args),
+        "_is_dtensor": is_dtensor,
+        "_on_shards": lambda *args: sharded.run(spec, function, args),
         "_map": map,
         "_type": type,
         "_isinstance": isinstance,

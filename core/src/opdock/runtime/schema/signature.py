@@ -17,6 +17,7 @@ from torch import Tensor
 from opdock.runtime.schema.call import argument_error
 
 REQUIRED = inspect.Parameter.empty
+LOCAL_TENSOR = "a local tensor, such as its full_tensor(): this call has no rule for sharded inputs"
 
 
 def is_int(value: Any) -> bool:
@@ -32,7 +33,9 @@ def _as_int(value: Any) -> Any:
     return value if isinstance(value, torch.SymInt) else int(value)
 
 
-def _is_dtensor(value: Any) -> bool:
+def is_dtensor(value: Any) -> bool:
+    if value is None or type(value) is Tensor or type(value) is torch.nn.Parameter:
+        return False  # so that a compiled graph of plain tensors has no guard on sys.modules
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and absent from some builds
     return isinstance(value, getattr(module, "DTensor", ()))
 
@@ -94,7 +97,7 @@ class Parameter:
             return repr(self.default)
         return None
 
-    def clean(self, op: str, value: Any) -> Any:
+    def clean(self, op: str, value: Any, takes_dtensor: bool = False) -> Any:
         """`value` as the plain Python type that kernels expect, or an error."""
         if value is None and self.optional:
             return None
@@ -105,7 +108,7 @@ class Parameter:
         if self.choices:
             check_choice(op, self.name, value, self.choices)
         if self.kind is TENSOR:
-            _check_tensor(op, self.name, value)
+            _check_tensor(op, self.name, value, takes_dtensor)
         elif self.kind is TENSORS:
             for index, item in enumerate(value):
                 _check_tensor(op, f"{self.name}[{index}]", item)
@@ -116,15 +119,14 @@ def _found(value: Any) -> str:
     return "is None" if value is None else f"has type {type(value).__name__}"
 
 
-def _check_tensor(op: str, name: str, value: Any) -> None:
+def _check_tensor(op: str, name: str, value: Any, takes_dtensor: bool = False) -> None:
     if not isinstance(value, Tensor):
         raise argument_error(op, name, _found(value), TENSOR.expected, TypeError)
     if value.layout is not torch.strided or value.is_nested:
         found = "is a nested tensor" if value.is_nested else f"has layout {value.layout}"
         raise argument_error(op, name, found, "a dense tensor", TypeError)
-    if type(value) is not Tensor and _is_dtensor(value):
-        expected = "a local tensor, such as its full_tensor(): no op has a rule for sharded inputs"
-        raise argument_error(op, name, "is a DTensor", expected, TypeError)
+    if type(value) is not Tensor and not takes_dtensor and is_dtensor(value):
+        raise argument_error(op, name, "is a DTensor", LOCAL_TENSOR, TypeError)
 
 
 def read_parameters(op: str, function: Callable[..., Any]) -> tuple[Parameter, ...]:

@@ -45,6 +45,18 @@ class Tolerance:
     full: float = 16.0
 
 
+@dataclass(frozen=True)
+class Sharding:
+    """The DTensors that an op takes: those for which running it on each rank's shards gives the outputs' shards.
+
+    `inputs` have the same placements, which the outputs get, and may be sharded on the dimensions that `dims` selects.
+    Every other tensor is replicated.
+    """
+
+    inputs: Sequence[str]
+    dims: slice
+
+
 @dataclass(frozen=True, eq=False)
 class OpSpec:
     """An op as `define_op` declared it; that function documents the fields."""
@@ -81,6 +93,7 @@ class OpSpec:
     argument_dtypes: DtypeTable
     seed: str | None
     random_if: Callable[[Mapping[str, Any]], bool] | None
+    sharding: Sharding | None
 
     @cached_property
     def is_built_in(self) -> bool:
@@ -187,10 +200,10 @@ class OpSpec:
         usual = {name: strides_of(meta) for name, meta in self.backward_metas(call).items()}
         return dataclasses.replace(call, backward_strides=BackwardStrides({**usual, **(unusual or {})}))
 
-    def clean(self, args: Sequence[Any]) -> tuple[Any, ...]:
+    def clean(self, args: Sequence[Any], takes_dtensors: bool = False) -> tuple[Any, ...]:
         """All arguments in order, checked against their annotations. Missing ones at the end take their defaults."""
         full = (*args, *(parameter.default for parameter in self.parameters[len(args) :]))
-        return tuple(p.clean(self.name, value) for p, value in zip(self.parameters, full, strict=True))
+        return tuple(p.clean(self.name, value, takes_dtensors) for p, value in zip(self.parameters, full, strict=True))
 
     def lacks_seed(self, args: Sequence[Any]) -> bool:
         """Whether these cleaned arguments are those of a random call, and hold no seed."""

@@ -20,7 +20,7 @@ _SIZES = ["rows", "units", "column_tiles"]  # these follow the token count, and 
 
 
 @triton.jit
-def _sigmoid(a: tl.tensor, GELU: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def sigmoid_and_growth(a: tl.tensor, GELU: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """sigmoid(u(a)), and its derivative in a over itself. For GELU, u = 2 * sqrt(2 / pi) * (a + 0.044715 * a^3)."""
     if GELU:
         u = a * (1.5957691216057308 + 0.07135481627260025 * a * a)
@@ -46,7 +46,7 @@ def glu_forward(
     gate = tl.load(addresses(GATE, row, column, size1, size2, a0, a1, a2, a3, UNIT), mask)
     up = tl.load(addresses(UP, row, column, size1, size2, b0, b1, b2, b3, UNIT), mask).to(tl.float32)
     a = gate.to(tl.float32)
-    sigmoid, _ = _sigmoid(a, GELU)
+    sigmoid, _ = sigmoid_and_growth(a, GELU)
     activated = (a * sigmoid).to(gate.dtype).to(tl.float32)
     tl.store(OUT + row * width + column, (activated * up).to(gate.dtype), mask)
 
@@ -66,7 +66,7 @@ def glu_gradients(
     gate = tl.load(addresses(GATE, row, column, size1, size2, a0, a1, a2, a3, UNIT), mask)
     up = tl.load(addresses(UP, row, column, size1, size2, b0, b1, b2, b3, UNIT), mask).to(tl.float32)
     a = gate.to(tl.float32)
-    sigmoid, growth = _sigmoid(a, GELU)
+    sigmoid, growth = sigmoid_and_growth(a, GELU)
     activated = a * sigmoid
     if GRAD_GATE is not None:
         grad_gate = grad * up * (sigmoid + activated * growth)

@@ -19,7 +19,7 @@ def _load_total(x_at: tl.tensor, residual_at: tl.tensor, mask: tl.tensor, ADD: t
 
 
 @triton.jit
-def _load_scale(
+def load_scale(
     WEIGHT: tl.tensor, column: tl.tensor, stride: tl.tensor, offset: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
     return tl.load(WEIGHT + column.to(tl.int64) * stride, column < WIDTH, other=0.0).to(tl.float32) + offset
@@ -37,7 +37,7 @@ def _store_normed(
     if WEIGHT is not None:
         if ROUND_FIRST:
             y = y.to(total.dtype).to(tl.float32)
-        y *= _load_scale(WEIGHT, column, weight_stride, offset, WIDTH)
+        y *= load_scale(WEIGHT, column, weight_stride, offset, WIDTH)
     tl.store(Y + row * WIDTH + column, y.to(total.dtype), mask)
 
 
@@ -118,7 +118,7 @@ def norm_backward(
     """
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     if WEIGHT is not None:
-        scale = _load_scale(WEIGHT, column, weight_stride, offset, WIDTH)
+        scale = load_scale(WEIGHT, column, weight_stride, offset, WIDTH)
     grad_weight = tl.zeros((ROWS, BLOCK), tl.float32)
     for tile in tl.range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0), num_stages=STAGES):
         row = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -167,6 +167,6 @@ def norm_dots(
         grad = tl.load(addresses(GRAD, row, column, size1, size2, g0, g1, g2, g3, UNIT), mask, other=0.0).to(tl.float32)
         x = tl.load(addresses(X, row, column, size1, size2, x0, x1, x2, x3, UNIT), mask, other=0.0).to(tl.float32)
         if WEIGHT is not None:
-            grad *= _load_scale(WEIGHT, column, weight_stride, offset, WIDTH)
+            grad *= load_scale(WEIGHT, column, weight_stride, offset, WIDTH)
         dots += grad * (x * rstd)
     tl.store(DOTS + row * tl.num_programs(1) + tl.program_id(1), tl.sum(dots, 0))

@@ -39,7 +39,7 @@ def _turn_heads(
             mask = inside & (feature < 2 * HALF)
             both = tl.load(source + feature * x_feature, mask).to(tl.float32)
             first, second = tl.split(tl.reshape(both, (TOKENS, HEADS, PAIRS, 2)))
-            turned = tl.join(first * cos - second * sin, second * cos + first * sin)
+            turned = tl.join(first * cos - second * sin, second * cos_second + first * sin_second)
             tl.store(target + feature * out_feature, tl.reshape(turned, (TOKENS, HEADS, 2 * PAIRS)).to(dtype), mask)
         else:
             pair = part * PAIRS + tl.arange(0, PAIRS)[None, None, :]
@@ -52,6 +52,17 @@ def _turn_heads(
             rest = 2 * HALF + part * REST + tl.arange(0, REST)[None, None, :]
             passing = inside & (rest < DIM)
             tl.store(target + rest * out_feature, tl.load(source + rest * x_feature, passing), passing)
+
+
+@triton.jit
+def _load_pairs(
+    row_at: tl.tensor, stride: tl.tensor, live: tl.tensor, HALF: tl.constexpr, TOKENS: tl.constexpr, PAIRS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A table's even and odd columns. One load takes both, so that it can be a wide one."""
+    column = tl.program_id(1).to(tl.int64) * (2 * PAIRS) + tl.arange(0, 2 * PAIRS)[None, None, :]
+    both = tl.load(row_at + column * stride, live & (column < 2 * HALF)).to(tl.float32)
+    even, odd = tl.split(tl.reshape(both, (TOKENS, 1, PAIRS, 2)))
+    return even, odd
 
 
 @triton.jit(do_not_specialize=["batch_tokens", "tokens"])
@@ -70,16 +81,21 @@ def rope_turn(
     """Without SIN, each sine lies `s3` after its cosine.
 
     The pairs from SECOND on, and those from THIRD on, have tables of their own, `c3` and `s3` apart. FULL tables
-    have HALF more columns, for the second feature of each pair.
+    have a column for each feature.
     """
     position = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
     batch, token, live = position // tokens, position % tokens, position < batch_tokens
     pair = tl.program_id(1).to(tl.int64) * PAIRS + tl.arange(0, PAIRS)[None, None, :]
     table = 2 - (pair < SECOND).to(tl.int64) - (pair < THIRD).to(tl.int64) if SECOND < HALF else 0
     cos_at = COS + batch * c0 + token * c1 + pair * c2 + table * c3
-    cos = tl.load(cos_at, live & (pair < HALF)).to(tl.float32)
+    if not (FULL and INTERLEAVED):
+        cos = tl.load(cos_at, live & (pair < HALF)).to(tl.float32)
     sin_at = cos_at + s3 if SIN is None else SIN + batch * s0 + token * s1 + pair * s2 + table * s3
-    if FULL:
+    if FULL and INTERLEAVED:
+        cos, cos_second = _load_pairs(COS + batch * c0 + token * c1, c2, live, HALF, TOKENS, PAIRS)
+        even, odd = _load_pairs(SIN + batch * s0 + token * s1, s2, live, HALF, TOKENS, PAIRS)
+        sin, sin_second = tl.where(sign < 0, -odd, even), tl.where(sign < 0, -even, odd)  # the transpose swaps them
+    elif FULL:
         cos_second = tl.load(cos_at + tl.full((), HALF, tl.int64) * c2, live & (pair < HALF)).to(tl.float32)
         # The transpose swaps the halves of the sine. Choosing at run time lets it share the compiled kernel.
         swap = tl.where(sign < 0, HALF, 0).to(tl.int64)
@@ -180,7 +196,14 @@ def _turn(
 
 
 def rope(
-    plan: RopePlan, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | None, interleaved: bool
+    plan: RopePlan,
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    rotary_dim: int | None,
+    interleaved: bool,
+    per_feature: bool,
 ) -> tuple[Tensor, Tensor]:
     return _turn(plan, plan.launch, q, k, cos, sin)
 
