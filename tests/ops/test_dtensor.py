@@ -50,9 +50,9 @@ def assert_same(found, expected):
     torch.testing.assert_close(found.full_tensor(), expected, rtol=1e-12, atol=1e-12)
 
 
-def compiled(function, **options):
+def compiled(function, backend="aot_eager"):
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, backend="aot_eager", **options)
+    return torch.compile(function, fullgraph=True, backend=backend)
 
 
 def compare(name, function, placements, over=None, *, frozen=(), grad_placements=None, shapes=None):
@@ -96,6 +96,10 @@ def matches_one_process(name):
 
 def compiles(name):
     compare(name, compiled(getattr(llm, name)), [Shard(1)], frozen=("cos", "sin"))
+
+
+def inductor_keeps_the_fused_gradients_apart():
+    compare("fused_add_rms_norm", compiled(llm.fused_add_rms_norm, "inductor"), [Shard(1)])
 
 
 def compiles_for_new_sizes():
@@ -246,6 +250,7 @@ SCENARIOS = {
 } | {
     scenario.__name__: scenario
     for scenario in (
+        inductor_keeps_the_fused_gradients_apart,
         compiles_for_new_sizes,
         rope_keeps_the_dimension_order,
         a_rank_outside_the_mesh_takes_part,

@@ -101,9 +101,11 @@ def run(spec: OpSpec, function: Callable[..., Any], args: Sequence[Any]) -> Resu
         for name, value in arguments.items()
         if isinstance(value, DTensor)
     }
-    for name in [name for group in spec.differentiable if len(group) > 1 for name in group]:
-        if name in local and arguments[name].requires_grad and arguments[name].is_leaf:
-            local[name] = _OwnGradient.apply(local[name])
+    for group in spec.differentiable:
+        sharing = [name for name in group if name in local and arguments[name].requires_grad]
+        for name in sharing[1:]:  # not the first too, as the compiler would merge equal copies
+            if any(arguments[other].is_leaf for other in sharing):
+                local[name] = _OwnGradient.apply(local[name])
     if mesh.get_coordinate() is None:  # a rank outside the mesh holds no data
         outputs = tuple(local[spec.sharding.inputs[0]].new_empty(0, dtype=dtype) for _, _, dtype in layouts)
     else:
