@@ -48,6 +48,7 @@ docs: $(VENV)/.installed-dev
 	$(BIN)/python -m tools.reference
 	$(BIN)/python -m tools.surface
 	$(BIN)/python -m benchmarks.report
+	PYTHONPATH=tests $(BIN)/python tests/integrations/test_transformers_families.py
 
 bench: $(VENV)/.installed-dev
 	$(PIP) --no-deps liger-kernel==0.8.7

@@ -43,6 +43,7 @@ _PEERS = "liger-kernel", "quack-kernels", "sonic-moe", "trl"
 def on_a_gpu() -> dict[str, Benchmarks]:
     return {
         "Whole jobs": jobs.ROWS,
+        "More families": jobs.FAMILY_ROWS,
         "Transformer ops": harness.by_name(*llm.workloads()),
         "Head and loss": harness.by_name(*head.workloads()),
         "Expert layers": harness.by_name(*moe.workloads()),

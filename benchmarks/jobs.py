@@ -42,6 +42,7 @@ class Job:
     targets: Mapping[str, float] = field(default_factory=dict)
     lora_rank: int = 0  # on all linear layers, with peft's fp32 adapters, under autocast
     also_compiled: bool = False  # a second row, for the patched model compiled by layer
+    against_compile: bool = True
 
 
 def _sizes(layers: int, hidden: int, inner: int, heads: int, kv_heads: int, vocabulary: int) -> dict[str, Any]:
@@ -59,6 +60,17 @@ TRAINING = (
     Job("Qwen3-0.6B, 1x512", "Qwen3", _QWEN, (1, 512), {"stock": 2.3}),
     Job("4 layers of Llama 3 8B, 2x4096", "Llama", _LLAMA, (2, 4096), {BEST: 1.03}),
     Job("4 layers of Qwen3-30B-A3B, 4x4096", "Qwen3Moe", _MOE, (4, 4096), {BEST: 1.22}),
+)
+_GEMMA = _sizes(6, 2560, 10240, 8, 4, 262208) | {"head_dim": 256, "sliding_window": 1024}
+# These two configs' defaults are the real widths. All of DeepSeek's 256 experts would take 23 GB a layer.
+_DEEPSEEK = {"num_hidden_layers": 3, "first_k_dense_replace": 1, "n_routed_experts": 64}
+FAMILIES = tuple(
+    Job(name, family, config, batch, {"stock": 1, "liger": 1}, against_compile=False)
+    for name, family, config, batch in (
+        ("4 layers of Qwen3.5-35B-A3B, 4x2048", "Qwen3_5MoeText", {"num_hidden_layers": 4}, (4, 2048)),
+        ("6 layers of Gemma 3 4B, 2x4096", "Gemma3Text", _GEMMA, (2, 4096)),
+        ("3 layers of DeepSeek V3 with 64 experts, 4x2048", "DeepseekV3", _DEEPSEEK, (4, 2048)),
+    )
 )
 GENERATION = Job(
     "generate 128 tokens, 8 layers of Qwen3-0.6B", "Qwen3", _QWEN | {"num_hidden_layers": 8}, (1, 32), {BEST: 1}
@@ -110,7 +122,9 @@ def _under_liger(model: Any) -> Callable[[Any, Tensor], Tensor]:
     """Patches the model. Liger also replaces globals of its module, which the other contenders must not see."""
     module = sys.modules[type(model).__module__]
     before = dict(vars(module))
-    peers.load(f"liger_kernel.transformers:apply_liger_kernel_to_{model.config.model_type}")(model=model)
+    peers.load("liger_kernel.transformers.monkey_patch:MODEL_TYPE_TO_APPLY_LIGER_FN")[model.config.model_type](
+        model=model
+    )
     replaced = {name: value for name, value in vars(module).items() if value is not before.get(name)}
     vars(module).update(before)
 
@@ -137,7 +151,8 @@ def _training_steps(job: Job, device: str, backend: str) -> dict[str, Step]:
         return step
 
     steps = {OURS: step_of(_patched(stock)), "stock": step_of(stock)}
-    steps[BY_LAYER] = step_of(_compiled_by_layer(copy.deepcopy(stock), backend), partial(_loss_through, head))
+    if job.against_compile:
+        steps[BY_LAYER] = step_of(_compiled_by_layer(copy.deepcopy(stock), backend), partial(_loss_through, head))
     if job.also_compiled:
         steps[PATCHED_BY_LAYER] = step_of(_compiled_by_layer(_patched(stock), backend))
     if device == "cuda" and importlib.util.find_spec("liger_kernel"):
@@ -208,3 +223,4 @@ def generation(job: Job = GENERATION, device: str = "cuda", new_tokens: int = 12
 
 ROWS: dict[str, Callable[[], Iterator[Comparison]]] = {job.name: partial(training, job) for job in TRAINING}
 ROWS[GENERATION.name] = generation
+FAMILY_ROWS = {job.name: partial(training, job) for job in FAMILIES}

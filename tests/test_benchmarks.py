@@ -46,6 +46,13 @@ def shrunk(job):
     return dataclasses.replace(job, config=job.config | sizes | {"moe_intermediate_size": 8}, batch=(2, 8))
 
 
+@pytest.mark.parametrize("job", jobs.FAMILIES, ids=lambda job: job.name)
+def test_a_familys_contenders_agree_on_a_tiny_model(job):
+    heads = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 2} if "Deep" in job.name else {}
+    (row,) = jobs.training(dataclasses.replace(job := shrunk(job), config=job.config | heads), "cpu")
+    assert (set(row.speedups), row.unable) == ({"stock"}, {})
+
+
 @pytest.mark.thorough(only="512|Llama|30B")
 @pytest.mark.parametrize("job", jobs.TRAINING, ids=lambda job: job.name)
 def test_a_training_jobs_contenders_agree_on_a_tiny_model(job):

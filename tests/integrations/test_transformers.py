@@ -234,18 +234,13 @@ def test_a_bad_option_is_an_error(options, message):
         patch(tiny(), **options)
 
 
-def test_an_unknown_family_keeps_its_own_code():
-    model = tiny("Cohere")  # the same function name, with adjacent features as pairs
-    report = patch(model)
-    assert (report.replaced, ops_run(model)) == ((), set())
-    assert "CohereAttention" in str(report)
-    assert "known family" in str(report)
-
-
-def subclassed(model, monkeypatch):
-    norm = model.model.norm
-    norm.__class__ = type("MyNorm", (type(norm),), {})
-    return "model.norm", "not a stock class"
+def test_a_subclass_is_patched_and_stays_one():
+    stock, model = stock_and_patched()
+    unpatch(model)
+    mine = model.model.norm.__class__ = type("MyNorm", (type(model.model.norm),), {})
+    assert ("model.norm", "MyNorm") in {(entry.path, entry.class_name) for entry in patch(model, strict=True).replaced}
+    assert isinstance(model.model.norm, mine)
+    assert_same_step(stock, model, some_ids())
 
 
 def with_instance_forward(model, monkeypatch):
@@ -255,7 +250,7 @@ def with_instance_forward(model, monkeypatch):
 
 def with_class_forward(model, monkeypatch):
     monkeypatch.setattr(type(model.model.norm), "forward", lambda self, x: x)
-    return "model.norm", "replaced its class's forward"
+    return "model.norm", "constants are not one epsilon"
 
 
 def with_other_activation(model, monkeypatch):
@@ -265,11 +260,11 @@ def with_other_activation(model, monkeypatch):
 
 def with_other_rotation(model, monkeypatch):
     monkeypatch.setattr(sys.modules[type(model).__module__], "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k))
-    return "model.layers.0.self_attn", "usual rotation"
+    return "model.layers.0.self_attn", "differ from each rotation"
 
 
 @pytest.mark.parametrize(
-    "alter", [subclassed, with_instance_forward, with_class_forward, with_other_activation, with_other_rotation]
+    "alter", [with_instance_forward, with_class_forward, with_other_activation, with_other_rotation]
 )
 def test_altered_modules_are_skipped_with_a_reason(alter, monkeypatch):
     model = tiny()
@@ -304,7 +299,7 @@ def test_qwen2_vl_keeps_time_height_and_width_apart():
     )
 
 
-def test_qwen2_vl_takes_an_image_and_leaves_its_vision_tower_alone():
+def test_qwen2_vl_takes_an_image():
     stock, patched = stock_and_patched("Qwen2VL")
     ids = some_ids()[:1]
     ids[0, 2:7] = torch.tensor([51, 50, 50, 50, 50])
@@ -314,7 +309,7 @@ def test_qwen2_vl_takes_an_image_and_leaves_its_vision_tower_alone():
         loss = model(ids, labels=ids, mm_token_type_ids=(ids == 50).int(), **image).loss
         results.append((loss, torch.autograd.grad(loss, list(model.parameters()))))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
-    assert [entry.class_name for entry in patch(patched).skipped] == ["VisionAttention"]
+    assert "VisionAttention" in {entry.class_name for entry in patch(patched, strict=True).replaced}
 
 
 def test_llama4_rotates_each_batch_entry_by_its_own_positions():

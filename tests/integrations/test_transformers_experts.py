@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import io
+import subprocess
 import sys
 from collections import Counter
 
@@ -50,7 +51,7 @@ def tiny(family, device="cpu", **overrides):
 def stock_and_patched(family, device="cpu", **overrides):
     stock = tiny(family, device, **overrides)
     patched = copy.deepcopy(stock)
-    patch(patched, strict=True)
+    assert not patch(patched).skipped
     return stock, patched
 
 
@@ -224,6 +225,34 @@ def test_a_copy_stays_patched_and_uses_its_own_weights(family, clone):
     assert Counter(call.op for call in assert_same_step(stock, twin)) == OPS[family]
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_op_is_one_of_transformers_implementations(fresh_compiler, family, compiled):
+    stock = tiny(family, num_hidden_layers=1, experts_implementation="eager")
+    model = tiny(family, num_hidden_layers=1, experts_implementation="opdock")
+    model.load_state_dict(stock.state_dict())
+    if compiled:
+        model.get_submodule(PATH).compile(fullgraph=True, backend="eager")
+    with opdock.use("reference", strict=True):
+        assert [call.op for call in assert_same_step(stock, model)] == ["moe.experts"]
+    for each in (stock, model):
+        each.zero_grad()
+        each.get_submodule(PATH)._apply_gate = lambda hidden: hidden[..., ::2].tanh()
+    stock.set_experts_implementation("grouped_mm")
+    assert not assert_same_step(stock, model)
+
+
+@pytest.mark.parametrize("imports", ["opdock, transformers", "transformers.integrations.moe, opdock"])
+def test_it_is_one_whichever_is_imported_first(imports):
+    script = f"""
+import sys, {imports}
+assert ("transformers.integrations.moe" in sys.modules) == {"moe" in imports}
+from transformers.integrations import moe
+assert "opdock" in moe.ALL_EXPERTS_FUNCTIONS and type(moe.__loader__) is type(opdock.__loader__)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_experts_can_be_picked_by_name():
     model = tiny("Qwen3Moe")
     patch(model, include="experts", strict=True)
@@ -261,7 +290,7 @@ def class_gate(experts, monkeypatch):
     stock = next(base for base in type(experts).__mro__ if "_apply_gate" in vars(base))
     gate = stock._apply_gate
     monkeypatch.setattr(stock, "_apply_gate", functools.wraps(gate)(lambda self, hidden: 2 * gate(self, hidden)))
-    return "gate has been overridden"
+    return "_apply_gate is wrapped"
 
 
 def own_implementation(experts, monkeypatch):
@@ -284,7 +313,7 @@ def tensor_subclass(experts, monkeypatch):
 
 def learned_alpha(experts, monkeypatch):
     experts.alpha = torch.tensor(0.5, requires_grad=True)
-    return "alpha"
+    return "other constants, weights"
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
@@ -307,7 +336,7 @@ def test_altered_experts_keep_their_own_code_and_the_report_says_why(family, alt
     experts = model.get_submodule(PATH)
     own, unaltered = type(experts).forward, experts(*choices())
     if when == "after":
-        patch(model, strict=True)
+        patch(model)
     reason = alter(experts, monkeypatch)
     assert reason in {entry.path: entry.reason for entry in patch(model).skipped}[PATH]
     with pytest.raises(ValueError, match=f"strict.*{reason}"):
@@ -337,18 +366,18 @@ def test_a_wrapped_class_forward_is_reported(monkeypatch):
     stock = type(model.get_submodule(PATH))
     own = stock.forward
     monkeypatch.setattr(stock, "forward", functools.wraps(own)(lambda *args: 2 * own(*args)))
-    assert "replaced its class's forward" in {entry.path: entry.reason for entry in patch(model).skipped}[PATH]
+    assert "its forward is not that of" in {entry.path: entry.reason for entry in patch(model).skipped}[PATH]
 
 
 def test_quantised_experts_are_reported():
     model = tiny("Mixtral")
     first, second = (layer.mlp for layer in model.model.layers)
     first.experts.down_proj = nn.Parameter(first.experts.down_proj.detach().to(torch.float8_e4m3fn))
-    second.experts = type("FP8Experts", (nn.Module,), {})()
+    second.experts = type("FP8Experts", (nn.Module,), {"num_experts": 4})()
     reasons = [entry.reason for entry in patch(model).skipped]
     assert len(reasons) == 2
     assert "quantised to torch.float8_e4m3fn" in reasons[0]
-    assert "not a stock class" in reasons[1]
+    assert "lacks transformers' use_experts_implementation" in reasons[1]
 
 
 class LowRank(nn.Module):
@@ -363,8 +392,8 @@ class LowRank(nn.Module):
 
 
 @pytest.mark.parametrize("family", ["Mixtral", "GptOss"])
-@pytest.mark.parametrize(("when", "served"), [("before", 1), ("after", 2)])
-def test_parametrised_weights_give_stock_values(family, when, served):
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_parametrised_weights_give_stock_values(family, when):
     stock = tiny(family)
     patched = copy.deepcopy(stock)
     if when == "after":
@@ -372,8 +401,12 @@ def test_parametrised_weights_give_stock_values(family, when, served):
     for model in (stock, patched):
         experts = model.get_submodule(PATH)
         parametrize.register_parametrization(experts, "gate_up_proj", LowRank(experts.gate_up_proj))
-    assert len(patch(patched).skipped) == 2 - served
-    assert experts_run(assert_same_step(stock, patched)) == served
+    patch(patched, strict=True)
+    assert experts_run(assert_same_step(stock, patched)) == 2
+    for model in (stock, patched):
+        parametrize.remove_parametrizations(model.get_submodule(PATH), "gate_up_proj")
+        model.zero_grad()
+    assert experts_run(assert_same_step(stock, patched)) == 2
 
 
 @pytest.mark.parametrize("family", FAMILIES)

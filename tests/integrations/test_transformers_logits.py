@@ -18,7 +18,6 @@ from torch.utils.checkpoint import checkpoint
 
 import opdock
 from opdock.integrations.dropped_logits import DROPPED
-from opdock.integrations.transformers import loss as fused_loss
 from opdock.plugin import HostStreams
 from support.language_models import some_ids, stock_and_patched
 
@@ -278,18 +277,6 @@ def test_logits_in_a_device_graph_are_an_error_and_its_evaluation_keeps_them(mon
 def test_a_change_of_shape_in_place_is_an_error(use):
     with pytest.raises(RuntimeError, match="fused_loss=False"):
         use(call(shared("Llama")[1]).logits)
-
-
-@pytest.mark.parametrize(
-    "alter", [lambda z: z / 4, lambda z: z.div_(4), lambda z: z.register_hook(lambda grad: grad / 4) and z]
-)
-def test_what_a_forward_does_to_the_logits_before_its_loss_counts(alter):
-    stock, patched = shared("Llama")
-    hidden, results = torch.randn(2, 11, 64, requires_grad=True), []
-    for model in (stock, fused_loss._FusingModel(patched, capped=False)):
-        loss = model.loss_function(alter(model.lm_head(hidden)), LABELS, 50)
-        results.append((loss, torch.autograd.grad(loss, hidden)))
-    torch.testing.assert_close(*results, **CLOSE)
 
 
 @pytest.mark.parametrize("use", [lambda z: z.float(), lambda z: z[0], lambda z: 2 * z, torch.sigmoid, list])

@@ -240,19 +240,25 @@ def test_an_altered_head_or_loss_runs_its_own_code(change, when, monkeypatch):
         unpatch(patched)
     for model in (stock, patched):
         CHANGES[change](model, monkeypatch)
-    assert [entry.op for entry in patch(patched, strict=True).skipped] == [FUSED]
+    assert [entry.op for entry in patch(patched).skipped] == [FUSED]
     assert_same_step(stock, patched, fused=False)
+    patch(patched, strict=True)
     with pytest.raises(ValueError, match="strict is set, and the model"):
         patch(patched, strict=True, fused_loss=True)
 
 
-def test_an_unknown_model_keeps_its_loss_and_the_report_says_so():
-    subclassed = tiny()
-    subclassed.__class__ = type("Mine", (type(subclassed),), {})
-    for model in (subclassed, tiny("Cohere")):
-        (entry,) = (entry for entry in patch(model).skipped if entry.op == FUSED)
-        assert "known family" in entry.reason
-        assert not step(model)[1]
+class Halved(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None, **options):
+        return (self.loss_function(super().forward(input_ids).logits / 2, labels, self.lm_head.out_features),)
+
+
+def test_a_forward_that_needs_the_real_model_keeps_its_loss_and_the_report_says_so():
+    stock, model = tiny(), tiny()
+    model.load_state_dict(stock.state_dict())
+    stock.__class__ = model.__class__ = Halved
+    (entry,) = patch(model).skipped
+    assert (entry.op, entry.reason) == (FUSED, "the forward of Halved does not simply call its lm_head")
+    assert_same_step(stock, model, fused=False)
 
 
 @pytest.mark.parametrize("family", ["Llama", "Gemma2", "Mixtral"])

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import opdock
 from opdock.integrations.transformers import patch, unpatch
-from support.language_models import some_ids, stock_and_patched
+from support.language_models import some_ids, stock_and_patched, tiny
 
 IDS = some_ids()
 MODELS = "transformers.models"
@@ -79,7 +79,8 @@ def test_a_change_takes_effect(monkeypatch, target, family, op, when):
         if when == "before":
             unpatch(patched)
             is_kept = target.endswith(("Attention.forward", "CausalLM.forward"))  # opdock runs inside such a wrapper
-            assert (op in {entry.op for entry in patch(patched).skipped}) != is_kept
+            report = patch(patched)
+            assert (op in {entry.op for entry in report.replaced}) == is_kept != bool(report.skipped)
         (expected, _), (found, remaining) = run(stock), run(patched)
     assert abs(expected - before) > 1e-4 and op in ops
     assert (op in remaining) == (when == "before" and is_kept)
@@ -182,7 +183,7 @@ def test_new_code_in_a_stock_function_runs(monkeypatch, fresh_compiler, target, 
     if when == "before":
         expected = run(patched)[0]
         unpatch(patched)
-        assert patch(patched).skipped
+        assert len(patch(patched).replaced) < 7
         torch.testing.assert_close(run(patched)[0], expected, rtol=0, atol=1e-5)
 
 
@@ -265,7 +266,7 @@ def test_a_checkpoint_is_run_again_as_it_first_ran(reentrant):
 def test_one_of_torchs_functions_in_anothers_place_is_a_change(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "silu", torch.nn.functional.relu)
     with pytest.raises(ValueError, match=r"has replaced torch.nn.functional.silu"):
-        stock_and_patched()
+        patch(tiny(), strict=True)
 
 
 def test_a_global_that_attention_names_is_read_afresh(monkeypatch):
@@ -296,7 +297,7 @@ def test_a_forward_rebuilt_from_edited_source_runs(monkeypatch, name, old, new, 
     exec(textwrap.dedent(inspect.getsource(kind.forward)).replace(old, new), scope(vars(module)), made)
     monkeypatch.setattr(kind, "forward", made["forward"])
     unpatch(patched)
-    assert [entry.class_name for entry in patch(patched).skipped] == [name]
+    assert (name in {entry.class_name for entry in patch(patched).replaced}) == (scope is not dict)
     assert abs(run(stock)[0] - before) > 1e-4
     torch.testing.assert_close(run(patched)[0], run(stock)[0])
 

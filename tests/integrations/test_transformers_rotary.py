@@ -64,4 +64,7 @@ def test_a_function_that_reads_half_of_each_table_is_left_in_place(monkeypatch):
         return usual(q, k, *(table.chunk(2, -1)[0].repeat(1, 1, 2) for table in tables))
 
     monkeypatch.setattr(source, "apply_rotary_pos_emb", first_halves)
-    assert "usual rotation" in {entry.path: entry.reason for entry in patch(model).skipped}["model.layers.0.self_attn"]
+    assert (
+        "apply_rotary_pos_emb"
+        in {entry.path: entry.reason for entry in patch(model).skipped}["model.layers.0.self_attn"]
+    )

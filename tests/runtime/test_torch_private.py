@@ -136,9 +136,19 @@ def test_a_wrapper_tensor_has_no_memory_and_sends_its_ops_to_its_class():
     assert (type(total), total) == (torch.Tensor, 6)
 
 
-def test_writes_and_gradient_hooks_show():
-    hooked, retained, plain = (torch.ones(2, requires_grad=True) * 1 for _ in range(3))
-    hooked.register_hook(print)
-    retained.retain_grad()
-    assert list(map(torch_private.watches_gradient, (hooked, retained, plain))) == [True, True, False]
+def test_function_modes_and_subclasses_can_be_set_aside():
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            raise AssertionError
+
+    tensor = torch.ones(1).as_subclass(Refusing)
+    with torch.device("meta"):
+        with torch_private.without_function_modes(), torch_private.without_subclass_functions():
+            assert torch.ones(1) == tensor
+        assert torch.ones(1).is_meta
+
+
+def test_writes_show():
+    plain = torch.ones(2)
     assert (torch_private.version(plain), torch_private.version(plain.add_(1))) == (0, 1)

@@ -55,7 +55,7 @@ def tiny(family="Llama", device="cpu", **overrides):
 def stock_and_patched(family="Llama", device="cpu", *, fused_loss="auto", **overrides):
     stock = tiny(family, device, **overrides)
     patched = copy.deepcopy(stock)
-    patch(patched, strict=True, fused_loss=fused_loss, exclude=["model.visual"] if family == "Qwen2VL" else [])
+    assert {entry.kind for entry in patch(patched, fused_loss=fused_loss).skipped} <= {"embedding"}
     return stock, patched
 
 

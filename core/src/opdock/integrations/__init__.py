@@ -2,9 +2,10 @@
 
 import importlib
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opdock.integrations import dropped_logits as dropped_logits  # loading an exported model needs its class
+from opdock.integrations.on_import import when_imported
 
 if TYPE_CHECKING:
     from opdock.integrations import dgl, megablocks, pyg, transformers
@@ -16,3 +17,18 @@ def __getattr__(name: str) -> ModuleType:
     if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def _experts_forward(*args: Any, **kwargs: Any) -> Any:
+    from opdock.integrations.transformers.experts import registered_forward
+
+    return registered_forward(*args, **kwargs)
+
+
+def _register_experts(module: ModuleType) -> None:
+    """For transformers' `experts_implementation="opdock"`."""
+    if hasattr(module, "ALL_EXPERTS_FUNCTIONS"):
+        module.ALL_EXPERTS_FUNCTIONS.register("opdock", _experts_forward)
+
+
+when_imported("transformers.integrations.moe", _register_experts)

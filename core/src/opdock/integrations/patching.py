@@ -1,4 +1,4 @@
-"""What every `patch` shares: changing one module's class and nothing else, and the report of what was changed.
+"""What every `patch` shares: changing one module's class and nothing else.
 
 A forward bound to an instance would stay bound to the original in DataParallel's replicas. A class does not.
 """
@@ -8,16 +8,15 @@ import functools
 import inspect
 import sys
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from opdock.integrations import wrappers
 from opdock.runtime.base.errors import unknown_name
-from opdock.runtime.base.tables import render_table
 from opdock.runtime.base.torch_private import (
     dispatch_mode_at,
     dispatch_modes,
@@ -27,9 +26,10 @@ from opdock.runtime.base.torch_private import (
     may_hook_saved_tensors,
 )
 
-# Some patched forwards run the stock code unless their module has a true attribute of this name. Those can be switched
-# off under another library's wrapper, which keeps hold of the class or its forward.
-SETTING = "_opdock_setting"
+# Attributes of a module, which pickles hold. A patched forward runs the stock code unless the first is true, so that it
+# can be switched off where another library keeps hold of it or of its class.
+SETTING, STRICT = "_opdock_setting", "_opdock_strict"
+_forwards: weakref.WeakSet[Any] = weakref.WeakSet()
 
 # Their modes place, trace, cache or count ops, and know what to do with a custom one.
 _KNOWN_MODES = ("torch.", "opdock.")
@@ -37,54 +37,42 @@ _KNOWN_MODES = ("torch.", "opdock.")
 _checkpointed_as_stock: dict[int, weakref.ref[nn.Module]] = {}
 
 
-@dataclass(frozen=True)
-class Entry:
-    """One module. `reason` says why it was left alone, and is empty if it was replaced."""
-
-    path: str
-    class_name: str
-    op: str  # empty if no op fits
-    reason: str = ""
-
-
-@dataclass(frozen=True)
-class Report:
-    replaced: tuple[Entry, ...]
-    skipped: tuple[Entry, ...]
-
-    def __str__(self) -> str:
-        counts = Counter((e.class_name, e.op or "-", e.reason or "replaced") for e in (*self.replaced, *self.skipped))
-        rows = [(name, str(count), op, outcome) for (name, op, outcome), count in counts.items()]
-        return render_table(("module", "count", "op", "outcome"), rows)
-
-
 class Patched:
     """Marks the classes that `subclass` makes."""
 
     opdock_stock: type[nn.Module]
+    _opdock_setting: Any = True
+
+    def opdock_own_forward(self) -> Callable[..., Any]:
+        """What `unpatch` gives back."""
+        return self.opdock_stock.forward
 
 
 def subclass(
-    stock: type[nn.Module], forward: Callable[..., Any], restore: Callable[[Any], nn.Module], source: str = __name__
+    stock: type[nn.Module], forward: Callable[..., Any], restore: Callable[[Any], nn.Module], **members: Any
 ) -> type[nn.Module]:
-    """`stock` with another forward. Pickles of it call `restore(stock)`, so that function's name must never change.
-
-    `source` is the new class's `__module__`.
-    """
+    """`stock` with another forward. Pickles of it call `restore(stock)`, so that function's name must never change."""
 
     def __reduce_ex__(self: nn.Module, protocol: Any) -> Any:
         reduced = stock.__reduce_ex__(self, max(protocol, 2))
         return (restore, (stock,), *reduced[2:]) if type(self) is patched else reduced
 
     # The name is kept: libraries pick layers to shard, initialise and quantise by it.
-    members = {"forward": forward, "opdock_stock": stock, "__reduce_ex__": __reduce_ex__, "__module__": source}
-    patched = type(stock.__name__, (stock, Patched), members)
+    members |= {"forward": forward, "opdock_stock": stock, "__reduce_ex__": __reduce_ex__}
+    patched = type(stock.__name__, (stock, Patched), {"__module__": __name__, **members})
+    _forwards.add(forward)
     return patched
 
 
 def stock_class(module: nn.Module) -> type[nn.Module]:
     """The class that `module` had before it was patched."""
     return vars(type(module)).get("opdock_stock", type(module))  # type: ignore[no-any-return]
+
+
+def own_class(module: nn.Module) -> type[nn.Module]:
+    """The same, and before torch wrapped it."""
+    inner = wrappers.inner_class(type(module))
+    return vars(inner).get("opdock_stock", inner)  # type: ignore[no-any-return]
 
 
 def with_signature_of(stock: Callable[..., Any], forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -144,30 +132,30 @@ def check_model(where: str, model: object) -> None:
         raise TypeError(f"{where}: `model` has type {type(model).__name__}; expected a torch.nn.Module")
 
 
+def is_ours(function: Any) -> bool:
+    return function in _forwards
+
+
 def unpatch(model: nn.Module) -> None:
     """Give every module of `model` its own code back."""
     check_model("unpatch", model)
-    modules: dict[str, Any] = {path: module for path, module in model.named_modules() if isinstance(module, Patched)}
-    for path, module in modules.items():
-        if _is_wrapped(module) and SETTING not in vars(module):
-            raise RuntimeError(f"unpatch: {path} was wrapped after it was patched; remove that wrapper first")
-    for module in modules.values():
+    for module in model.modules():
         release(module)
 
 
 def release(module: nn.Module) -> None:
-    """Give one module its own code back. If it was wrapped after it was patched, it must have a setting."""
+    """Give one module its own code back."""
     if not isinstance(module, Patched):
         return
-    if _is_wrapped(module):
+    if "opdock_stock" not in vars(wrappers.inner_class(type(module))):  # someone has derived a class from ours
         vars(module)[SETTING] = False
-    else:
-        vars(module).pop(SETTING, None)
-        module.__class__ = stock_class(module)  # type: ignore[assignment]
-
-
-def _is_wrapped(module: nn.Module) -> bool:
-    return stock_class(module) is type(module) or "forward" in vars(module)
+        return
+    own = module.opdock_own_forward()
+    for name in (SETTING, STRICT):
+        vars(module).pop(name, None)
+    wrappers.set_inner_class(module, module.opdock_stock)
+    vars(module).setdefault("forward", MethodType(own, module))
+    wrappers.replace_forward(module, is_ours, own)
 
 
 def matcher(

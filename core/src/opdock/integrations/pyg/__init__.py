@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from opdock.integrations import patching
-from opdock.integrations.patching import Entry, Report
+from opdock.integrations.report import Entry, Report
 from opdock.ops.graph import edge_index
 
 __all__ = ["Report", "patch", "unpatch"]

@@ -57,8 +57,9 @@ def _build(stock: Any, restore: Callable[[Any], nn.Module]) -> type[nn.Module]:
     on_graph_ops = _LAYERS[stock.__name__][1]
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if patching.under_users_mode(self) or coverage.why_layer_unsupported(self, stock):
-            return super(patched, self).forward(*args, **kwargs)
+        is_on = getattr(self, patching.SETTING, False)
+        if not is_on or patching.under_users_mode(self) or coverage.why_layer_unsupported(self, stock):
+            return stock.forward(self, *args, **kwargs)
         return on_graph_ops(self, *args, **kwargs)
 
     # The compiler limits the programs that it keeps for one code object, so each class has its own.

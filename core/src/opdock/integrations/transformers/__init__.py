@@ -1,15 +1,20 @@
 """Runs a Hugging Face transformers model's embedding, norms, gated MLPs, experts, rope and loss on opdock's ops."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from torch import nn
 
 from opdock.integrations import patching
-from opdock.integrations.patching import Entry, Report, unpatch
-from opdock.integrations.transformers import embedding, families, loss
+from opdock.integrations.patching import unpatch
+from opdock.integrations.report import Entry, Report
+from opdock.integrations.transformers import embedding, loss, recognition
 
 __all__ = ["Report", "patch", "unpatch"]
+
+_OPS = [op for kind in recognition.KINDS for op in kind.ops]
+_LEFT_OUT = "left out by include or exclude"
 
 
 def patch(
@@ -25,55 +30,64 @@ def patch(
     Args:
         include, exclude: op names ("rope", "llm.rope") or module paths ("model.layers.0"), with wildcards.
         fused_loss: when a call with labels gets its loss without the logits, leaving those until they are used:
-            "auto" in training mode with gradients on, True always, and False never.
-        strict: raise, and change nothing, if a module that was not excluded cannot be replaced, or if none can.
-            An embedding may always keep its own code, and so may the loss unless `fused_loss` is True.
+            "auto" wherever they can still be computed and in all training, True always, and False never.
+        strict: raise, and change nothing, if a module that was not excluded cannot be replaced, or if none can. Later,
+            raise FallbackError if a replaced one would run its own code. An embedding may always keep its own code,
+            and so may the loss unless `fused_loss` is True.
     """
     patching.check_model("patch", model)
     if not isinstance(fused_loss, bool) and fused_loss != "auto":
         raise ValueError(f"patch: `fused_loss` is {fused_loss!r}; expected 'auto', True or False")
     modules = dict(model.named_modules())
-    included = patching.matcher("include", "*" if include is None else include, families.OPS, modules)
-    excluded = patching.matcher("exclude", exclude, families.OPS, modules)
+    included = patching.matcher("include", "*" if include is None else include, _OPS, modules)
+    excluded = patching.matcher("exclude", exclude, _OPS, modules)
+    embeddings = embedding.token_embeddings(modules.values())
 
-    settings = {embedding.OP: True, loss.OP: fused_loss}
-    optional = (embedding.OP,) if fused_loss is True else (embedding.OP, loss.OP)
-    replaced, skipped, failures, switched = [], [], [], []
-    for path, op, reason in families.inspect_model(modules):
-        module = modules[path]
-        name = type(module).__name__
-        target = f"{path}.lm_head".removeprefix(".") if op == loss.OP else path
-        chosen = included(op, target) and not excluded(op, target)
-        if op in settings and (chosen or settings[op] is False):
-            switched.append((module, settings[op]))
-        if settings.get(op) is False:
+    replaced, skipped, failures, changes, released = [], [], [], [], []
+    for path, module in modules.items():
+        if (isinstance(module, nn.Embedding) and module not in embeddings) or not (
+            found := recognition.examine(module)
+        ):
             continue
-        if not chosen:
+        is_loss, name = found.kind is loss.KIND, patching.own_class(module).__name__
+        is_required = not found.kind.is_optional or (is_loss and fused_loss is True)
+        target = f"{path}.{found.part}".strip(".")
+        if is_loss and fused_loss is False:
+            released.append(module)
+        elif not included(found.op, target) or excluded(found.op, target):
             if not isinstance(module, patching.Patched):
-                skipped.append(Entry(path, name, op, "left out by include or exclude"))
-        elif reason:
-            skipped.append(Entry(path, name, op, reason))
-            if op not in optional:
-                failures.append(f"{path or 'the model'} ({name}): {reason}")
+                skipped.append(Entry(path, name, found.op, _LEFT_OUT, found.kind.name))
+        elif found.reason:
+            skipped.append(Entry(path, name, found.op, found.reason, found.kind.name))
+            failures += [f"{path or 'the model'} ({name}): {found.reason}"] * is_required
         else:
-            replaced.append(Entry(path, name, op))
+            replaced.append(Entry(path, name, found.op, kind=found.kind.name))
+            changes.append((module, found, fused_loss if is_loss else True, strict and is_required))
     if not replaced and not skipped:
-        skipped.append(Entry("", type(model).__name__, "", families.UNKNOWN))
+        skipped.append(Entry("", type(model).__name__, "", "none of its modules computes what an op does"))
     if strict and (failures or not replaced):
         raise ValueError(f"patch: strict is set, and {failures[0] if failures else skipped[0].reason}")
-    for entry in replaced:
-        module = modules[entry.path]
-        if not isinstance(module, patching.Patched):
-            module.__class__ = families.patched_class(type(module), _restore)
-    for module, setting in switched:
-        if setting is False:
-            patching.release(module)
-        elif isinstance(module, patching.Patched):
-            vars(module)[patching.SETTING] = setting
-    return Report(tuple(replaced), tuple(skipped))
+    for module in released:
+        patching.release(module)
+    for module, found, setting, raises in changes:
+        vars(module).update({patching.SETTING: setting, patching.STRICT: raises})
+        recognition.replace(module, found, _restore)
+    report = Report(tuple(replaced), tuple(skipped), _note(replaced, skipped))
+    if not replaced:
+        warnings.warn(f"opdock replaced nothing in this {type(model).__name__}:\n{report}", stacklevel=2)
+    return report
+
+
+def _note(replaced: Sequence[Entry], skipped: Sequence[Entry]) -> str:
+    """A model's time is in its layers, and not at its two ends."""
+    ends = embedding.KIND.name, loss.KIND.name
+    done, kept = (sum(entry.kind not in ends for entry in entries) for entries in (replaced, skipped))
+    if not done:
+        return "Little was replaced: no norm, gated MLP, rope or experts. The layers run as fast as before."
+    return f"Little was replaced: {done} of {done + kept} norms, gated MLPs, ropes and experts." * (done < kept)
 
 
 def _restore(stock: Any) -> nn.Module:
-    """Pickled models name this function. If the class can no longer be patched, the module loads with its own code."""
-    cls: Any = stock if families.why_class_unsupported(stock) else families.patched_class(stock, _restore)
+    """Pickled models name this function. If a module no longer matches an op, it loads with its own code."""
+    cls = recognition.awaiting_state(stock, _restore)
     return cls.__new__(cls)  # type: ignore[no-any-return]

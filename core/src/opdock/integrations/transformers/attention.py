@@ -5,109 +5,71 @@ process. So the patched class runs the same code object over a copy of those glo
 """
 
 import inspect
-import sys
+import re
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import nn
 
-from opdock.integrations.transformers.layers import keeps_dtype
-from opdock.integrations.transformers.stock_code import StockCode, attribute
-from opdock.ops import llm
-from opdock.runtime.schema.spec import find_spec
+from opdock.integrations import patching
+from opdock.integrations.transformers import bytecode, rope
+from opdock.integrations.transformers.replacement import FallBack, Kind, Replacement
+from opdock.integrations.transformers.stock_code import Assumptions, NoMatch, attribute, layers, scope_of
 
-_Function = Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class Rotation:
-    """One meaning of a family's rotary function."""
-
-    op: str
-    name: str  # among the globals of the family's module
-    replace: Callable[[_Function], _Function]  # from the stock function to ours
-    example: Callable[[Tensor, Tensor, Tensor], tuple[Any, Any]]  # from q, k and angles to arguments and their result
+_ROTARY = re.compile("(?i)rotary|rope")
 
 
-def _rope(*, half_tables: bool = False, partial: bool = False) -> Rotation:
-    """With `half_tables`, a table has one column for each pair of features. With `partial`, it may cover only some."""
-
-    def fits(q: Tensor, cos: Tensor, sin: Tensor) -> bool:
-        """Stock broadcasts other shapes, or raises."""
-        if q.ndim != 4 or cos.ndim != 3 or cos.shape != sin.shape or cos.shape[0] not in (1, q.shape[0]):
-            return False
-        width = cos.shape[2] * (2 if half_tables else 1)
-        return (
-            cos.shape[1] == q.shape[2] and width % 2 == 0 and (width <= q.shape[3] if partial else width == q.shape[3])
-        )
-
-    def replace(stock_rope: _Function) -> _Function:
-        def apply_rotary_pos_emb(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
-            learns_tables = cos.requires_grad or sin.requires_grad
-            if unsqueeze_dim != 1 or learns_tables or q.dtype != k.dtype or not keeps_dtype(q, cos):
-                return stock_rope(q, k, cos, sin, unsqueeze_dim)
-            if not fits(q, cos, sin) or cos.dtype != sin.dtype:
-                return stock_rope(q, k, cos, sin, unsqueeze_dim)
-            return llm.rope(q, k, cos, sin, rotary_dim=q.shape[-1] if half_tables else cos.shape[-1])
-
-        return apply_rotary_pos_emb
-
-    def example(q: Tensor, k: Tensor, angles: Tensor) -> tuple[Any, Any]:
-        if not half_tables:  # halves that differ expose a function that reads only the first
-            angles = torch.cat([angles, angles + 1], -1)
-        arguments = q, k, angles.cos(), angles.sin()
-        return arguments, find_spec(llm.rope).reference(*arguments, rotary_dim=q.shape[-1])
-
-    return Rotation("llm.rope", "apply_rotary_pos_emb", replace, example)
+def _globals_of(function: Any) -> list[str]:
+    steps = bytecode.instructions(function.__code__) if inspect.isfunction(function) else ()
+    return [
+        name for name in dict.fromkeys(s.argval for s in steps if "GLOBAL" in s.opname) if name in function.__globals__
+    ]
 
 
-def _replace_llama4(stock_rope: _Function) -> _Function:
-    def apply_rotary_emb(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> Any:
-        if freqs_cis.requires_grad or not freqs_cis.is_complex() or xq.dtype != xk.dtype:
-            return stock_rope(xq, xk, freqs_cis)
-        if freqs_cis.ndim != 3 or freqs_cis.shape[1] != xq.shape[1]:  # stock broadcasts those
-            return stock_rope(xq, xk, freqs_cis)
-        return llm.llama4_rope(xq, xk, freqs_cis)
-
-    return apply_rotary_emb
+def _takes_tables(value: Any) -> bool:
+    function = layers(value)[-1]
+    return inspect.isfunction(function) and function.__code__.co_argcount >= 3
 
 
-def _llama4_example(q: Tensor, k: Tensor, angles: Tensor) -> tuple[Any, Any]:
-    arguments = q.transpose(1, 2), k.transpose(1, 2), torch.complex(angles.cos(), angles.sin())
-    return arguments, find_spec(llm.llama4_rope).reference(*arguments)
+def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
+    forward, inner = stock.forward, inspect.unwrap(stock.forward)
+    names = [attribute(scope_of(inner), name) for name in _globals_of(inner)]
+    ops, builders, failure = [], {}, "its forward calls no rotary function"
+    attempts = Assumptions()  # what a function that stays in place rests on need not be tested at each call
+    for name in names:
+        assumptions.watch(name, with_code=False)  # a copied global is still called, with whatever code it has
+        if _takes_tables(name.value) or (_ROTARY.search(name.name) and callable(name.value)):
+            try:
+                op, builders[name.name] = rope.match(name, own := Assumptions())
+            except NoMatch as error:
+                failure = f"in {name.name}, {error}" if _ROTARY.search(name.name) else failure
+                attempts.include(own)
+            else:
+                ops.append(op)
+                assumptions.include(own)
+    if not builders:
+        assumptions.include(attempts)
+        raise NoMatch(failure)
+    steps = {step.opname for step in bytecode.instructions(inner.__code__)}
+    if steps & {"STORE_GLOBAL", "DELETE_GLOBAL"} or "globals" in inner.__code__.co_names:
+        raise NoMatch("its forward writes to a global")
+    if _rebuilt(forward, inner) is None:
+        raise NoMatch("its forward is wrapped in a way that cannot be copied")
+
+    def build(fall_back: FallBack) -> Any:
+        # Without `__name__`: Dynamo would look these globals up in the module of that name.
+        scope = {name: value for name, value in inner.__globals__.items() if name != "__name__"}
+        ours = {name: builder(fall_back) for name, builder in builders.items()}
+        return _rebuilt(forward, _copy(inner, scope | ours, inner.__closure__))
+
+    return Replacement(build, lambda module: (ops[0], ""))
 
 
-USUAL, PARTIAL, HALF_TABLES = _rope(), _rope(partial=True), _rope(half_tables=True)
-LLAMA4 = Rotation("llm.llama4_rope", "apply_rotary_emb", _replace_llama4, _llama4_example)
-
-
-def why_unsupported(forward: Any, rotation: Rotation) -> str:
-    """Why this forward cannot be given opdock's rope, or an empty string."""
-    inner = inspect.unwrap(forward)
-    if rotation.name not in inner.__code__.co_names or _rebuilt(forward, inner) is None:
-        return "its forward differs in this release of transformers"
-    if not _computes(inner.__globals__.get(rotation.name), rotation):
-        return f"its module's {rotation.name} does not compute the usual rotation"
-    return ""
-
-
-def stock_code(stock: Any, rotation: Rotation) -> StockCode:
-    module, inner = sys.modules[stock.__module__], inspect.unwrap(stock.forward)
-    copied = [attribute(module, name) for name in inner.__code__.co_names if name in vars(module)]
-    return StockCode.of([attribute(module, rotation.name)], [attribute(stock, "forward"), *copied])
-
-
-def with_opdock_rope(forward: Any, rotation: Rotation) -> Callable[..., Any]:
-    inner = inspect.unwrap(forward)
-    ours = {rotation.name: rotation.replace(inner.__globals__[rotation.name])}
-    # Without `__name__`: Dynamo would look these globals up in the module of that name.
-    scope = {name: value for name, value in inner.__globals__.items() if name != "__name__"}
-    rebuilt = _rebuilt(forward, _copy(inner, scope | ours, inner.__closure__))
-    assert rebuilt is not None  # `obstacle` checked
-    return rebuilt
+def _looks_like(module: nn.Module) -> bool:
+    forward = inspect.unwrap(patching.own_class(module).forward)
+    names = [name for name in _globals_of(forward) if _ROTARY.search(name)]
+    return any(inspect.isfunction(layers(forward.__globals__[name])[-1]) for name in names)
 
 
 def _rebuilt(function: Any, inner: Callable[..., Any]) -> Callable[..., Any] | None:
@@ -133,12 +95,4 @@ def _copy(function: Any, scope: dict[str, Any], closure: Any) -> Any:
     return copy
 
 
-def _computes(function: Any, rotation: Rotation) -> bool:
-    """Try it on a small input: a user or another library may have rebound the name."""
-    numbers = torch.arange(2 * 2 * 3 * 8, dtype=torch.float32, device="cpu").sin().view(2, 2, 3, 8)
-    arguments, expected = rotation.example(numbers, numbers[:, :1].flip(-1), numbers[:, 0, :, :4])
-    try:
-        found = function(*(tensor.clone() for tensor in arguments))
-        return all(torch.allclose(a, b, atol=1e-5) for a, b in zip(found, expected, strict=True))
-    except Exception:  # such as a replacement that runs only on a GPU
-        return False
+KIND = Kind("rope", ("llm.rope", "llm.llama4_rope"), _match, _looks_like)

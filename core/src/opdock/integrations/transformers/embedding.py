@@ -1,37 +1,57 @@
-"""The forward of a plain nn.Embedding."""
+"""A model's token embedding, if it is a plain nn.Embedding."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from opdock.integrations import patching
-from opdock.integrations.transformers.guards import is_ordinary, why_weight_unsupported
+from opdock.integrations.transformers.guards import is_gathered_for_calls, is_ordinary, why_weight_unsupported
+from opdock.integrations.transformers.replacement import Kind, Replacement
+from opdock.integrations.transformers.stock_code import Assumptions, NoMatch, attribute
 from opdock.ops import llm
 
-OP = "llm.embedding"
+_OP = "llm.embedding"
+_OPTIONS = "it has max_norm, sparse or scale_grad_by_freq"
+
+
+def token_embeddings(modules: Iterable[Any]) -> set[nn.Module]:
+    """Tables of positions and the like are small, and aten reads them as fast."""
+    found: set[nn.Module] = set()
+    for module in modules:
+        if hasattr(type(module), "get_input_embeddings"):
+            with suppress(NotImplementedError, AttributeError):
+                found.update(layer for layer in module.get_input_embeddings().modules() if _looks_like(layer))
+    return found
 
 
 def _has_options(module: Any) -> bool:
     return bool(module.max_norm is not None or module.sparse or module.scale_grad_by_freq)
 
 
-def why_module_unsupported(module: Any, stock: Any) -> str:
-    """Why this module's calls would all keep their own code as it stands now, or an empty string."""
-    return (
-        "it has max_norm, sparse or scale_grad_by_freq"
-        if _has_options(module)
-        else why_weight_unsupported(module.weight)
-    )
+def _inspect(module: Any) -> tuple[str, str]:
+    reason = why_weight_unsupported(module.weight, may_be_sharded=is_gathered_for_calls(module))
+    return _OP, _OPTIONS if _has_options(module) else reason
 
 
-def plain_embedding(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def forward(self: Any, input: Tensor) -> Any:
-        if not getattr(self, patching.SETTING, False) or _has_options(self) or not is_ordinary(input):
-            return stock(self, input)
-        weight = self.weight
-        if input.is_nested or why_weight_unsupported(weight):
-            return stock(self, input)
-        return llm.embedding(input, weight, self.padding_idx)
+def _forward(self: Any, input: Tensor) -> Any:
+    if _has_options(self):
+        return _OPTIONS
+    if not is_ordinary(input) or input.is_nested:
+        return "its ids are not a plain tensor"
+    weight = self.weight
+    return why_weight_unsupported(weight) or llm.embedding(input, weight, self.padding_idx)
 
-    return forward
+
+def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
+    if not issubclass(stock, nn.Embedding) or stock.forward is not nn.Embedding.forward:
+        raise NoMatch("not a plain nn.Embedding")
+    assumptions.trust(attribute(stock, "forward"))
+    return Replacement(lambda fall_back: _forward, _inspect)
+
+
+def _looks_like(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding)
+
+
+KIND = Kind("embedding", (_OP,), _match, _looks_like, is_optional=True)

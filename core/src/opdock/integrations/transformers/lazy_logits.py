@@ -1,98 +1,40 @@
 """Logits that autograd treats as the head's result and the loss's input, though the fused loss never needed them.
 
-    hidden, weight ─ Head ──── Attach ─ logits ─ Loss ─ loss
-           └──── the fused op ───┘
+    hidden, weight ─ Head ─ (Step ...) ─ Attach ─ logits ─ Loss ─ loss
+           └──────── the fused op ─────────┘
 
 Loss sends back a gradient that is lazy too. If it reaches Attach unread, it goes on through the fused op. If a hook or
-another use of the logits has touched it, it goes through Head's plain products.
+another use of the logits has touched it, it goes through the steps and Head's plain products.
 """
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from opdock.integrations.dropped_logits import cannot_compute
 from opdock.integrations.transformers.lazy_tensor import LazyTensor, Values
-from opdock.ops.floats import working_dtype
+from opdock.integrations.transformers.projection import Projection, as_step, take
 from opdock.runtime.base import torch_private
 
 LossOfLogits = Callable[[Tensor, Tensor], Tensor]  # and of the targets
 
 
-def soft_capped(logits: Tensor, softcap: float | None) -> Tensor:
-    return logits if softcap is None else torch.tanh(logits / softcap) * softcap
-
-
-@cache
-def _probe(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Fixed factors for a row's elements, none near 0, and small enough that a float16 product stays finite.
-
-    Half precision has too few values to give each column its own, so it gets 8 vectors, which tensor cores take in the
-    same pass. Full precision gets one, which keeps it off the matrix product and its TF32 setting.
-    """
-    shape = (width, 8) if dtype.itemsize == 2 else (width,)
-    with torch_private.without_any_mode():  # a mode must see the same ops on the first call as on later ones
-        noise = torch.rand(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu") - 0.5
-        factors: Tensor = (noise + torch.full_like(noise, 0.25).copysign(noise)) / width**0.5
-        return factors.to(dtype).to(device, non_blocking=True)
-
-
-@dataclass(frozen=True, eq=False)
-class Projection:
-    """The head of one call, apart from its tensors: the hidden states, the weight, and the bias if it has one."""
-
-    dtype: torch.dtype
-    softcap: float | None
-    is_captured: bool = False  # in a CUDA graph, whose replays would change the hidden states unseen
-
-    def __call__(self, *operands: Tensor) -> Tensor:
-        with torch_private.without_autocast():
-            return soft_capped(F.linear(*[tensor.to(self.dtype) for tensor in operands]), self.softcap)
-
-    def fingerprint(self, operands: Sequence[Tensor]) -> Tensor:
-        """The bias, and each row times a probe. A write through `.data`, as some optimizers make, bumps no version."""
-        if self.is_captured:
-            return operands[0].new_empty(0)
-        hidden, weight, *bias = (tensor.detach() for tensor in operands)
-        with torch_private.without_autocast():
-            products = [x @ _probe(x.shape[-1], x.dtype, x.device) for x in (hidden.flatten(0, -2), weight)]
-            return torch.cat([part.flatten() for part in (*products, *bias)]).nan_to_num_()
-
-    def later(self, operands: Sequence[Tensor], fingerprint: Tensor) -> Callable[[], Tensor]:
-        """A function that gives the logits that the operands have now, or raises."""
-        operands = [tensor.detach() for tensor in operands]
-        versions = _versions(operands)
-
-        def compute() -> Tensor:
-            if self.is_captured:
-                raise RuntimeError(cannot_compute("in a CUDA graph"))
-            if any(tensor.numel() and not tensor.untyped_storage().nbytes() for tensor in operands):
-                raise RuntimeError(cannot_compute("once FSDP has freed the head's weight"))
-            if _versions(operands) != versions or not torch.equal(self.fingerprint(operands), fingerprint):
-                raise RuntimeError(cannot_compute("once the head or its input has changed"))
-            return self(*operands)
-
-        return compute
-
-
-def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [torch_private.version(tensor) for tensor in tensors]
+def _deferred(ctx: Any, projection: Projection, fingerprint: Tensor, operands: Sequence[Tensor]) -> Any:
+    ctx.projection, (hidden, weight, *_) = projection, operands
+    ctx.save_for_backward(*operands)
+    ctx.set_materialize_grads(False)
+    shape, values = (*hidden.shape[:-1], weight.shape[0]), Values(projection.later(operands, fingerprint))
+    return LazyTensor(shape, projection.result_dtype, hidden.device, values)
 
 
 class _Head(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, projection: Projection, fingerprint: Tensor, *operands: Tensor) -> Any:
-        ctx.projection, (hidden, weight, *_) = projection, operands
-        ctx.save_for_backward(*operands)
-        ctx.set_materialize_grads(False)
-        shape, values = (*hidden.shape[:-1], weight.shape[0]), Values(projection.later(operands, fingerprint))
-        return LazyTensor(shape, projection.dtype, hidden.device, values)
+        return _deferred(ctx, projection, fingerprint, operands)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
@@ -101,13 +43,27 @@ class _Head(torch.autograd.Function):
         projection, operands = ctx.projection, ctx.saved_tensors
         hidden, weight = (tensor.to(projection.dtype) for tensor in operands[:2])
         with torch_private.without_autocast():
-            if projection.softcap is not None:
-                ratio = projection(*operands).to(working_dtype(grad.dtype)) / projection.softcap
-                grad = (grad * (1 - ratio.square())).to(grad.dtype)
             rows = grad.flatten(0, -2)
             steps = (lambda: grad @ weight), (lambda: rows.T @ hidden.flatten(0, -2)), (lambda: rows.sum(0))
             needed = zip(ctx.needs_input_grad[2:], steps, strict=False)
             return None, None, *[step() if is_needed else None for is_needed, step in needed]
+
+
+class _Step(torch.autograd.Function):
+    """The last of its projection's steps."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, projection: Projection, fingerprint: Tensor, *operands: Tensor) -> Any:
+        return _deferred(ctx, projection, fingerprint, operands)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        step = ctx.projection.steps[-1]
+        if grad is not None and step[0] == "tanh":
+            grad = torch.ops.aten.tanh_backward(grad, ctx.projection(*ctx.saved_tensors))
+        elif grad is not None and step[0] != "float":  # autograd casts it back
+            grad = take([step], grad)
+        return grad, *(None,) * (len(ctx.needs_input_grad) - 1)
 
 
 class _Attach(torch.autograd.Function):
@@ -150,7 +106,7 @@ class _Loss(torch.autograd.Function):
             is_intact = logits is not None and torch_private.version(logits) == ctx.version
             return gradient(logits if is_intact else projection(*operands), create_graph=True), *others
         compute = projection.later(operands, fingerprint)
-        grad: Any = LazyTensor(ctx.shape, projection.dtype, target.device, Values(lambda: gradient(compute())))
+        grad: Any = LazyTensor(ctx.shape, projection.result_dtype, target.device, Values(lambda: gradient(compute())))
         grad._of_the_loss = projection, gradient.args[-1]
         return grad, *others
 
@@ -164,22 +120,68 @@ def _gradient(
         return torch.autograd.grad(loss_of(logits, target), logits, grad_loss, create_graph=create_graph)[0]
 
 
-class DeferredHead:
-    """One call of a model's head."""
+class HeadLogits(LazyTensor):
+    """Lazy logits on their way from the head to the loss. A step that the fused loss can take leaves them unread."""
 
-    def __init__(self, projection: Projection, operands: Sequence[Tensor]) -> None:
-        self._projection, self._operands = projection, operands
-        self._fingerprint = projection.fingerprint(operands)
-        self.logits = _Head.apply(projection, self._fingerprint, *operands)
+    projection: Projection
+    operands: Sequence[Tensor]
+    _fingerprint: Tensor
+    _lineage: list[weakref.ref["HeadLogits"] | None]  # all that came from one product, and None for each hook on them
 
-    def is_untouched(self, logits: Any) -> bool:
-        """Whether these are its logits, and nothing has read or written them, or waits for their gradient."""
-        return logits is self.logits and logits.is_unread and not torch_private.watches_gradient(logits)
+    @staticmethod
+    def of(projection: Projection, operands: Sequence[Tensor]) -> "HeadLogits":
+        fingerprint = projection.fingerprint(operands)
+        return HeadLogits._follow(
+            _Head.apply(projection, fingerprint, *operands), projection, operands, fingerprint, []
+        )
 
-    def as_loss_of_logits(self, fused: Tensor, loss_of: LossOfLogits, target: Tensor) -> Tensor:
-        """`fused`, which the fused op found for `loss_of(self.logits, target)`, with the logits in its history."""
+    @staticmethod
+    def _follow(logits: Any, projection: Projection, operands: Any, fingerprint: Tensor, lineage: Any) -> "HeadLogits":
+        vars(logits).update(projection=projection, operands=operands, _fingerprint=fingerprint, _lineage=lineage)
+        logits.__class__ = HeadLogits
+        lineage.append(weakref.ref(logits))
+        return logits  # type: ignore[no-any-return]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, self = getattr(function, "__name__", ""), args[0] if args else None
+        with torch_private.without_subclass_functions():
+            if isinstance(self, cls) and name in ("register_hook", "retain_grad"):
+                self._lineage.append(None)
+            elif isinstance(self, cls) and self.is_unread and not kwargs:
+                step = as_step(name, args[1:], self.projection.steps)
+                if step and not (step[0] == "float" and self.dtype == torch.float32):
+                    projection, saved = replace(self.projection, steps=(*self.projection.steps, step)), self.operands
+                    result = _Step.apply(self, projection, self._fingerprint, *saved)
+                    return cls._follow(result, projection, saved, self._fingerprint, self._lineage)
+            return function(*args, **kwargs or {})
+
+    def forget_hooks(self) -> None:
+        """For those that only wait for backward to begin."""
+        self._lineage[:] = filter(None, self._lineage)
+
+    def living_relatives(self) -> Callable[[], list["HeadLogits"]]:
+        """A function that lists them, itself included, and that keeps none alive."""
+        lineage = self._lineage
+        return lambda: [each for ref in filter(None, lineage) if isinstance(each := ref(), HeadLogits)]
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether nothing has read or written them, or could ask for their gradient or that of an earlier step."""
+        return self.is_unread and None not in self._lineage and len(self.living_relatives()()) == 1
+
+    def as_loss(self, fused: Tensor, loss_of: LossOfLogits, target: Tensor) -> Tensor:
+        """`fused`, which the fused op found for `loss_of(self, target)`, with these logits in its history."""
+        projection, saved = self.projection, (self._fingerprint, *self.operands)
+        self.settle()
         if not fused.requires_grad:
             return fused
-        logits, saved = _Attach.apply(self.logits, fused, self._projection), (self._fingerprint, *self._operands)
-        loss: Tensor = _Loss.apply(logits, fused.detach(), self._projection, loss_of, target, *saved)
+        loss: Tensor = _Loss.apply(
+            _Attach.apply(self, fused, projection), fused.detach(), projection, loss_of, target, *saved
+        )
         return loss
+
+    def settle(self) -> None:
+        """From now on they are any lazy tensor."""
+        self.__class__ = LazyTensor  # type: ignore[assignment]
+        del self.projection, self.operands, self._fingerprint, self._lineage

@@ -56,7 +56,7 @@ class LazyTensor(Tensor):
         return op(*args, **kwargs)
 
     def _without_reading(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The result of what wrappers do to each output: accelerate casts it, and DDP's Function clones it.
+        """What wrappers do to each output: accelerate casts it or moves it to the first GPU, and DDP clones it.
 
         A user's own clone or detach reads the values, so that it outlives the optimizer's step.
         """
@@ -66,14 +66,17 @@ class LazyTensor(Tensor):
         if op is aten.view.default and tuple(args[0]) == self.shape:
             with torch.inference_mode(self.is_inference()):
                 return LazyTensor(self.shape, self.dtype, self.device, self._shared)
-        is_cast = op is aten._to_copy.default and dtype != self.dtype and dtype.is_floating_point
+        device = kwargs.get("device") or self.device
+        is_cast = (
+            op is aten._to_copy.default and (dtype, device) != (self.dtype, self.device) and dtype.is_floating_point
+        )
         if not (is_cast or (op is aten.clone.default and torch_private.in_function_forward())):
             return None
-        if kwargs.get("device") not in (None, self.device) or kwargs.get("pin_memory"):
+        if device.type != self.device.type or kwargs.get("pin_memory"):
             return None
         if kwargs.get("memory_format") not in (None, torch.preserve_format, torch.contiguous_format):
             return None
-        return LazyTensor(self.shape, dtype, self.device, Values(lambda: compute().to(dtype)))
+        return LazyTensor(self.shape, dtype, device, Values(lambda: compute().to(device, dtype)))
 
     # What follows reaches a tensor's memory without the dispatcher.
 

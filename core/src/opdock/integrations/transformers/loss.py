@@ -1,31 +1,33 @@
-"""A causal language model's forward with its head and loss fused.
-
-The stock forward still runs, on a view of the model in which the head defers its product and the loss function is
-ours. So its arguments, its auxiliary loss and its output are those of whichever transformers is installed.
-"""
+"""A model whose forward takes labels, calls a linear head, and hands the logits to transformers' causal loss."""
 
 import importlib
 import inspect
-import math
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from functools import partial, reduce
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from opdock.integrations import patching
-from opdock.integrations.dropped_logits import DROPPED
-from opdock.integrations.transformers.guards import is_altered, why_weight_unsupported
-from opdock.integrations.transformers.lazy_logits import DeferredHead, Projection, soft_capped
-from opdock.integrations.transformers.stock_code import Name, attribute
+from opdock.integrations import patching, wrappers
+from opdock.integrations.transformers import bytecode, tracing
+from opdock.integrations.transformers.fused_call import FusedCall
+from opdock.integrations.transformers.guards import (
+    getter,
+    hooks_of,
+    is_altered,
+    is_gathered_for_calls,
+    why_weight_unsupported,
+)
+from opdock.integrations.transformers.replacement import FallBack, Kind, Replacement
+from opdock.integrations.transformers.stock_code import Assumptions, NoMatch, attribute
 from opdock.ops import llm
 from opdock.runtime.base import torch_private
-from opdock.runtime.dispatch.function import autocast_dtype
 from opdock.runtime.plugins import registry
+from opdock.runtime.schema.spec import find_spec
 
-OP = "llm.fused_linear_cross_entropy"
+_OP = "llm.fused_linear_cross_entropy"
 _SOURCE = "transformers.loss.loss_utils"
 # The functions that make up the stock loss, and all that they may name.
 _STOCK_LOSS = {
@@ -34,141 +36,114 @@ _STOCK_LOSS = {
 }
 
 
-class _View:
-    """An object with some attributes replaced. The object itself, which other threads may be using, is untouched."""
-
-    def __init__(self, viewed: Any) -> None:
-        self._viewed = viewed
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._viewed, name)
-
-
-class _UncappedConfig(_View):
-    final_logit_softcapping = None
+def _head_path(model: Any) -> str:
+    if hasattr(type(model), "get_output_embeddings"):
+        with suppress(NotImplementedError, AttributeError):
+            head = model.get_output_embeddings()
+            children = *model.named_children(), *(model.named_modules() if head is not None else ())
+            return next((path for path, module in children if module is head), "")
+    return ""
 
 
-class _FusingModel(_View):
-    """Lasts for one call."""
-
-    def __init__(self, model: Any, capped: bool) -> None:
-        super().__init__(model)
-        self.config = _UncappedConfig(model.config) if capped else model.config
-        self._softcap = model.config.final_logit_softcapping if capped else None
-        self._deferred: DeferredHead | None = None
-
-    def lm_head(self, hidden_states: Tensor) -> Any:
-        head, self._hidden_states, self._deferred = self._viewed.lm_head, hidden_states, None
-        if torch.compiler.is_compiling():
-            return DROPPED
-        operands = [tensor for tensor in (hidden_states, head.weight, head.bias) if tensor is not None]
-        dtype = autocast_dtype(hidden_states) or hidden_states.dtype
-        if torch_private.tracing() or not all(map(torch_private.is_plain, (hidden_states, head.weight))):
-            return Projection(dtype, self._softcap)(*operands)
-        projection = Projection(dtype, self._softcap, is_captured=registry.is_capturing(head.weight.device))
-        self._deferred = DeferredHead(projection, operands)
-        return self._deferred.logits
-
-    def loss_function(self, logits: Any, labels: Tensor, vocab_size: int, *args: Any, **kwargs: Any) -> Any:
-        """Whatever the forward did with the logits must count, so they must be the head's own and untouched."""
-        head = self._viewed.lm_head
-        is_heads = logits is DROPPED or (self._deferred is not None and self._deferred.is_untouched(logits))
-        if is_heads and vocab_size == head.weight.shape[0]:  # the stock loss cuts the logits into rows of that size
-            return self._fused_loss(labels, *args, **kwargs)
-        if logits is DROPPED:
-            logits = soft_capped(head(self._hidden_states), self._softcap)
-        return self._viewed.loss_function(logits, labels, vocab_size, *args, **kwargs)
-
-    def _fused_loss(
-        self,
-        labels: Tensor,
-        num_items_in_batch: Any = None,
-        ignore_index: int = -100,
-        shift_labels: Tensor | None = None,
-        **unused: Any,
-    ) -> Tensor:
-        head, x = self._viewed.lm_head, self._hidden_states
-        target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
-        target = target.flatten().to(x.device)
-        options: Any = {"ignore_index": ignore_index, "reduction": "mean" if num_items_in_batch is None else "sum"}
-        operands = x.flatten(0, -2), head.weight, target, head.bias
-        loss = llm.fused_linear_cross_entropy(*operands, softcap=self._softcap, **options)
-        if self._deferred is not None:
-            loss = self._deferred.as_loss_of_logits(loss, partial(_loss_of_logits, **options), target)
-        # With no label left, stock's mean is NaN and its gradients are 0, even under a division by a count of 0. The
-        # fill gives that value and stops the infinite gradient, without asking the device.
-        is_empty = (target == ignore_index).all()
-        if num_items_in_batch is None:
-            return loss.float().masked_fill(is_empty, math.nan)
-        count = num_items_in_batch.to(loss.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
-        return loss.float().masked_fill(is_empty, 0) / count
+def _stock_loss(assumptions: Assumptions) -> Any:
+    source = importlib.import_module(_SOURCE)
+    assumptions.trust(attribute(nn.Linear, "forward"), attribute(source, "ForCausalLMLoss"), attribute(torch, "tanh"))
+    for name, names in _STOCK_LOSS.items():
+        if not set(names.split()).issuperset(getattr(source, name).__code__.co_names):
+            raise NoMatch(f"transformers' {name} differs in this release")
+    x, weight = tracing.numbers((2, 5, 8), (11, 8))
+    labels = torch.tensor([[3, 1, -100, 10, 0], [4, 4, 7, -100, 2]], device="cpu")
+    expected = find_spec(llm.fused_linear_cross_entropy).reference(
+        x[:, :-1].flatten(0, 1), weight, labels[:, 1:].flatten()
+    )
+    if not tracing.agrees(tracing.result_of(source.ForCausalLMLoss, x @ weight.T, labels, 11), expected):
+        raise NoMatch("transformers' ForCausalLMLoss gives other values in this release")
+    return source.ForCausalLMLoss
 
 
-def _loss_of_logits(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
-    return llm.cross_entropy(logits.flatten(0, -2), target, **options)
+def _is_only_placed(head: Any) -> bool:
+    """Whether all that alters its call is there to bring its weight: accelerate's hook for a device map, or FSDP2's."""
+    if torch.compiler.is_compiling() or torch_private.has_global_module_hooks():
+        return False
+    if "forward" in vars(head):
+        wrapper, inner = getattr(head.forward, "func", None), getattr(head, "_old_forward", None)
+        is_accelerates = patching.defined_in(wrapper, "accelerate.hooks") and inner == nn.Linear.forward.__get__(head)
+        return is_accelerates and type(head._hf_hook).__name__ == "AlignDevicesHook" and not hooks_of(head)
+    are_fsdps = all(getattr(hook, "__module__", "").startswith("torch.distributed.fsdp.") for hook in hooks_of(head))
+    return are_fsdps and hasattr(head, "_get_fsdp_state") and torch_private.stays_gathered(head)
 
 
-def _can_compute_later(head: nn.Linear) -> bool:
+def _why_unsupported(model: Any, head: Any, stock_loss: Any, *, may_be_sharded: bool = False) -> str:
+    """Asked on each call, as all of this may change after the patch."""
+    kind = type(head)
+    if kind is not nn.Linear and (wrappers.inner_class(kind) is not nn.Linear or hasattr(head, "parametrizations")):
+        return f"its head is a {kind.__module__}.{kind.__name__}, not a plain nn.Linear"
+    is_placed = is_altered(head)
+    if is_placed and not _is_only_placed(head):
+        return "its head has a hook or another forward, or stays sharded"
+    for parameter in (head.weight, head.bias):
+        if parameter is not None and (
+            reason := why_weight_unsupported(parameter, may_be_sharded=may_be_sharded or is_placed)
+        ):
+            return reason
+    return "" if model.loss_function is stock_loss else "it has its own loss_function"
+
+
+def _can_compute_later(head: Any) -> bool:
     """Whether the logits will still be there for whoever reads them after the call."""
     if torch.compiler.is_compiling() or hasattr(head, "_is_fsdp_managed_module"):
         return False
-    return not registry.is_capturing(head.weight.device)
+    weight = getattr(head, "weight", None)
+    return not (isinstance(weight, Tensor) and registry.is_capturing(weight.device))
 
 
-def _is_capped(stock: Any) -> bool:
-    return "final_logit_softcapping" in inspect.unwrap(stock.forward).__code__.co_names
+def _class_at(path: list[str], model: Any) -> Any:
+    return patching.own_class(reduce(getattr, path, model))
 
 
-def stands_for(stock: Any) -> list[Name]:
-    source = importlib.import_module(_SOURCE)
-    return [attribute(nn.Linear, "forward"), attribute(source, "ForCausalLMLoss"), attribute(torch, "tanh")]
+def _require_viewable(model: Any, path: list[str], assumptions: Assumptions) -> None:
+    """Each forward on the way to the head will get a view in place of its module."""
+    for depth, name in enumerate(path):
+        stock = _class_at(path[:depth], model)
+        assumptions.distinguish(model, partial(_class_at, path[:depth]))
+        assumptions.watch(attribute(stock, "forward"))
+        code = getattr(inspect.unwrap(stock.forward), "__code__", None)
+        if code is None or name not in code.co_names or not bytecode.only_uses_attributes_of_self(code):
+            raise NoMatch(f"the forward of {stock.__name__} does not simply call its {name}")
 
 
-def why_class_unsupported(stock: Any) -> str:
-    """What can be wrong with a class of models, besides the body of its forward."""
-    source = importlib.import_module(_SOURCE)
-    for name, names in _STOCK_LOSS.items():
-        function: Any = getattr(source, name, None)
-        if not patching.defined_in(function, _SOURCE) or not set(names.split()).issuperset(function.__code__.co_names):
-            return f"transformers' {name} has been replaced, or differs in this release"
-    return ""
+def _match(model: Any, stock: Any, assumptions: Assumptions) -> Replacement:
+    own, path = stock.forward, _head_path(model)
+    assumptions.distinguish(model, _head_path)
+    if not path:
+        raise NoMatch("it has no head")
+    parameters, code = list(inspect.signature(own).parameters), getattr(inspect.unwrap(own), "__code__", None)
+    if "labels" not in parameters or code is None or "loss_function" not in code.co_names:
+        raise NoMatch("its forward does not pass labels to transformers' loss_function")
+    _require_viewable(model, names := path.split("."), assumptions)
+    stock_loss, head_of, position = _stock_loss(assumptions), getter(path), parameters.index("labels") - 1
+
+    def applies(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if (args[position] if len(args) > position else kwargs.get("labels")) is None:
+            return False
+        is_training = self.training and torch.is_grad_enabled()
+        return getattr(self, patching.SETTING) is True or is_training or _can_compute_later(head_of(self))
+
+    def build(fall_back: FallBack) -> Callable[..., Any]:
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            # torch.jit.trace can return only tensors that it saw computed.
+            if torch.jit.is_tracing() or torch_private.transforms_active():  # type: ignore[attr-defined]
+                return "it is called under torch.jit.trace or torch.func"
+            reason = _why_unsupported(self, head_of(self), stock_loss)
+            return reason or FusedCall(self, fall_back).run(own, names, args, kwargs)
+
+        return forward
+
+    def inspect_model(model: Any) -> tuple[str, str]:
+        head = head_of(model)
+        return _OP, _why_unsupported(model, head, stock_loss, may_be_sharded=is_gathered_for_calls(head))
+
+    return Replacement(build, inspect_model, path, applies)
 
 
-def _why_unsupported(model: Any, stock_loss: Any, capped: bool) -> str:
-    """Asked on each call, as all of this may change after the patch."""
-    head = model.lm_head
-    if type(head) is not nn.Linear:
-        return f"its head is a {type(head).__module__}.{type(head).__name__}, not a plain nn.Linear"
-    if is_altered(head):
-        return "its head has a hook or another forward"
-    for parameter in (head.weight, head.bias):
-        if parameter is not None and (reason := why_weight_unsupported(parameter)):
-            return reason
-    if model.loss_function is not stock_loss:
-        return "it has its own loss_function"
-    softcap = model.config.final_logit_softcapping if capped else None
-    if softcap is not None and not (isinstance(softcap, (int, float)) and 0 < softcap < math.inf):
-        return "its softcap is not a positive number"
-    return ""
-
-
-def why_module_unsupported(model: Any, stock: Any) -> str:
-    """Why this model's calls would all keep their own loss as it stands now, or an empty string."""
-    return _why_unsupported(model, importlib.import_module(_SOURCE).ForCausalLMLoss, _is_capped(stock))
-
-
-def with_fused_loss(stock: Any) -> Callable[..., Any]:
-    own, capped, stock_loss = stock.forward, _is_capped(stock), importlib.import_module(_SOURCE).ForCausalLMLoss
-    position = list(inspect.signature(own).parameters).index("labels") - 1
-
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        setting = getattr(self, patching.SETTING, False)
-        labels = args[position] if len(args) > position else kwargs.get("labels")
-        # torch.jit.trace can return only tensors that it saw computed.
-        needs_aten = torch.jit.is_tracing() or torch_private.transforms_active()  # type: ignore[attr-defined]
-        if labels is None or not setting or needs_aten or _why_unsupported(self, stock_loss, capped):
-            return own(self, *args, **kwargs)
-        wanted = setting is True or (self.training and torch.is_grad_enabled()) or _can_compute_later(self.lm_head)
-        return own(_FusingModel(self, capped) if wanted else self, *args, **kwargs)
-
-    return forward
+KIND = Kind("loss", (_OP,), _match, lambda model: bool(_head_path(model)), is_optional=True)

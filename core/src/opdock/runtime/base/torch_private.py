@@ -25,6 +25,7 @@ gelu = torch._C._nn.gelu
 jit_tracing = torch._C._is_tracing
 without_any_mode = _python_dispatch._disable_current_modes
 without_autocast = torch._C._DisableAutocast
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_transforms = torch._C._DisableFuncTorch
 
 _functorch_active = torch._C._are_functorch_transforms_active
@@ -136,6 +137,14 @@ def without_user_modes() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def without_function_modes() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        while function_modes():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
+
+
+@contextlib.contextmanager
 def with_autograd() -> Iterator[None]:
     """Turn autograd on, even inside a torch.library op, where `enable_grad` alone does nothing."""
     views = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
@@ -153,5 +162,8 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def watches_gradient(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks) or tensor.retains_grad
+def stays_gathered(module: Any) -> bool:
+    """Whether FSDP2, which wraps this module, keeps its weights whole from forward until backward."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return all(group is not None and group.post_forward_mesh_info is None for group in groups)

@@ -1,0 +1,131 @@
+"""Gated MLPs: any traceable forward that multiplies an activation's result with another tensor.
+
+The new forward is the trace with a gated op for each such product, so whatever else the module does stays as it is.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from opdock.integrations.transformers import activations, tracing
+from opdock.integrations.transformers.guards import getter, is_altered, why_op_declines
+from opdock.integrations.transformers.replacement import OTHER_ARGUMENTS, FallBack, Kind, Replacement
+from opdock.integrations.transformers.stock_code import Assumptions, NoMatch, attribute
+from opdock.ops import llm
+from opdock.runtime.schema.spec import find_spec
+
+_SILU = nn.SiLU()  # for a forward that calls the function
+
+
+def _is_activation(module: Any, node: Any) -> bool:
+    """Whether only one op uses this node, and it is SiLU or the call of a layer that has nothing to learn."""
+    if not isinstance(node, fx.Node) or len(node.users) != 1 or len(node.args) != 1 or any(node.kwargs.values()):
+        return False
+    if node.op != "call_module":
+        return node.op == "call_function" and tracing.name_of(node) == "silu"
+    return tracing.role(str(node.target), module) == "activation"
+
+
+def _gates(module: Any, graph: fx.Graph) -> list[tuple[fx.Node, fx.Node, fx.Node]]:
+    """Each product, with its activation and its other factor."""
+    found = []
+    for node in graph.nodes:
+        factors: Any = (
+            node.args if node.op != "call_module" and tracing.name_of(node) == "mul" and not node.kwargs else ()
+        )
+        if len(factors) == 2 and factors[0] is not factors[1] and all(map(_is_computed, factors)):
+            found += [(node, a, b) for a, b in (factors, factors[::-1]) if _is_activation(module, a)][:1]
+    return found
+
+
+def _is_computed(node: Any) -> bool:
+    return isinstance(node, fx.Node) and node.op != "get_attr"
+
+
+def _gate(fall_back: FallBack, activation: Any, gate: Tensor, up: Any) -> Any:
+    """Checked on each call, as the activation may be swapped or hooked after the patch."""
+    op = activations.gated_op(activation)
+    if op is None:
+        reason = f"no op has its activation, {type(activation).__name__}"
+    elif activation is not _SILU and is_altered(activation):
+        reason = "its activation has a hook or another forward"
+    elif not isinstance(up, Tensor) or gate.dtype != up.dtype or gate.shape != up.shape:
+        reason = "its gate and what that multiplies differ in shape or dtype"
+    elif not (reason := why_op_declines(op, gate, up)):
+        return op(gate, up)
+    fall_back(reason)
+    return (nn.functional.silu(gate) if activation is _SILU else activation(gate)) * up
+
+
+def _silu_gate(fall_back: FallBack, gate: Tensor, up: Any) -> Any:
+    return _gate(fall_back, _SILU, gate, up)
+
+
+def _generate(graph: fx.Graph, gates: list[tuple[fx.Node, fx.Node, fx.Node]]) -> Callable[..., Any]:
+    """`forward(self, fall_back, *inputs)`."""
+    with graph.inserting_before(next(iter(graph.nodes))):
+        fall_back = graph.placeholder("fall_back")
+    for product, activation, _ in gates:
+        (up,) = (factor for factor in product.args if factor is not activation)
+        with graph.inserting_before(product):
+            if activation.op == "call_module":
+                layer = graph.create_node("get_attr", activation.target)
+                gated = graph.call_function(_gate, (fall_back, layer, activation.args[0], up))
+            else:
+                gated = graph.call_function(_silu_gate, (fall_back, activation.args[0], up))
+        product.replace_all_uses_with(gated)
+        graph.erase_node(product)
+        graph.erase_node(activation)
+    code = graph.python_code("self")
+    scope = copy.copy(code.globals)
+    exec(compile(code.src, "<opdock gated MLP>", "exec"), scope)
+    return scope["forward"]  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _is_confirmed(kind: Any, op: Any) -> bool:
+    gate, up = (3 * tensor for tensor in tracing.numbers((9, 40), (9, 40)))
+    with tracing.undisturbed():
+        return tracing.agrees(kind().forward(gate) * up, find_spec(op).reference(gate, up))
+
+
+def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
+    trace = tracing.trace(attribute(stock, "forward"), module, assumptions)
+    if not trace.children() or not (gates := _gates(module, trace.graph)):
+        raise NoMatch("it does not multiply an activation's result with another tensor")
+    if any(node.kwargs.get("inplace") or "out" in node.kwargs for node in trace.graph.nodes):
+        raise NoMatch("it writes to a tensor in place")
+    activations.assume_unchanged(assumptions)
+    layers: list[Any] = [
+        getter(str(node.target)) if node.op == "call_module" else lambda _: _SILU for _, node, _ in gates
+    ]
+    bind, rewritten = trace.binder(), _generate(trace.graph, gates)
+
+    def build(fall_back: FallBack) -> Callable[..., Any]:
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            inputs = bind(args, kwargs)
+            return OTHER_ARGUMENTS if inputs is None else rewritten(self, fall_back, *inputs)
+
+        return forward
+
+    def inspect(module: Any) -> tuple[str, str]:
+        op: Any = llm.swiglu
+        for activation in (layer(module) for layer in layers):
+            op = activations.gated_op(activation)
+            if op is None or not _is_confirmed(activation.__class__, op):
+                return "", f"no op has its activation, {type(activation).__name__}"
+        return op.opdock_name, ""
+
+    return Replacement(build, inspect)
+
+
+def _looks_like(module: nn.Module) -> bool:
+    return any(name in ("gate_proj", "gate_up_proj") for name, _ in module.named_children()) and not any(
+        name.endswith(("k_proj", "qkv_proj")) for name, _ in module.named_children()
+    )
+
+
+KIND = Kind("gated MLP", ("llm.swiglu", "llm.geglu"), _match, _looks_like)

@@ -1,0 +1,107 @@
+"""Finds what each module of a model computes, and gives it the class that runs opdock's op for that."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from opdock.integrations import patching, report, wrappers
+from opdock.integrations.transformers import attention, embedding, experts, hub_kernels, loss, mlp, norms
+from opdock.integrations.transformers.replacement import Kind
+from opdock.integrations.transformers.verdicts import Verdict, Verdicts
+
+KINDS = (embedding.KIND, loss.KIND, experts.KIND, attention.KIND, norms.KIND, mlp.KIND)  # the first to match has it
+_VERDICTS = {kind: Verdicts(kind.match) for kind in KINDS}
+
+Restore = Callable[[Any], nn.Module]
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    op: str
+    reason: str  # why the module keeps its own code, or empty
+    verdict: Verdict
+
+    @property
+    def part(self) -> str:
+        return str(self.verdict.result.part if self.verdict.result else "lm_head" * (self.kind is loss.KIND))
+
+
+def _verdict(kind: Kind, module: nn.Module) -> Verdict:
+    return _VERDICTS[kind].all[_VERDICTS[kind].position_of(module)]
+
+
+def _kinds_for(module: nn.Module) -> Iterable[Kind]:
+    if isinstance(module, nn.Embedding):
+        return KINDS[:1]
+    is_torchs = patching.own_class(module).__module__.startswith("torch.")  # containers, and layers that aten has fused
+    return () if is_torchs else KINDS[1:]
+
+
+def _is_own_forward(module: nn.Module) -> Callable[[Any], bool]:
+    own = patching.own_class(module).forward
+    return lambda function: function is own or patching.is_ours(function) or hub_kernels.is_layer(function)
+
+
+def examine(module: nn.Module) -> Finding | None:
+    """None if it neither is nor looks like any kind of module that has an op."""
+    failures = []
+    for kind in _kinds_for(module):
+        if (verdict := _verdict(kind, module)).reason:
+            failures.append(Finding(kind, kind.ops[0], verdict.reason, verdict))
+            continue
+        op, reason = verdict.result.inspect(module)
+        if not wrappers.reaches_own_forward(module, _is_own_forward(module)):
+            reason = "another library has set this module's forward to one that does not call its own"
+        return Finding(kind, op, reason, verdict)
+    return next((failure for failure in failures if failure.kind.looks_like(module)), None)
+
+
+def replace(module: nn.Module, finding: Finding, restore: Restore) -> None:
+    is_own, strict = _is_own_forward(module), bool(vars(module).get(patching.STRICT))
+    patched = _patched_class(finding.kind, finding.verdict, strict, restore)
+    wrappers.set_inner_class(module, patched)
+    wrappers.replace_forward(module, is_own, patched.forward)
+
+
+@functools.cache
+def _patched_class(kind: Kind, verdict: Verdict, strict: bool, restore: Restore) -> type[nn.Module]:
+    stock, name, is_optional = verdict.stock, verdict.stock.__name__, kind.is_optional
+
+    def fall_back(reason: str) -> None:
+        report.fall_back(name, reason, strict=strict, is_optional=is_optional)
+
+    ours, applies = verdict.result.build(fall_back), verdict.result.applies
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self, patching.SETTING, False) and (applies is None or applies(self, args, kwargs)):
+            result = verdict.why_not_now(self) or ours(self, *args, **kwargs)
+            if type(result) is not str:
+                return result
+            fall_back(result)
+        return stock.forward(self, *args, **kwargs)
+
+    # Without `__wrapped__`: accelerate follows that to its end when it takes its own wrapper off.
+    del patching.with_signature_of(stock.forward, forward).__wrapped__  # type: ignore[attr-defined]
+    forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
+    forward.__annotations__ = stock.forward.__annotations__
+    # transformers and peft find out what a model supports, and how to save it, from its module.
+    source = {"__module__": stock.__module__} if kind is loss.KIND else {}
+    return patching.subclass(stock, forward, restore, **source, **hub_kernels.class_members(stock))
+
+
+@functools.cache
+def awaiting_state(stock: Any, restore: Restore) -> Any:
+    """The class of a patched module while it is unpickled or copied. What it computes depends on its attributes."""
+
+    def __setstate__(self: nn.Module, state: Any) -> None:
+        self.__class__ = stock
+        stock.__setstate__(self, state)
+        if (finding := examine(self)) and not finding.verdict.reason:
+            replace(self, finding, restore)
+
+    return type(stock.__name__, (stock,), {"__setstate__": __setstate__})
