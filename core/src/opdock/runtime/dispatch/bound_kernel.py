@@ -1,7 +1,8 @@
 """A call bound to its kernel and plan. Eager and compiled code both find one in the cache, and run it."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +20,8 @@ from opdock.runtime.selection.fallbacks import announce
 from opdock.runtime.selection.policy import Policy
 from opdock.runtime.selection.selector import select
 from opdock.runtime.verify import self_test
+
+_picker = cache(itemgetter)  # a template can share only what is the same object for every size
 
 
 class BoundKernel:
@@ -44,7 +47,8 @@ class BoundKernel:
         self.options = tuple(call[parameter.name] for parameter in spec.parameters if not parameter.is_tensor)
         self.differentiates, self.unread = bool(call.needs_grad), spec.unread_positions(call)
         self.ungraded = spec.ungraded(call)
-        self.gradient_positions = tuple(spec.gradient_of[n] if n in call.needs_grad else None for n in spec.names)
+        # From (*gradients, None) to what autograd takes: None for the bound kernel, then one for each argument.
+        self.spread = _picker(-1, *(spec.gradient_of[n] if n in call.needs_grad else -1 for n in spec.names))
         self._autocast = torch_private.any_autocast()
         self._choose(backward_strides)
 

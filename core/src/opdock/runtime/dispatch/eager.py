@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -58,11 +59,13 @@ def _autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
     """A Function whose `apply(bound, *arguments)` returns the op's outputs as a tuple."""
     count, taken = len(spec.output_names), len(spec.backward_names)
     has_lists, keeps_outputs = bool(spec.list_names), purity.keeps_outputs(spec)
+    positions = spec.saved_positions
+    pick = itemgetter(*positions) if len(positions) > 1 else partial(spec.saved, unread=())
 
     # In the ctx style: with `setup_context`, every `apply` would inspect a signature.
     def forward(ctx: Any, bound: BoundKernel, *args: Any) -> Results:
         results = bound.forward(*args)
-        ctx.save_for_backward(*spec.saved(args + results, bound.unread))
+        ctx.save_for_backward(*spec.saved(args + results, bound.unread) if bound.unread else pick(args + results))
         ctx.bound = bound  # backward may run on a thread that `use` does not reach
         if bound.ungraded:
             _leave_out(ctx, results, bound.ungraded)
@@ -98,11 +101,11 @@ def _autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
             guarded = purity.for_recomputing(spec, tensors[taken:])
             with torch_private.without_autocast():
                 gradients = reference.backward(guarded, bound.call, *tensors[:taken])
-        spread = [None if position is None else gradients[position] for position in bound.gradient_positions]
-        if has_lists:
-            pairs = zip(spread, nested.lengths(bound.call.args.values()), strict=True)
-            spread = nested.flat([(None,) * n if found is None and n is not None else found for found, n in pairs])
-        return None, *spread
+        spread: Results = bound.spread((*gradients, None))
+        if not has_lists:
+            return spread
+        pairs = zip(spread[1:], nested.lengths(bound.call.args.values()), strict=True)
+        return None, *nested.flat([(None,) * n if found is None and n is not None else found for found, n in pairs])
 
     name = "Opdock" + spec.name.title().replace(".", "").replace("_", "")
     steps: dict[str, Any] = {
