@@ -8,12 +8,14 @@ import functools
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
 import opdock
+from opdock.integrations import report
 from opdock.integrations.transformers import patch
 from support.tiny_families import CAUSAL, IMAGE_TOKEN, build, quietly
 
@@ -93,6 +95,7 @@ class Outcome(NamedTuple):
     stock: tuple = ()
     patched: tuple = ()
     kinds: tuple = ()  # of the ops that ran
+    fallbacks: tuple = ()
     why_unbuilt: str = ""
 
 
@@ -110,8 +113,10 @@ def step(model, inputs):
 def compare(model, inputs, stock):
     with quietly():
         patch(model)
-        patched, ops = step(model, inputs)
-    return Outcome(stock, patched, tuple(kind for kind, members in KINDS.items() if ops & members))
+        with mock.patch.object(report, "warn_once") as log:
+            patched, ops = step(model, inputs)
+    kinds = tuple(kind for kind, members in KINDS.items() if ops & members)
+    return Outcome(stock, patched, kinds, tuple(call.args[1] for call in log.call_args_list))
 
 
 @functools.cache
@@ -145,6 +150,7 @@ def assert_as_stock(outcome):
         pytest.skip(f"the stock model does not train tiny: {outcome.why_unbuilt}")
     assert outcome.stock[0].isfinite()
     torch.testing.assert_close(outcome.patched, outcome.stock, rtol=1e-4, atol=1e-5)
+    assert all("tables need a gradient" in line for line in outcome.fallbacks), outcome.fallbacks  # as in Qwen4
 
 
 @pytest.mark.parametrize("family", CAUSAL)

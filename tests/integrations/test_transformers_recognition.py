@@ -128,6 +128,23 @@ UNLIKE = {
     "a branch on the size": ("llama", "llm.rms_norm", NORMED, f"hidden_states if len(variance) > 99 else {NORMED}"),
     "a branch on the dtype": ("llama", "llm.rms_norm", NORMED, f"variance if input_dtype is torch.half else {NORMED}"),
     "a branch on the mode": ("llama", "llm.rms_norm", NORMED, f"{NORMED} if torch.is_grad_enabled() else variance"),
+    "a look-up of the dtype": (
+        "llama",
+        "llm.rms_norm",
+        NORMED,
+        f"variance if input_dtype in {{torch.half}} else {NORMED}",
+    ),
+    "a move": ("llama", "llm.rms_norm", WEIGHTED, f"{WEIGHTED}.to('cpu')"),
+    "a look-up of the device": ("llama", "llm.swiglu", GATED, f"{GATED} * (2 if x.device.type in {{'cpu'}} else 1)"),
+    "a formatted dtype": ("llama", "llm.swiglu", GATED, f"{GATED} * (2 if f'{{x.dtype}}' == 'torch.float32' else 1)"),
+    "a look at __dict__": ("llama", "llm.swiglu", GATED, f"{GATED} / self.__dict__.get('hidden_size', 1)"),
+    "a negative base": ("llama", "llm.swiglu", GATED, f"{GATED} * (-1) ** (x[..., :1] > 0).float()"),
+    "a global that comes later": (
+        "llama",
+        "llm.rope",
+        "        cos, sin = pos",
+        "        self.training or later()\n        cos, sin = pos",
+    ),
     "a side effect": ("llama", "llm.rms_norm", VARIANCE, f"self.last = {VARIANCE}"),
     "a gate before the norm": (
         "qwen3_next",
@@ -188,6 +205,12 @@ STEPS = {
     "a shift": ("logits = 1 - logits[..., :]", False),
     "a mask": ("logits[..., 5] = -9.0", False),
     "a function": ("logits = nn.functional.softplus(logits)", False),
+    "a scale of an alias": ("alias = logits; alias /= 2", False),
+    "a look at the head": ("logits = logits / 4 if isinstance(self.lm_head, nn.Linear) else logits", False),
+}
+ONLY_EAGER = {
+    "a look at their type": ("logits = logits / 4 if isinstance(logits, torch.Tensor) else logits", True),
+    "the functional tanh": ("logits = nn.functional.tanh(logits)", True),
 }
 HOOKS = {
     "a hook": ("logits.register_hook(lambda grad: grad / 4)", False),
@@ -199,9 +222,9 @@ HOOKS = {
 }
 
 
-@pytest.mark.parametrize("case", STEPS | HOOKS)
+@pytest.mark.parametrize("case", STEPS | ONLY_EAGER | HOOKS)
 def test_what_a_forward_does_to_the_logits_before_its_loss_counts(copy_of, case):
-    line, is_fused = (STEPS | HOOKS)[case]
+    line, is_fused = (STEPS | ONLY_EAGER | HOOKS)[case]
     stock = copy_of("llama", HEAD, f"        {line}\n{HEAD}")
     stock.lm_head.bias = nn.Parameter(torch.linspace(-1, 1, stock.config.vocab_size))
     model = copy.deepcopy(stock)
@@ -214,11 +237,11 @@ def test_what_a_forward_does_to_the_logits_before_its_loss_counts(copy_of, case)
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("case", STEPS)
+@pytest.mark.parametrize("case", STEPS | ONLY_EAGER)
 def test_so_it_does_when_compiled(copy_of, fresh_compiler, case):
-    line, is_fused = STEPS[case]
+    line, is_fused = STEPS.get(case) or (ONLY_EAGER[case][0], False)
     stock = copy_of("llama", HEAD, f"        {line}\n{HEAD}")
-    patch(model := copy.deepcopy(stock), include="lm_head")
+    patch(model := copy.deepcopy(stock), include=["lm_head", "embedding"])
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     found, ops = step(compiled)
     torch.testing.assert_close(found, step(stock)[0], rtol=1e-4, atol=1e-5)
@@ -242,6 +265,30 @@ def test_each_form_compiles_whole(fresh_compiler, family):
     found, ops = step(torch.compile(model, fullgraph=True, backend="eager"))
     torch.testing.assert_close(found, step(stock)[0], rtol=1e-4, atol=1e-5)
     assert ops == {entry.op for entry in report.replaced}
+
+
+def test_compiled_logits_are_real_wherever_the_forward_puts_them(copy_of, fresh_compiler):
+    stock = copy_of(
+        "llama",
+        "        return CausalLMOutputWithPast(",
+        "        self.last = logits\n        return (loss, [logits]) or dict(",
+    )
+    patch(model := copy.deepcopy(stock), include="lm_head")
+    found = torch.compile(model, fullgraph=True, backend="eager")(IDS, labels=IDS, use_cache=False)
+    torch.testing.assert_close((found, model.last), (stock(IDS, labels=IDS), stock.last))
+
+
+def test_a_cast_that_does_nothing_leaves_the_loss_fused_in_inference_mode():
+    patch(model := build(CAUSAL["mamba"]), include="lm_head", strict=True, fused_loss=True)
+    with torch.inference_mode():
+        assert model(IDS, labels=IDS).logits.is_unread
+
+
+@pytest.mark.parametrize("dimensions", [(1, 2), (2, 3), (0, 1), (0, 0)])
+def test_a_norms_result_has_stocks_strides(dimensions):
+    stock, x = tiny().model.norm, torch.randn(2, 3, 64, 64).transpose(*dimensions)
+    patch(norm := copy.deepcopy(stock))
+    torch.testing.assert_close(norm(x), stock(x), check_stride=True)
 
 
 def test_an_attribute_that_the_code_branches_on_is_tested_at_each_call():

@@ -1,9 +1,11 @@
 """Models that `kernels`, accelerate, peft or a quantiser has changed before `patch`, and what `patch` says."""
 
 import copy
+import functools
 import logging
 import re
 from collections import Counter
+from types import MethodType
 
 import pytest
 import torch
@@ -164,6 +166,34 @@ def test_a_users_own_wrapper_still_runs():
     assert not step(model)[1]
 
 
+def test_a_wrapper_that_only_has_its_name_is_reported():
+    norm = (model := tiny()).model.norm
+    norm.forward = functools.wraps(norm.forward)(lambda x: x)
+    assert [entry.path for entry in patch(model).skipped] == ["model.norm"]
+
+
+def test_unpatching_a_copy_of_a_prepared_model_leaves_the_original_patched():
+    model = tiny()
+    model.forward = MethodType(torch.autocast("cpu", enabled=False)(type(model).forward), model)  # as accelerate does
+    expected, report = step(model)[0], patch(model, strict=True)
+    unpatch(twin := copy.deepcopy(model))
+    assert_all_runs(model, report, expected)
+    assert not step(twin)[1]
+
+
+def test_an_edit_through_a_patched_modules_class_outlives_unpatch(monkeypatch):
+    model = stock_and_patched()[1]
+    monkeypatch.setattr(type(model.model.norm), "forward", lambda self, x: x * self.weight)
+    expected, _ = step(model)
+    unpatch(model)
+    torch.testing.assert_close(step(model), (expected, {}), **CLOSE)
+
+
+def test_the_report_lists_what_an_earlier_call_replaced():
+    model = tiny()
+    assert patch(model) == patch(model, exclude="rope")
+
+
 def test_a_peft_model():
     peft = pytest.importorskip("peft")
     options = {"target_modules": "all-linear", "modules_to_save": ["norm"], "init_lora_weights": False}
@@ -246,11 +276,12 @@ def test_so_it_is_when_compiled(monkeypatch, caplog, fresh_compiler):
     monkeypatch.setattr(environment, "_warned", set())
     model = stock_and_patched(num_hidden_layers=1)[1]
     FALLBACKS["LlamaMLP.*has a hook"](model)
+    mlp, x = model.model.layers[0].mlp, torch.ones(1, 64)
     with caplog.at_level(logging.WARNING, "opdock"):
-        step(torch.compile(model, fullgraph=True, backend="eager"))
+        torch.compile(mlp, fullgraph=True, backend="eager")(x)
     assert ["LlamaMLP" in line for line in caplog.messages] == [True]
     with pytest.raises(opdock.FallbackError, match="has a hook"), opdock.use("reference", strict=True):
-        step(torch.compile(model, backend="eager"))
+        torch.compile(mlp, backend="eager")(x)
 
 
 @pytest.mark.parametrize("setting", ["auto", True])

@@ -147,7 +147,8 @@ def release(module: nn.Module) -> None:
     """Give one module its own code back."""
     if not isinstance(module, Patched):
         return
-    if "opdock_stock" not in vars(wrappers.inner_class(type(module))):  # someone has derived a class from ours
+    members = vars(wrappers.inner_class(type(module)))
+    if "opdock_stock" not in members or not is_ours(members["forward"]):  # someone has derived from it, or edited it
         vars(module)[SETTING] = False
         return
     own = module.opdock_own_forward()
@@ -155,7 +156,7 @@ def release(module: nn.Module) -> None:
         vars(module).pop(name, None)
     wrappers.set_inner_class(module, module.opdock_stock)
     vars(module).setdefault("forward", MethodType(own, module))
-    wrappers.replace_forward(module, is_ours, own)
+    wrappers.replace_forward(module, is_ours, own, unbound=False)
 
 
 def matcher(

@@ -50,10 +50,11 @@ def _held_by(value: Any) -> Iterator[tuple[Any, Callable[[Any], None] | None]]:
                 yield cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
     if not isinstance(value, MethodType | nn.Module | type):
         attributes = getattr(value, "__dict__", {})
-        yield from ((held, functools.partial(attributes.__setitem__, name)) for name, held in list(attributes.items()))
+        for name in attributes.keys() - {"__wrapped__"}:  # that only lends a signature
+            yield attributes[name], functools.partial(attributes.__setitem__, name)
 
 
-def _references(module: nn.Module, is_own: Callable[[Any], bool]) -> Iterator[Callable[[Function], None]]:
+def _references(module: nn.Module, is_own: Callable[[Any], bool], *, unbound: bool) -> Iterator[Callable[[Any], None]]:
     """For each place where a wrapper holds the module's own forward, a function that puts another there."""
     attributes, seen = vars(module), set()
     waiting: list[tuple[Any, Any]] = [
@@ -67,7 +68,7 @@ def _references(module: nn.Module, is_own: Callable[[Any], bool]) -> Iterator[Ca
             if replace and value.__self__ is module:
                 yield functools.partial(_replace_bound, replace, module)
         elif isinstance(value, FunctionType) and is_own(value):
-            if replace:
+            if replace and unbound:
                 yield replace
         elif callable(value) and id(value) not in seen:
             seen.add(id(value))
@@ -80,11 +81,12 @@ def _replace_bound(replace: Callable[[Any], None], module: nn.Module, function: 
 
 def reaches_own_forward(module: nn.Module, is_own: Callable[[Any], bool]) -> bool:
     """Whether calling it can be made to run another forward. `is_own` recognises the functions that may be replaced."""
-    return "forward" not in vars(module) or any(_references(module, is_own))
+    return "forward" not in vars(module) or any(_references(module, is_own, unbound=True))
 
 
-def replace_forward(module: nn.Module, is_own: Callable[[Any], bool], function: Function) -> None:
-    for replace in list(_references(module, is_own)):
+def replace_forward(module: nn.Module, is_own: Callable[[Any], bool], function: Function, *, unbound: bool) -> None:
+    """With `unbound`, also where it is held as a plain function. A copy of the module shares those places."""
+    for replace in list(_references(module, is_own, unbound=unbound)):
         replace(function)
     if vars(module).get("forward") == MethodType(type(module).forward, module):
         del vars(module)["forward"]  # DataParallel's replicas would call the original through it

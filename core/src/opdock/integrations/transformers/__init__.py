@@ -55,7 +55,9 @@ def patch(
         if is_loss and fused_loss is False:
             released.append(module)
         elif not included(found.op, target) or excluded(found.op, target):
-            if not isinstance(module, patching.Patched):
+            if getattr(module, patching.SETTING, False):  # by an earlier call
+                replaced.append(Entry(path, name, found.op, kind=found.kind.name))
+            else:
                 skipped.append(Entry(path, name, found.op, _LEFT_OUT, found.kind.name))
         elif found.reason:
             skipped.append(Entry(path, name, found.op, found.reason, found.kind.name))

@@ -4,6 +4,7 @@ Its forward finds the rotary function among its module's globals, and rebinding 
 process. So the patched class runs the same code object over a copy of those globals.
 """
 
+import builtins
 import inspect
 import re
 import types
@@ -54,6 +55,10 @@ def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
     steps = {step.opname for step in bytecode.instructions(inner.__code__)}
     if steps & {"STORE_GLOBAL", "DELETE_GLOBAL"} or "globals" in inner.__code__.co_names:
         raise NoMatch("its forward writes to a global")
+    for name in {step.argval for step in bytecode.instructions(inner.__code__) if step.opname == "LOAD_GLOBAL"}:
+        if name not in inner.__globals__ and not hasattr(builtins, name):  # the copy would never get it
+            assumptions.require(name, "{} not in {}", name, inner.__globals__)
+            raise NoMatch(f"its forward uses {name}, which is not defined yet")
     if _rebuilt(forward, inner) is None:
         raise NoMatch("its forward is wrapped in a way that cannot be copied")
 

@@ -3,6 +3,8 @@
 import dis
 import functools
 import inspect
+import itertools
+import sys
 from collections.abc import Iterator
 from types import CodeType
 
@@ -31,6 +33,10 @@ def _variable(instruction: dis.Instruction) -> str:
     return instruction.argval[-1] if isinstance(instruction.argval, tuple) else instruction.argval  # type: ignore[no-any-return]
 
 
+def _parameters(code: CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
 def _identity_tests(code: CodeType) -> Iterator[dis.Instruction | None]:
     """For each `is`: the instruction that loads what is compared with None, or None for any other comparison."""
     steps = instructions(code)
@@ -57,9 +63,10 @@ def why_untraceable(code: CodeType) -> str:
         return "assigns to an attribute, an item or a global"
     if names & {"IMPORT_NAME", "SETUP_WITH", "SETUP_FINALLY", "PUSH_EXC_INFO"}:
         return "has an import, a `with` or a `try`"
-    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    if "MATCH_CLASS" in names or any(name.startswith("__") for part in nested(code) for name in part.co_names):
+        return "looks at an object's class or its other special attributes"
     for tested in _identity_tests(code):
-        if tested is None or not (tested.opname == "LOAD_ATTR" or _variable(tested) in parameters):
+        if tested is None or not (tested.opname == "LOAD_ATTR" or _variable(tested) in _parameters(code)):
             return "compares objects with `is`"
     return ""
 
@@ -77,3 +84,29 @@ def only_uses_attributes_of_self(code: CodeType) -> bool:
         if (is_buried or is_passed_on) and not is_captured and steps[i - 1].argval not in ("getattr", "hasattr"):
             return False
     return True
+
+
+@functools.cache
+def only_calls(code: CodeType, name: str) -> bool:
+    """Whether it uses `self.<name>`, and only to call it, to read its attributes or to see that it is not None."""
+    steps, uses = instructions(code), []
+    for i, step in enumerate(steps):
+        if step.opname in _ATTRIBUTE_READS and step.argval == name and _variable(steps[i - 1]) == code.co_varnames[0]:
+            before, after = steps[i - 2].opname, steps[i + 1].opname
+            is_called = step.opname == "LOAD_METHOD" or "NULL" in step.argrepr or "PUSH_NULL" in (before, after)
+            if sys.version_info < (3, 11):  # it loads what it calls with keywords as it loads any value
+                is_called = is_called or before != "LOAD_GLOBAL"
+            uses.append(is_called or after in _ATTRIBUTE_READS or step in _identity_tests(code))
+    return bool(uses) and all(uses)
+
+
+@functools.cache
+def needs_real_tensors(code: CodeType) -> bool:
+    """Whether it tests a local's type, or calls one of torch's functions that ignore `__torch_function__`."""
+    for step, after in itertools.pairwise(instructions(code)):
+        is_type_test = step.opname == "LOAD_GLOBAL" and step.argval in ("isinstance", "type")
+        if is_type_test and "LOAD_FAST" in after.opname and _variable(after) not in _parameters(code):
+            return True
+        if step.argval in ("F", "functional") and after.argval in ("tanh", "sigmoid", "hardsigmoid"):
+            return True
+    return bool({"is_tensor", "as_tensor", "apply"}.intersection(code.co_names))

@@ -36,7 +36,7 @@ class _View:
         if name in ("_call", "_module", "_path", "_is_model"):
             object.__setattr__(self, name, value)
         else:
-            setattr(self._module, name, value)
+            setattr(self._module, name, traced_logits.read(value))
 
     def __getattr__(self, name: str) -> Any:
         if self._is_model and name == "loss_function":

@@ -150,7 +150,9 @@ class HeadLogits(LazyTensor):
                 self._lineage.append(None)
             elif isinstance(self, cls) and self.is_unread and not kwargs:
                 step = as_step(name, args[1:], self.projection.steps)
-                if step and not (step[0] == "float" and self.dtype == torch.float32):
+                if (name == "contiguous" and len(args) == 1) or (step == ("float", 1) and self.dtype == torch.float32):
+                    return self  # in inference mode these would reach the dispatcher, and read it
+                if step:
                     projection, saved = replace(self.projection, steps=(*self.projection.steps, step)), self.operands
                     result = _Step.apply(self, projection, self._fingerprint, *saved)
                     return cls._follow(result, projection, saved, self._fingerprint, self._lineage)

@@ -108,7 +108,7 @@ def _require_viewable(model: Any, path: list[str], assumptions: Assumptions) -> 
         assumptions.distinguish(model, partial(_class_at, path[:depth]))
         assumptions.watch(attribute(stock, "forward"))
         code = getattr(inspect.unwrap(stock.forward), "__code__", None)
-        if code is None or name not in code.co_names or not bytecode.only_uses_attributes_of_self(code):
+        if code is None or not (bytecode.only_uses_attributes_of_self(code) and bytecode.only_calls(code, name)):
             raise NoMatch(f"the forward of {stock.__name__} does not simply call its {name}")
 
 
@@ -122,6 +122,7 @@ def _match(model: Any, stock: Any, assumptions: Assumptions) -> Replacement:
         raise NoMatch("its forward does not pass labels to transformers' loss_function")
     _require_viewable(model, names := path.split("."), assumptions)
     stock_loss, head_of, position = _stock_loss(assumptions), getter(path), parameters.index("labels") - 1
+    is_eager_only = bytecode.needs_real_tensors(code)
 
     def applies(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if (args[position] if len(args) > position else kwargs.get("labels")) is None:
@@ -134,6 +135,8 @@ def _match(model: Any, stock: Any, assumptions: Assumptions) -> Replacement:
             # torch.jit.trace can return only tensors that it saw computed.
             if torch.jit.is_tracing() or torch_private.transforms_active():  # type: ignore[attr-defined]
                 return "it is called under torch.jit.trace or torch.func"
+            if is_eager_only and torch.compiler.is_compiling():
+                return "it is compiled, and its forward needs the logits as a real tensor"
             reason = _why_unsupported(self, head_of(self), stock_loss)
             return reason or FusedCall(self, fall_back).run(own, names, args, kwargs)
 

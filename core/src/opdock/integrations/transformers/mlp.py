@@ -5,6 +5,7 @@ The new forward is the trace with a gated op for each such product, so whatever 
 
 import copy
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -98,6 +99,9 @@ def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
         raise NoMatch("it does not multiply an activation's result with another tensor")
     if any(node.kwargs.get("inplace") or "out" in node.kwargs for node in trace.graph.nodes):
         raise NoMatch("it writes to a tensor in place")
+    bases = [node.args[0] for node in trace.graph.nodes if node.target is operator.pow]
+    if any(isinstance(base, int | float) and base < 0 for base in bases):  # fx writes it without parentheses
+        raise NoMatch("it takes a power of a negative number")
     activations.assume_unchanged(assumptions)
     layers: list[Any] = [
         getter(str(node.target)) if node.op == "call_module" else lambda _: _SILU for _, node, _ in gates

@@ -79,6 +79,11 @@ def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
     return _replacement(forms[0], trace.binder(), weight_of, eps_of, bool(weights))
 
 
+def _is_row_major(x: Tensor) -> bool:
+    strides = x.stride()
+    return all(strides[i] >= strides[i + 1] for i in range(len(strides) - 1))
+
+
 def _replacement(form: _Form, bind: Any, weight_of: Any, eps_of: Any, is_weighted: bool) -> Replacement:
     op, (casting, offset, promotes, activation) = form.op, form
 
@@ -90,9 +95,19 @@ def _replacement(form: _Form, bind: Any, weight_of: Any, eps_of: Any, is_weighte
             return "its weight is not one value for each feature"
         if reason := why_op_declines(op, *inputs, weight):
             return reason
+        if activation and (inputs[1].shape != x.shape or inputs[1].dtype != x.dtype):
+            return "its gate differs from its input in shape or dtype"
+        # Stock's result lies in memory as its input does, and a later `view` may count on that.
+        if x.is_contiguous() or _is_row_major(x):
+            return normalised(self, inputs, weight)
+        if x.ndim > 2 and _is_row_major(x.transpose(-3, -2)):  # heads that were moved before the tokens
+            return normalised(self, [tensor.transpose(-3, -2) for tensor in inputs], weight).transpose(-3, -2)
+        result = normalised(self, inputs, weight)
+        return torch.empty_like(x, dtype=result.dtype).copy_(result)
+
+    def normalised(self: Any, inputs: Any, weight: Any) -> Any:
+        x = inputs[0]
         if activation:
-            if inputs[1].shape != x.shape or inputs[1].dtype != x.dtype:
-                return "its gate differs from its input in shape or dtype"
             return op(x, inputs[1], weight, eps_of(self), activation=activation, casting=casting)
         # Under autocast a per-head norm may stay narrow, as attention follows. Another's dtype may reach the output.
         if promotes and weight.dtype != x.dtype and not keeps_dtype(x, weight, autocast_follows=x.ndim == 4):

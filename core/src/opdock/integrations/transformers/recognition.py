@@ -65,7 +65,7 @@ def replace(module: nn.Module, finding: Finding, restore: Restore) -> None:
     is_own, strict = _is_own_forward(module), bool(vars(module).get(patching.STRICT))
     patched = _patched_class(finding.kind, finding.verdict, strict, restore)
     wrappers.set_inner_class(module, patched)
-    wrappers.replace_forward(module, is_own, patched.forward)
+    wrappers.replace_forward(module, is_own, patched.forward, unbound=True)
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from opdock.ops import llm
 from opdock.runtime.schema.spec import find_spec
 
 _MOVES = "getitem shape size cat concat stack chunk split unbind flatten unflatten reshape view transpose unsqueeze"
-_OTHERS = "repeat_interleave view_as_complex view_as_real add sub mul neg floordiv"
+_OTHERS = "repeat_interleave view_as_complex view_as_real device add sub mul neg floordiv"
 _OPS = tracing.CASTS | {*_MOVES.split(), *_OTHERS.split()}
 _CONSTANTS = frozenset({*range(-3, 4), torch.float32})
 # Batch, heads of q and of k, tokens, head_dim, and the tables' batch. Each is beyond the constants at least once.
@@ -29,6 +29,7 @@ _SHAPES = (4, 6, 5, 7, 16, 4), (2, 3, 1, 13, 12, 1)
 
 class _Form(NamedTuple):
     layout: str  # of q and k, in batch, heads, tokens and features
+    has_batch: bool  # whether the tables have a batch dimension
     # A pair is a feature of each half, or two neighbours; or two neighbours that go to the halves, as in DeepSeek.
     pairs: str
     # A table has a column for each feature or each pair, or uses its first half for the pairs, or it is complex.
@@ -42,7 +43,7 @@ class _Form(NamedTuple):
         return llm.llama4_rope if self.columns == "complex" else llm.rope
 
 
-_LAYOUTS = ("bhtd", "bthd", "thd")
+_LAYOUTS = ("bhtd", True), ("bthd", True), ("thd", False), ("bthd", False), ("bhtd", False)  # several may fit
 _PAIRS, _COLUMNS = ("halves", "neighbours", "neighbours to halves"), ("features", "first half", "pairs")
 
 
@@ -84,30 +85,34 @@ def _rotate(op: Any, form: _Form, rotated: Sequence[Tensor], tables: Sequence[Te
 
 def _sample(form: _Form, count: int, shape: Sequence[int], rotated: int) -> tuple[list[Tensor], list[Tensor]]:
     batch, q_heads, k_heads, tokens, width, table_batch = shape
-    batch, leading = (1, ()) if form.layout == "thd" else (batch, (table_batch,))
+    batch, leading = 1 if form.layout == "thd" else batch, (table_batch,) * form.has_batch
     table = *leading, tokens, rotated // 2 if form.columns in ("pairs", "complex") else rotated
     q, k, cos, sin = tracing.numbers((batch, q_heads, tokens, width), (batch, k_heads, tokens, width), table, table)
     tables = [torch.complex(cos, sin)] if form.columns == "complex" else [cos, sin]
     return [_as_given(x, form.layout).contiguous() for x in (q, k)][: count - len(tables)], tables
 
 
-def _identify(trace: tracing.Trace) -> _Form:
-    count = len(trace.inputs)
+def _holds(trace: tracing.Trace, form: _Form, unrotated: int, runs: dict[Any, Any]) -> bool:
+    """`runs` keeps the samples and the function's results, which the forms of one layout share."""
+    for shape in _SHAPES:
+        if (key := (form.columns, shape, unrotated)) not in runs:
+            rotated, tables = _sample(form, len(trace.inputs), shape, shape[4] - unrotated)
+            runs[key] = rotated, tables, trace.run([*rotated, *tables])
+        rotated, tables, found = runs[key]
+        if found is None or not tracing.agrees(found, _rotate(find_spec(form.op).reference, form, rotated, tables)):
+            return False
+    return True
 
-    def holds(form: _Form, unrotated: int) -> bool:
-        for shape in _SHAPES:
-            sample = _sample(form, count, shape, shape[4] - unrotated)
-            found = trace.run([*sample[0], *sample[1]])
-            if found is None or not tracing.agrees(found, _rotate(find_spec(form.op).reference, form, *sample)):
-                return False
-        return True
 
-    forms = [_Form(*fields) for fields in itertools.product(_LAYOUTS, _PAIRS, _COLUMNS)]
+def _identify(trace: tracing.Trace, layout: str, has_batch: bool) -> _Form | None:
+    forms = [_Form(layout, has_batch, *fields) for fields in itertools.product(_PAIRS, _COLUMNS)]
     forms += [form._replace(is_reversed=True) for form in forms if form.pairs == "halves"]
-    forms += [_Form(layout, "neighbours", "complex") for layout in _LAYOUTS[:2] if count == 3]
-    if (form := next((form for form in forms if holds(form, 0)), None)) is None:
-        raise NoMatch("its values differ from each rotation that opdock has")
-    rotated, tables = _sample(form, count, _SHAPES[1], _SHAPES[1][4])
+    if has_batch and len(trace.inputs) == 3:
+        forms.append(_Form(layout, has_batch, "neighbours", "complex"))
+    runs: dict[Any, Any] = {}
+    if (form := next((form for form in forms if _holds(trace, form, 0, runs)), None)) is None:
+        return None
+    rotated, tables = _sample(form, len(trace.inputs), _SHAPES[1], _SHAPES[1][4])
     dtypes = []
     for table_dtype in (torch.bfloat16, torch.float32):
         found = trace.run(
@@ -118,7 +123,7 @@ def _identify(trace: tracing.Trace) -> _Form:
         raise NoMatch("it returns another dtype than it is given")
     form = form._replace(promotes=dtypes[1] != {torch.bfloat16})
     parts = ("leading", "trailing") if form.pairs != "neighbours to halves" and form.columns != "complex" else ()
-    return next((partial for part in parts if holds(partial := form._replace(part=part), 4)), form)
+    return next((partial for part in parts if _holds(trace, partial := form._replace(part=part), 4, runs)), form)
 
 
 def _why_unsupported(form: _Form, rotated: Sequence[Tensor], tables: Sequence[Tensor]) -> str:
@@ -127,12 +132,14 @@ def _why_unsupported(form: _Form, rotated: Sequence[Tensor], tables: Sequence[Te
         return "its rotary tables need a gradient"
     if q.dtype != k.dtype or cos.dtype != sin.dtype or cos.is_complex() != (form.columns == "complex"):
         return "its heads or its rotary tables differ in dtype"
+    if not q.device == cos.device == sin.device:
+        return "its rotary tables are on another device"
     if form.promotes and q.dtype != cos.dtype and not keeps_dtype(q, cos, autocast_follows=True):
         return "its rotary tables are of a wider dtype than its heads"
-    heads, keys, table = q.shape, k.shape, cos.shape
-    if len(heads) == len(keys) == len(layout) == len(table) + 1 and table == sin.shape:  # stock broadcasts, or raises
+    heads, keys, table = q.shape, k.shape, cos.shape  # stock broadcasts other shapes, or raises
+    if len(heads) == len(keys) == len(layout) and len(table) == 2 + form.has_batch and table == sin.shape:
         tokens, width = layout.index("t"), _rotated_features(form, cos)
-        has_batch = layout == "thd" or (heads[0] == keys[0] and table[0] in (1, heads[0]))
+        has_batch = heads[0] == keys[0] and (not form.has_batch or table[0] in (1, heads[0]))
         has_width = heads[-1] == keys[-1] and (0 < width <= heads[-1] if form.part else width == heads[-1])
         if has_batch and has_width and table[-2] == heads[tokens] == keys[tokens] and width % 2 == 0:
             return why_op_declines(form.op, q, k, *([] if form.columns == "complex" else tables))
@@ -146,7 +153,7 @@ def match(name: Name, assumptions: Assumptions) -> tuple[str, Callable[[FallBack
     parameters = list(inspect.signature(function).parameters.values()) if inspect.isfunction(function) else []
     # Such as `unsqueeze_dim=2`, for heads that come after the tokens.
     axes: list[Any] = [{}] + [
-        {p.name: axis} for p in parameters if type(p.default) is int for axis in (1, 2) if axis != p.default
+        {p.name: axis} for p in parameters if type(p.default) is int for axis in (1, 2, 0) if axis != p.default
     ]
     without_keys: list[Any] = [{}] + [{p.name: None} for p in parameters[1:2] if p.default is None]
     for constants in [{**a, **b} for a, b in itertools.product(axes, without_keys)]:
@@ -155,7 +162,9 @@ def match(name: Name, assumptions: Assumptions) -> tuple[str, Callable[[FallBack
             trace.require_ops(_OPS)
             if len(trace.inputs) not in (3, 4) or trace.odd_constants(_CONSTANTS):
                 raise NoMatch("it has other inputs or constants than a rotation")
-            variants.append((trace.binder(), _identify(trace)))
+            if not (forms := [form for layout in _LAYOUTS if (form := _identify(trace, *layout))]):
+                raise NoMatch("its values differ from each rotation that opdock has")
+            variants += [(trace.binder(), form) for form in forms]
         except NoMatch:
             if not constants:
                 raise

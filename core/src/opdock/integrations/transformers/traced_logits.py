@@ -12,7 +12,7 @@ from opdock.integrations.dropped_logits import DROPPED
 from opdock.integrations.transformers.projection import Step, as_step, take
 
 _STEPS = "__mul__ __rmul__ __truediv__ mul div tanh float to"
-_OTHER_USES = "add radd sub rsub rtruediv pow neg abs matmul getitem len eq ne lt le gt ge"
+_OTHER_USES = "add radd sub rsub rtruediv pow neg abs matmul getitem len eq ne lt le gt ge iadd isub imul itruediv ipow"
 
 
 class TracedLogits:
@@ -36,7 +36,7 @@ class TracedLogits:
         return TracedLogits(self.head, self.hidden_states, (*self.steps, step)) if step else None
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.read()[index] = _read(value)
+        self.read()[index] = read(value)
 
     def contiguous(self) -> Any:
         return self if self.values is None else self.values.contiguous()
@@ -54,10 +54,10 @@ class TracedLogits:
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.tanh and (result := args[0].then("tanh", args[1:], kwargs)) is not None:
             return result
-        return function(*map_aggregate(tuple(args), _read), **{name: _read(v) for name, v in (kwargs or {}).items()})
+        return function(*map_aggregate(tuple(args), read), **{name: read(v) for name, v in (kwargs or {}).items()})
 
 
-def _read(value: Any) -> Any:
+def read(value: Any) -> Any:
     return value.read() if isinstance(value, TracedLogits) else value
 
 
@@ -68,7 +68,7 @@ def _method(name: str, may_be_step: bool) -> Any:
     def method(self: TracedLogits, *args: Any, **kwargs: Any) -> Any:
         if may_be_step and (result := self.then(name, args, kwargs)) is not None:
             return result
-        values, others = self.read(), [_read(arg) for arg in args]
+        values, others = self.read(), [read(arg) for arg in args]
         if plain is None:
             return getattr(values, name)(*others, **kwargs)
         return plain(others[0], values) if is_reflected else plain(values, *others)
@@ -83,11 +83,15 @@ for _name in _OTHER_USES.split():
 
 
 def in_output(output: Any) -> Any:
-    """A model's tuple or ModelOutput, with what its caller should get in the place of each of these."""
-
-    def final(value: Any) -> Any:
-        return value.as_output() if isinstance(value, TracedLogits) else value
-
+    """A model's output, with what its caller should get in the place of each of these."""
+    if isinstance(output, TracedLogits):
+        return output.as_output()
+    if not isinstance(output, dict | tuple | list):
+        return output
+    before = list(output.values() if isinstance(output, dict) else output)
+    after = [in_output(value) for value in before]
+    if all(old is new for old, new in zip(before, after, strict=True)):
+        return output
     if isinstance(output, dict):
-        return type(output)(**{name: final(value) for name, value in output.items()})
-    return tuple(map(final, output)) if type(output) is tuple else final(output)
+        return type(output)(**dict(zip(output.keys(), after, strict=True)))
+    return type(output)(*after) if hasattr(type(output), "_fields") else type(output)(after)

@@ -26,7 +26,7 @@ from opdock.runtime.base import torch_private
 _BUILTINS = frozenset({"float", "int", "len", "list", "range", "sum", "tuple", "zip"})  # none can look into a proxy
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 _TENSOR_FIELDS = frozenset({"device", "dtype", "ndim", "shape", "T", "mT"})
-CASTS = frozenset({"dtype", "device", "float", "to", "type_as", "contiguous"})
+CASTS = frozenset({"dtype", "float", "to", "type_as", "contiguous"})
 
 
 def _refuse(reason: str) -> Callable[..., NoReturn]:
@@ -41,6 +41,7 @@ _in_place = _refuse("it writes to a tensor in place")
 
 class _Proxy(fx.Proxy):
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __imatmul__ = _in_place  # fx would make a new tensor
+    __hash__ = __str__ = __format__ = _refuse("it branches on a tensor or a float")  # as in `x.dtype in {...}`
 
     def __len__(self) -> int:
         raise TypeError("it asks for a tensor's length")  # unpacking asks too, and ignores only this error
@@ -50,7 +51,11 @@ class _Proxy(fx.Proxy):
             return self.tracer.create_proxy("call_function", getattr, (self, name), {})
         if name.startswith("__") or not callable(getattr(Tensor, name, None)):
             raise AttributeError(name)
-        return _in_place if name.endswith("_") else super().__getattr__(name)
+        return _in_place if name.endswith("_") else _Method(self, name)
+
+
+class _Method(_Proxy, fx.proxy.Attribute):
+    """Or what only has a method's name, as the `type` of a device has."""
 
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
@@ -215,11 +220,12 @@ class Trace:
                 raise NoMatch(f"it also uses `{name_of(node)}`")
 
     def odd_constants(self, usual: frozenset[Any]) -> list[Any]:
-        """Numbers and dtypes besides these. A run on numbers could miss a tiny term or a far limit."""
+        """Constants besides these. A run on numbers could miss a tiny term or a far limit."""
         found: list[Any] = []
         for node in self.graph.nodes:
-            fx.node.map_aggregate((node.args, node.kwargs), found.append)
-        return [value for value in found if isinstance(value, int | float | torch.dtype) and value not in usual]
+            if node.target is not getattr:
+                fx.node.map_aggregate((node.args, node.kwargs), found.append)
+        return [value for value in found if isinstance(value, (*_CONSTANTS[1:], torch.device)) and value not in usual]
 
     def binder(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
         """A function from a call's arguments to its tensors, or to None if the trace does not hold for them."""
