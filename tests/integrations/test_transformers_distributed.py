@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers.distributed
+from packaging.version import Version
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
@@ -196,7 +197,7 @@ LOADERS = {
     ),
     "expert parallelism and fsdp": ("Mixtral", {}, SPARSE | ENDS, set(), True, {"fsdp_size": 2, "ep_size": 2}),
 }
-if hasattr(transformers.distributed.DistributedConfig, "ep_size"):  # older releases load in other ways
+if Version(transformers.__version__) >= Version("5.27"):  # older releases shard other modules
     for name, (*case, distribution) in LOADERS.items():
         SCENARIOS[f"transformers' {name}"] = functools.partial(loaded_by_transformers, *case, **distribution)
 

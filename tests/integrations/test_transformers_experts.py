@@ -232,7 +232,7 @@ def test_the_op_is_one_of_transformers_implementations(fresh_compiler, family, c
     model = tiny(family, num_hidden_layers=1, experts_implementation="opdock")
     model.load_state_dict(stock.state_dict())
     if compiled:
-        model.get_submodule(PATH).compile(fullgraph=True, backend="eager")
+        model.get_submodule(PATH).compile(fullgraph=bool(torch.__version__ >= "2.13"), backend="eager")
     with opdock.use("reference", strict=True):
         assert [call.op for call in assert_same_step(stock, model)] == ["moe.experts"]
     for each in (stock, model):

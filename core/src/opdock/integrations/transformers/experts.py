@@ -21,7 +21,7 @@ from opdock.integrations.transformers import activations, bytecode, tracing
 from opdock.integrations.transformers.guards import is_altered, is_ordinary, why_weight_unsupported
 from opdock.integrations.transformers.replacement import OTHER_ARGUMENTS, Kind, Replacement
 from opdock.integrations.transformers.stock_code import Assumptions, NoMatch, attribute, named_by
-from opdock.integrations.transformers.verdicts import Verdicts
+from opdock.integrations.transformers.verdicts import Verdict, Verdicts
 from opdock.ops import llm, moe
 from opdock.runtime.base import torch_private
 from opdock.runtime.dispatch.function import autocast_dtype
@@ -53,9 +53,9 @@ class _Form(NamedTuple):
 def _options(module: Any, form: _Form, activation: str) -> dict[str, Any]:
     options: dict[str, Any] = {"activation": activation, "interleaved": form.interleaved}
     if form.has_bias:
-        options |= {"gate_up_bias": module.gate_up_proj_bias, "down_bias": module.down_proj_bias}
+        options.update({"gate_up_bias": module.gate_up_proj_bias, "down_bias": module.down_proj_bias})
     if form.alpha:
-        options |= {"alpha": getattr(module, form.alpha), "limit": getattr(module, form.limit)}
+        options.update({"alpha": getattr(module, form.alpha), "limit": getattr(module, form.limit)})
     return options
 
 
@@ -209,16 +209,24 @@ def _looks_like(module: nn.Module) -> bool:
 KIND = Kind("experts", (_OP,), _match, _looks_like)
 
 _labelled = Verdicts(_identify)
+# Dynamo cannot trace a match. Before torch 2.13 it cannot run one on a module while it traces, and the graph breaks.
+_BREAKS_GRAPH = bool(torch.__version__ < "2.13")
+_outside_the_graph: Any = torch.compiler.disable if _BREAKS_GRAPH else torch.compiler.assume_constant_result
+_position_of = _outside_the_graph(lambda module: _labelled.position_of(module))
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _position_of(module: Any) -> int:
-    return _labelled.position_of(module)
+def _verdict(module: Any) -> Verdict:
+    if not torch.compiler.is_dynamo_compiling():
+        return _labelled.all[_labelled.position_of(module)]
+    for verdict in _labelled.all if _BREAKS_GRAPH else ():  # from an eager call, such as a prefill
+        if isinstance(module, verdict.stock) and not verdict.reason and not verdict.why_not_now(module):
+            return verdict
+    return _labelled.all[_position_of(module)]  # type: ignore[no-any-return]
 
 
 def registered_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     """transformers' `experts_implementation="opdock"`. Where the op does not fit, its `grouped_mm` runs."""
-    verdict = _labelled.all[_position_of(module)]
+    verdict = _verdict(module)
     result = verdict.reason or verdict.why_not_now(module)
     result = result or _run(module, verdict.result, hidden_states, top_k_index, top_k_weights)
     if not isinstance(result, str):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opdock.integrations import patching, wrappers
+from opdock.integrations import patching
 from opdock.integrations.transformers import bytecode, tracing
 from opdock.integrations.transformers.fused_call import FusedCall
 from opdock.integrations.transformers.guards import (
@@ -76,7 +76,8 @@ def _is_only_placed(head: Any) -> bool:
 def _why_unsupported(model: Any, head: Any, stock_loss: Any, *, may_be_sharded: bool = False) -> str:
     """Asked on each call, as all of this may change after the patch."""
     kind = type(head)
-    if kind is not nn.Linear and (wrappers.inner_class(kind) is not nn.Linear or hasattr(head, "parametrizations")):
+    is_wrapped = kind is not nn.Linear and hasattr(head, "_get_fsdp_state") and not hasattr(head, "parametrizations")
+    if (kind.__bases__[-1] if is_wrapped else kind) is not nn.Linear:
         return f"its head is a {kind.__module__}.{kind.__name__}, not a plain nn.Linear"
     is_placed = is_altered(head)
     if is_placed and not _is_only_placed(head):

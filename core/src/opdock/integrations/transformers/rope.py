@@ -38,9 +38,9 @@ class _Form(NamedTuple):
     part: str = ""  # narrower tables rotate the "leading" or the "trailing" features, or are an error
     promotes: bool = False  # wider tables widen the result
 
-    @property
-    def op(self) -> Any:
-        return llm.llama4_rope if self.columns == "complex" else llm.rope
+
+def _op(form: _Form) -> Any:
+    return llm.llama4_rope if form.columns == "complex" else llm.rope
 
 
 _LAYOUTS = ("bhtd", True), ("bthd", True), ("thd", False), ("bthd", False), ("bhtd", False)  # several may fit
@@ -99,7 +99,7 @@ def _holds(trace: tracing.Trace, form: _Form, unrotated: int, runs: dict[Any, An
             rotated, tables = _sample(form, len(trace.inputs), shape, shape[4] - unrotated)
             runs[key] = rotated, tables, trace.run([*rotated, *tables])
         rotated, tables, found = runs[key]
-        if found is None or not tracing.agrees(found, _rotate(find_spec(form.op).reference, form, rotated, tables)):
+        if found is None or not tracing.agrees(found, _rotate(find_spec(_op(form)).reference, form, rotated, tables)):
             return False
     return True
 
@@ -142,7 +142,7 @@ def _why_unsupported(form: _Form, rotated: Sequence[Tensor], tables: Sequence[Te
         has_batch = heads[0] == keys[0] and (not form.has_batch or table[0] in (1, heads[0]))
         has_width = heads[-1] == keys[-1] and (0 < width <= heads[-1] if form.part else width == heads[-1])
         if has_batch and has_width and table[-2] == heads[tokens] == keys[tokens] and width % 2 == 0:
-            return why_op_declines(form.op, q, k, *([] if form.columns == "complex" else tables))
+            return why_op_declines(_op(form), q, k, *([] if form.columns == "complex" else tables))
     return "its rotary tables do not have one row for each token and the usual width"
 
 
@@ -176,10 +176,10 @@ def match(name: Name, assumptions: Assumptions) -> tuple[str, Callable[[FallBack
                 if (inputs := bind(args, kwargs)) is not None:
                     split = -1 if form.columns == "complex" else -2
                     if not (reason := _why_unsupported(form, inputs[:split], inputs[split:])):
-                        return _rotate(form.op, form, inputs[:split], inputs[split:])
+                        return _rotate(_op(form), form, inputs[:split], inputs[split:])
             fall_back(reason)
             return stock(*args, **kwargs)
 
         return rotate
 
-    return variants[0][1].op.opdock_name, build
+    return _op(variants[0][1]).opdock_name, build

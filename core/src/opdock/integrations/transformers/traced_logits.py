@@ -82,16 +82,19 @@ for _name in _OTHER_USES.split():
     setattr(TracedLogits, f"__{_name}__", _method(f"__{_name}__", may_be_step=False))
 
 
+def _holds_any(value: Any) -> bool:
+    if isinstance(value, (dict, tuple, list)):
+        return sum([_holds_any(item) for item in (value.values() if isinstance(value, dict) else value)]) > 0
+    return isinstance(value, TracedLogits)
+
+
 def in_output(output: Any) -> Any:
     """A model's output, with what its caller should get in the place of each of these."""
     if isinstance(output, TracedLogits):
         return output.as_output()
-    if not isinstance(output, dict | tuple | list):
+    if not _holds_any(output):
         return output
-    before = list(output.values() if isinstance(output, dict) else output)
-    after = [in_output(value) for value in before]
-    if all(old is new for old, new in zip(before, after, strict=True)):
-        return output
+    after = [in_output(value) for value in (output.values() if isinstance(output, dict) else output)]
     if isinstance(output, dict):
         return type(output)(**dict(zip(output.keys(), after, strict=True)))
     return type(output)(*after) if hasattr(type(output), "_fields") else type(output)(after)

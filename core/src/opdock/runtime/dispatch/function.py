@@ -52,7 +52,7 @@ def _op({signature}):
         return {traced_result}
     _grad = _grad_enabled()
     try:
-        _bound = _layouts[_policy(), _dispatch_modes() or _transforms_active(), {layout}][{sizes}]
+        _bound = _layouts[(_policy(), _dispatch_modes() or _transforms_active(), {layout})][{sizes}]
         ({options}) = _bound.options
     except _Exception:
         _bound = None

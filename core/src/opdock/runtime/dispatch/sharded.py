@@ -25,7 +25,7 @@ def why_not_shardable(op_function: Callable[..., Any], *tensors: Tensor | None) 
     spec = find_spec(op_function)
     if len(tensors) > len(spec.tensor_names):
         raise TypeError(f"{spec.name}: got {len(tensors)} tensors; expected ({', '.join(spec.tensor_names)})")
-    return _problem(spec, dict(zip(spec.tensor_names, tensors, strict=False)))
+    return _problem(spec, dict(zip(spec.tensor_names[: len(tensors)], tensors, strict=True)))
 
 
 def _problem(spec: OpSpec, arguments: dict[str, Any]) -> str:
