@@ -16,6 +16,7 @@ import torch
 
 import opdock
 from benchmarks import (
+    distillation,
     gnn,
     graph,
     harness,
@@ -46,6 +47,7 @@ def on_a_gpu() -> dict[str, Benchmarks]:
         "More families": jobs.FAMILY_ROWS,
         "Transformer ops": harness.by_name(*llm.workloads()),
         "Head and loss": harness.by_name(*head.workloads()),
+        "Distillation": harness.by_name(*distillation.workloads()),
         "Expert layers": harness.by_name(*moe.workloads()),
         "Triton releases": releases.ROWS,
         "More transformer ops": harness.by_name(*llm.more_workloads(), *llm_vocabulary.workloads()),

@@ -9,6 +9,7 @@ from support.cases import CallsByName, as_tuple, function_of, samples
 
 RARE = [
     ("llm.tvd", "q"),
+    ("llm.fused_linear_distillation", "teacher_weight"),
     ("llm.rope", "cos"),
     ("llm.rope", "sin"),
     ("llm.llama4_rope", "freqs_cis"),

@@ -42,6 +42,20 @@ def tvd(p, q, labels=None, reduction="batchmean", ignore_index=-100):
     return (each if divisor is None else each.sum() / (divisor or 1),)
 
 
+def fused_linear_distillation(x, weight, teacher_x, teacher_weight, labels=None, bias=None, teacher_bias=None, **given):
+    def softmax(x, weight, bias, who):
+        z = (torch.einsum("nh,vh->nv", x, weight) + (0 if bias is None else bias)) * given.get(f"{who}logit_scale", 1)
+        cap = given.get(f"{who}softcap")
+        return ((z if cap is None else cap * (z / cap).tanh()) / given.get("temperature", 1)).softmax(1)
+
+    q, p = softmax(x, weight, bias, ""), softmax(teacher_x, teacher_weight, teacher_bias, "teacher_")
+    beta, reduction, entropy = given.get("beta", 0.5), given.get("reduction", "mean"), torch.special.entr
+    terms = entropy(beta * p + (1 - beta) * q) - beta * entropy(p) - (1 - beta) * entropy(q)
+    kept = torch.ones(len(x)) if labels is None else labels != given.get("ignore_index", -100)
+    each = {0: p * (p / q).log(), 1: q * (q / p).log()}.get(beta, terms).sum(1) * kept
+    return (each if reduction == "none" else each.sum() / (max(int(kept.sum()), 1) if reduction == "mean" else 1),)
+
+
 def embedding(indices, weight, padding_idx=None):
     return (F.embedding(indices.long(), weight, padding_idx),)
 

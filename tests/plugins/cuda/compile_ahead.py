@@ -135,6 +135,10 @@ def loss_cases(tokens):
     yield "llm.cross_entropy", "plain", (make(tokens, 32000), ids)
     yield "llm.fused_linear_cross_entropy", "every option", (make(tokens, 8), make(4099, 8), ids, None, *options)
     yield "llm.tvd", "plain", (make(tokens, 32000), make(tokens, 32000), ids)
+    heads = make(tokens, 8), make(4099, 8), make(tokens, 16), make(4099, 16), ids, make(4099), make(4099)
+    for beta in (0.0, 1.0):
+        yield "llm.fused_linear_distillation", f"beta {beta}", (*heads, beta, 2.0, 1.0, 30.0)
+    yield "llm.fused_linear_distillation", "JSD", heads[:4]
     yield "llm.embedding", "plain", (ids, make(1000, 4096))
     yield "llm.llama4_rope", "plain", (q, k, make(tokens, 64, dtype=torch.complex64))
     yield "llm.qwen2vl_mrope", "plain", (q.transpose(1, 2), k.transpose(1, 2), *tables, (16, 24, 24))

@@ -45,6 +45,7 @@ class ChunkedHead:
         dtype: torch.dtype | None = None,
         buffer: Tensor | None = None,
         add_matmul: AddMatmul = _add_matmul,
+        project: Callable[[slice], Tensor] | None = None,
     ) -> tuple[Tensor | None, ...]:
         """The gradients of x, weight and bias, with None for each that is not wanted.
 
@@ -56,13 +57,14 @@ class ChunkedHead:
             dtype: of the operands of the gradients' matmuls; by default x's.
             buffer: [chunk, classes or more] in x's dtype, at whose top left each chunk's logits are written.
             add_matmul: `(total, a, b, first)`, which adds `a @ b` to `total`, or stores it there if `first`.
+            project: `(rows)`, which computes the logits that `step` is given, such as in a wider dtype.
         """
         (x, weight, _), (of_x, of_weight, of_bias) = self._inputs, self._gradients
         count, dtype = x.shape[0], dtype or x.dtype
         matrix = weight if of_x is None else weight.to(dtype)
         for start in range(0, max(count, 1), chunk):
             rows = slice(start, start + chunk)
-            grad = step(rows, self._logits(rows, buffer))
+            grad = step(rows, project(rows) if project else self._logits(rows, buffer))
             if of_x is None and of_weight is None and of_bias is None:
                 continue
             if grad is None:
