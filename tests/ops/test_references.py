@@ -9,7 +9,7 @@ from opdock.runtime.schema.spec import CATALOGUE
 from opdock.runtime.verify.accuracy import exact_results
 from support import graph_oracles, loss_oracles, moe_oracles
 from support.cases import OPS, as_tuple, check_call, function_of, samples, with_grad
-from support.oracles import ORACLES, run_oracle, widened
+from support.oracles import ORACLES, floats_of, run_oracle, widened
 
 ON_FLOATS = [
     *OPS,
@@ -57,7 +57,7 @@ def test_fp64_matches_the_oracle(op, label, gradients):
 @pytest.mark.parametrize("op", ON_FLOATS)
 def test_the_suite_expects_of_half_inputs_what_the_oracle_does(op):
     spec, arguments = CATALOGUE[op], next(iter(samples(op, torch.bfloat16, "cpu").values()))
-    grads = [torch.randn_like(output) for output in as_tuple(function_of(op)(**arguments))]
+    grads = [torch.randn_like(output) for output in floats_of(as_tuple(function_of(op)(**arguments)))]
     expected = exact_results(spec, in_order(spec, arguments), frozenset(spec.gradient_of), grads)
     outputs, gradients = run_oracle(op, with_grad(op, arguments), grads)
     named = [*zip(spec.output_names, outputs, strict=True)]

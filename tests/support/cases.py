@@ -8,10 +8,10 @@ import opdock
 from opdock.runtime.dispatch.function import FUNCTIONS
 from opdock.runtime.schema.samples import Placed, maker
 from opdock.runtime.schema.spec import CATALOGUE
-from support.oracles import LLM, assert_within_tolerance, run_oracle
+from support.oracles import LLM, assert_within_tolerance, floats_of, run_oracle
 
 OPS = sorted(LLM)  # those whose arguments are all floating-point tensors
-LOSSES = [op for op, spec in CATALOGUE.items() if spec.output_names == ("loss",)]  # which is in fp32 at least
+LOSSES = [op for op, spec in CATALOGUE.items() if spec.output_names[0] in ("loss", "log_probs")]  # in fp32 at least
 
 
 def function_of(op):
@@ -64,16 +64,19 @@ def check_call(op, arguments, make_grad=torch.randn_like, function=None):
     before = [tensor.detach().clone() for tensor in tensors.values()]
     poison_free_memory(before)
     outputs = as_tuple((function or function_of(op))(**arguments))
-    grads = [make_grad(output) for output in outputs]
+    grads = [make_grad(output) for output in floats_of(outputs)]
     before += [grad.clone() for grad in grads]
     exact_outputs, exact_gradients = run_oracle(op, arguments, grads)
     for position, (output, exact) in enumerate(zip(outputs, exact_outputs, strict=True)):
+        if exact.dtype == torch.bool:
+            assert output.dtype == torch.bool and torch.equal(output.cpu(), exact), f"output {position}"
+            continue
         assert output.dtype == (torch.promote_types(dtype, torch.float32) if op in LOSSES else dtype)
         assert_within_tolerance(op, output, exact, dtype, f"output {position}")
     gradients = ()
     if exact_gradients:
         poison_free_memory(before)
-        gradients = torch.autograd.grad(outputs, [arguments[name] for name in exact_gradients], grads)
+        gradients = torch.autograd.grad(floats_of(outputs), [arguments[name] for name in exact_gradients], grads)
         for (name, exact), gradient in zip(exact_gradients.items(), gradients, strict=True):
             assert_within_tolerance(op, gradient, exact, dtype, f"the gradient of {name}")
     for tensor, copy in zip([*tensors.values(), *grads], before, strict=True):

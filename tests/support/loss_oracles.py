@@ -35,6 +35,16 @@ def fused_linear_cross_entropy(x, weight, target, bias=None, **options):
     return cross_entropy(torch.einsum("nh,vh->nv", x, weight) + (0 if bias is None else bias), target, **options)
 
 
+def fused_linear_log_probs(
+    x, weight, target, bias=None, temperature=1.0, logit_scale=1.0, softcap=None, ignore_index=-100
+):
+    z = logit_scale * (torch.einsum("nh,vh->nv", x, weight) + (0 if bias is None else bias))
+    log_p = ((z if softcap is None else softcap * (z / softcap).tanh()) / temperature).log_softmax(1)
+    kept, entropy = target != ignore_index, -(log_p.exp() * log_p.nan_to_num(torch.nan, neginf=0)).sum(1)
+    chosen = -F.nll_loss(log_p, target.long(), reduction="none", ignore_index=ignore_index)
+    return chosen, entropy * kept, (log_p.argmax(1) == target) & kept
+
+
 def tvd(p, q, labels=None, reduction="batchmean", ignore_index=-100):
     kept = torch.ones(len(p), dtype=torch.bool) if labels is None else labels != ignore_index
     each = F.l1_loss(p, q, reduction="none") * kept[:, None] / 2

@@ -76,6 +76,10 @@ def widened(value):
     return wide.requires_grad_(value.requires_grad)
 
 
+def floats_of(outputs):
+    return [output for output in outputs if output.is_floating_point()]
+
+
 def run_oracle(op, arguments, grads):
     """The outputs, and the gradient of each input that requires one, on the CPU."""
     wide = {name: widened(value) for name, value in arguments.items()}
@@ -84,7 +88,7 @@ def run_oracle(op, arguments, grads):
     inputs = {name: value for name, value in wide.items() if torch.is_tensor(value) and value.requires_grad}
     if not inputs:
         return outputs, {}
-    loss = sum((output * grad.cpu().double()).sum() for output, grad in zip(outputs, grads, strict=True))
+    loss = sum((output * grad.cpu().double()).sum() for output, grad in zip(floats_of(outputs), grads, strict=True))
     return outputs, dict(zip(inputs, torch.autograd.grad(loss, list(inputs.values())), strict=True))
 
 

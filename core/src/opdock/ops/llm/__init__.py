@@ -3,6 +3,7 @@
 from opdock.ops.llm.cross_entropy import cross_entropy
 from opdock.ops.llm.embedding import embedding
 from opdock.ops.llm.fused_linear_cross_entropy import fused_linear_cross_entropy
+from opdock.ops.llm.fused_linear_log_probs import fused_linear_log_probs
 from opdock.ops.llm.gated_rms_norm import gated_rms_norm
 from opdock.ops.llm.glu import geglu, swiglu
 from opdock.ops.llm.rms_norm import fused_add_rms_norm, rms_norm
@@ -15,6 +16,7 @@ __all__ = [
     "embedding",
     "fused_add_rms_norm",
     "fused_linear_cross_entropy",
+    "fused_linear_log_probs",
     "gated_rms_norm",
     "geglu",
     "llama4_rope",

@@ -16,18 +16,22 @@ Reduction = Literal["none", "sum", "mean"]
 OPTIONS = ("ignore_index", "reduction", "label_smoothing", "softcap", "z_loss")
 
 
-def check_options(call: Call, name: str, rows: int, classes: int) -> None:
-    """`name` is the argument that gives the number of classes."""
+def check_classes(call: Call, name: str, rows: int, classes: int) -> None:
+    """The targets and the cap. `name` is the argument that gives the number of classes."""
     check_integer(call, "target")
     check_shape(call, "target", rows)
-    check_floating(call, "class_weight")
-    check_shape(call, "class_weight", classes)
     if classes == 0:
         raise call.error(name, f"has shape {list(call[name].shape)}", "1 or more classes")
-    if not 0 <= call["label_smoothing"] <= 1:
-        raise call.error("label_smoothing", f"is {call['label_smoothing']}", "0 to 1")
     if call["softcap"] is not None and not 0 < call["softcap"] < math.inf:
         raise call.error("softcap", f"is {call['softcap']}", "None or a finite number above 0")
+
+
+def check_options(call: Call, name: str, rows: int, classes: int) -> None:
+    check_classes(call, name, rows, classes)
+    check_floating(call, "class_weight")
+    check_shape(call, "class_weight", classes)
+    if not 0 <= call["label_smoothing"] <= 1:
+        raise call.error("label_smoothing", f"is {call['label_smoothing']}", "0 to 1")
     if not 0 <= call["z_loss"] < math.inf:
         raise call.error("z_loss", f"is {call['z_loss']}", "a finite number, 0 or more")
 
