@@ -34,7 +34,7 @@ FAMILIES = "llm", "moe", "graph"
 MODULES = (
     "opdock",
     *(f"opdock.ops.{family}" for family in FAMILIES),
-    *(f"opdock.integrations.{name}" for name in ("dgl", "dgl.ops", "megablocks", "pyg", "transformers")),
+    *(f"opdock.integrations.{name}" for name in ("dgl", "dgl.ops", "megablocks", "pyg", "transformers", "trl")),
     *(f"opdock.{name}" for name in ("parallel", "plugin", "simt", "streams", "testing")),
     "opdock_musa.extension",
     "opdock_musa.port",

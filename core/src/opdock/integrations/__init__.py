@@ -8,9 +8,9 @@ from opdock.integrations import dropped_logits as dropped_logits  # loading an e
 from opdock.integrations.on_import import when_imported
 
 if TYPE_CHECKING:
-    from opdock.integrations import dgl, megablocks, pyg, transformers
+    from opdock.integrations import dgl, megablocks, pyg, transformers, trl
 
-__all__ = ["dgl", "megablocks", "pyg", "transformers"]
+__all__ = ["dgl", "megablocks", "pyg", "transformers", "trl"]
 
 
 def __getattr__(name: str) -> ModuleType:
@@ -31,4 +31,17 @@ def _register_experts(module: ModuleType) -> None:
         module.ALL_EXPERTS_FUNCTIONS.register("opdock", _experts_forward)
 
 
+def _guard_trainer(module: ModuleType) -> None:
+    from opdock.integrations.trl.guard import install
+
+    install(module)
+
+
+def _guard_trl(_: ModuleType) -> None:
+    """Until the transformers integration is imported no model can be patched, and TRL is left alone."""
+    for name in ("base", "dpo", "grpo", "kto", "rloo"):
+        when_imported(f"trl.trainer.{name}_trainer", _guard_trainer)
+
+
 when_imported("transformers.integrations.moe", _register_experts)
+when_imported(f"{__name__}.transformers", _guard_trl)
