@@ -13,6 +13,7 @@ import opdock
 from opdock.ops import llm
 from opdock.runtime.base import caches
 from opdock.simt.llm import fused_linear_cross_entropy
+from opdock.simt.llm import head as simt_head
 from support.cases import check_call, with_grad
 from support.graphs import leaf, with_gradients
 from support.memory import largest_inside_references
@@ -138,7 +139,7 @@ def test_the_reference_never_holds_all_the_logits(monkeypatch, reduction):
 
 def test_the_kernels_chunks_are_even_and_bounded():
     row_bytes = 2 * 128256
-    chunks = [fused_linear_cross_entropy._chunk(rows, row_bytes) for rows in (1, 7, 300, 8192, 12000, 16384)]
+    chunks = [simt_head.chunk_rows(rows, row_bytes) for rows in (1, 7, 300, 8192, 12000, 16384)]
     assert chunks == [1, 4, 256, 4096, 4096, 5504]
 
 
@@ -147,7 +148,7 @@ def test_the_kernels_chunks_are_even_and_bounded():
 )
 def test_many_chunks_through_products_that_add_into_fp32(triton_backend, monkeypatch, request, dtype, fp16_sums):
     """The CPU has no `addmm` with an `out_dtype`, so there a stand-in holds the calls to that op's schema."""
-    monkeypatch.setattr(fused_linear_cross_entropy, "_CHUNK_BYTES", 3 * 64 * 2)
+    monkeypatch.setattr(simt_head, "CHUNK_BYTES", 3 * 64 * 2)
     torch.backends.cuda.matmul.allow_fp16_accumulation = fp16_sums
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
     if triton_backend.device == "cpu":

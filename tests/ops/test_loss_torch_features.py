@@ -11,6 +11,7 @@ from opdock.ops import llm
 from opdock.runtime.schema.spec import CATALOGUE
 from support.cases import CallsByName, as_tuple, check_call, function_of, samples, tensors_of, with_grad
 from support.loss_oracles import ORACLES
+from support.oracles import floats_of
 
 every_op = pytest.mark.parametrize("op", ORACLES)
 X, IDS = torch.ones(2, 3), torch.tensor([0, 1])
@@ -90,7 +91,7 @@ def test_higher_derivatives_and_transforms(op):
     names = [name for name in CATALOGUE[op].gradient_of if arguments.get(name) is not None]
 
     def function(*leaves):
-        return function_of(op)(**arguments | dict(zip(names, leaves, strict=True)))
+        return tuple(floats_of(as_tuple(function_of(op)(**arguments | dict(zip(names, leaves, strict=True))))))
 
     leaves = [arguments[name] for name in names]
     assert torch.autograd.gradcheck(function, leaves, fast_mode=True, check_forward_ad=True, check_batched_grad=True)

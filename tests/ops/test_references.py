@@ -57,9 +57,10 @@ def test_fp64_matches_the_oracle(op, label, gradients):
 @pytest.mark.parametrize("op", ON_FLOATS)
 def test_the_suite_expects_of_half_inputs_what_the_oracle_does(op):
     spec, arguments = CATALOGUE[op], next(iter(samples(op, torch.bfloat16, "cpu").values()))
-    grads = [torch.randn_like(output) for output in floats_of(as_tuple(function_of(op)(**arguments)))]
+    results = as_tuple(function_of(op)(**arguments))
+    grads = [torch.randn_like(output) for output in floats_of(results)]
     given = frozenset(name for name in spec.gradient_of if arguments.get(name) is not None)
-    expected = exact_results(spec, in_order(spec, arguments), given, grads)
+    expected = exact_results(spec, in_order(spec, arguments), given, grads + [None] * (len(results) - len(grads)))
     outputs, gradients = run_oracle(op, with_grad(op, arguments), grads)
     named = [*zip(spec.output_names, outputs, strict=True)]
     named += [(spec.gradient_names[spec.gradient_of[name]], gradient) for name, gradient in gradients.items()]

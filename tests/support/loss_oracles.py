@@ -31,8 +31,9 @@ def cross_entropy(
     return (entropy + squares if reduction == "none" else (entropy + squares).sum(),)
 
 
-def fused_linear_cross_entropy(x, weight, target, bias=None, **options):
-    return cross_entropy(torch.einsum("nh,vh->nv", x, weight) + (0 if bias is None else bias), target, **options)
+def fused_linear_cross_entropy(x, weight, target, bias=None, logit_scale=1.0, **options):
+    logits = torch.einsum("nh,vh->nv", x, weight) + (0 if bias is None else bias)
+    return cross_entropy(logit_scale * logits, target, **options)
 
 
 def fused_linear_log_probs(

@@ -123,6 +123,7 @@ def _losses(make, rows, width):
         "llm.fused_linear_cross_entropy",
         (make(few, 8), make(width, 8), target[:few], make(width), -100, "none", 0.1, 30),
     )
+    yield "llm.fused_linear_log_probs", (make(few, 8), make(width, 8), target[:few])
     yield "llm.tvd", (make(rows, width), make(rows, width), target)
 
 

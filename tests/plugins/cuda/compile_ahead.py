@@ -134,6 +134,7 @@ def loss_cases(tokens):
     q, k, tables = make(1, tokens, 32, 128), make(1, tokens, 8, 128), make(2, 3, 1, tokens, 128)
     yield "llm.cross_entropy", "plain", (make(tokens, 32000), ids)
     yield "llm.fused_linear_cross_entropy", "every option", (make(tokens, 8), make(4099, 8), ids, None, *options)
+    yield "llm.fused_linear_log_probs", "plain", (make(tokens, 8), make(32000, 8), ids)
     yield "llm.tvd", "plain", (make(tokens, 32000), make(tokens, 32000), ids)
     yield "llm.embedding", "plain", (ids, make(1000, 4096))
     yield "llm.llama4_rope", "plain", (q, k, make(tokens, 64, dtype=torch.complex64))

@@ -124,10 +124,10 @@ def _fused_loss(
     scale, softcap = scale_and_softcap(steps)
     target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
     target = target.flatten().to(x.device)
-    if scale != 1:
-        x, bias = x * scale, None if bias is None else bias * scale
     options: Any = {"ignore_index": ignore_index, "reduction": "mean" if num_items_in_batch is None else "sum"}
-    loss = llm.fused_linear_cross_entropy(x.flatten(0, -2), weight, target, bias, softcap=softcap, **options)
+    loss = llm.fused_linear_cross_entropy(
+        x.flatten(0, -2), weight, target, bias, softcap=softcap, logit_scale=scale, **options
+    )
     if logits is not None:
         loss = logits.as_loss(loss, partial(_loss_of_logits, **options), target)
     # With no label left, stock's mean is NaN and its gradients are 0, even under a division by a count of 0. The fill

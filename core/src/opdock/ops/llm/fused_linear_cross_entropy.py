@@ -11,30 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opdock.ops.floats import check_floating, check_same_dtype, working_dtype
-from opdock.ops.indices import check_shape
-from opdock.ops.llm import loss_terms
+from opdock.ops.floats import widen, working_dtype
+from opdock.ops.llm import head, loss_terms
 from opdock.ops.llm.loss_terms import Objective, Reduction
-from opdock.plugin import Call, ChunkedHead, TensorMeta, Tolerance
+from opdock.plugin import Call, TensorMeta
 from opdock.runtime.define import define_op
-
-_INPUTS = ("x", "weight", "bias")
-_CHUNK = 2**25  # logits at a time, of which the reference holds several copies in fp32
-_MOST_ROWS = 4096  # a product that sums more of them loses precision
-# A gradient takes on the errors of two matrix products, each of whose operands is rounded to x's dtype.
-_TOLERANCE = Tolerance(half=4, full=256)
 
 
 def _check(call: Call) -> None:
-    check_floating(call, "x")
-    check_shape(call, "x", "rows", "hidden")
-    check_same_dtype(call, "weight", "x")
-    check_shape(call, "weight", "classes", call["x"].shape[1])
-    classes = call["weight"].shape[0]
-    if call["bias"] is not None:
-        check_same_dtype(call, "bias", "x")
-        check_shape(call, "bias", classes)
-    loss_terms.check_options(call, "weight", call["x"].shape[0], classes)
+    head.check(call)
+    loss_terms.check_options(call, "weight", call["x"].shape[0], call["weight"].shape[0])
+    head.check_positive(call, "logit_scale")
 
 
 def _unit_gradient(name: str) -> Callable[[Call], TensorMeta | None]:
@@ -56,7 +43,7 @@ def _sweep(
     upstream: Tensor | None = None,
 ) -> tuple[Any, ...]:
     """Each row's loss, then the wanted gradients of x, weight and bias in the working dtype."""
-    count, classes, losses = x.shape[0], weight.shape[0], []
+    classes, losses = weight.shape[0], []
     objective = Objective.of(target, class_weight, classes, x.dtype, call.args)
 
     def step(rows: slice, logits: Tensor) -> Tensor | None:
@@ -66,10 +53,7 @@ def _sweep(
         losses.append(objective.losses(z, stats, rows))
         return objective.gradient(z, stats, rows, upstream) if wanted else None
 
-    chunk = max(1, min(_CHUNK // classes, _MOST_ROWS, (count + 1) // 2))
-    dtype = x.dtype if x.dtype == torch.bfloat16 else working_dtype(x.dtype)  # a mean's gradients underflow fp16
-    head = ChunkedHead(x, weight, bias, [name in wanted for name in _INPUTS], like=upstream)
-    gradients = head.run(step, chunk, dtype=dtype)
+    gradients = head.sweep(step, x, weight, bias, wanted, upstream)
     return torch.cat(losses), *gradients
 
 
@@ -77,7 +61,8 @@ def _forward(
     call: Call, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, *options: Any
 ) -> tuple[Any, ...]:
     wanted = frozenset() if call["reduction"] == "none" else call.needs_grad
-    losses, *gradients = _sweep(call, x, weight, target, bias, options[-1], wanted)
+    *_, class_weight, _logit_scale = options
+    losses, *gradients = _sweep(call, x, weight, target, bias, class_weight, wanted)
     return loss_terms.reduced(losses, call["reduction"]), *gradients
 
 
@@ -100,7 +85,8 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     def inputs(rows: int, classes: int) -> dict[str, Any]:
         return _head(make, rows, classes, 8 + classes % 3) | {"bias": make(classes) / 4 if rows % 2 else None}
 
-    return loss_terms.samples(make, inputs)
+    for label, sample in loss_terms.samples(make, inputs):
+        yield label, sample | {"logit_scale": 0.6} if "every option" in label else sample
 
 
 def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict[str, Any]:
@@ -116,14 +102,14 @@ def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict
     check=_check,
     index_rules=lambda args: [loss_terms.target_rule(args, args["weight"].shape[0])],
     outputs={"loss": loss_terms.loss_meta},
-    residuals={f"unit_{name}": _unit_gradient(name) for name in _INPUTS},
+    residuals={f"unit_{name}": _unit_gradient(name) for name in head.INPUTS},
     forward=_forward,
     backward=_backward,
-    differentiable=_INPUTS,
-    autocast=_INPUTS,
+    differentiable=head.INPUTS,
+    autocast=head.INPUTS,
     samples=_samples,
     workload=_workload,
-    tolerance=_TOLERANCE,
+    tolerance=head.TOLERANCE,
 )
 def fused_linear_cross_entropy(
     x: Tensor,
@@ -137,10 +123,12 @@ def fused_linear_cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
     class_weight: Tensor | None = None,
+    logit_scale: float = 1.0,
 ) -> Tensor:
     """`cross_entropy(x @ weight.T + bias, target, ...)` for [rows, hidden], without ever holding all the logits.
 
-    The logits are rounded to x's dtype, and the gradients add up in fp32. The targets are not shifted.
+    The logits are rounded to x's dtype, then multiplied by `logit_scale` before any cap. The gradients add up in fp32.
+    The targets are not shifted.
     """
     options = ignore_index, reduction, label_smoothing, softcap, z_loss
-    return loss_terms.plain_loss(F.linear(x, weight, bias), target, class_weight, *options)
+    return loss_terms.plain_loss(widen(F.linear(x, weight, bias)) * logit_scale, target, class_weight, *options)

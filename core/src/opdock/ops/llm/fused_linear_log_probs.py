@@ -14,13 +14,19 @@ from opdock.ops.floats import working_dtype
 from opdock.ops.llm import head, log_prob_terms, loss_terms
 from opdock.ops.llm.log_prob_terms import STATISTICS, Transform
 from opdock.plugin import Call, TensorMeta
+from opdock.runtime.base import torch_private
 from opdock.runtime.define import define_op
 
 
 class LogProbs(NamedTuple):
+    """What `fused_linear_log_probs` returns, each [rows]."""
+
     log_probs: Tensor
     entropy: Tensor
     is_top1: Tensor
+
+
+torch_private.name_for_export(LogProbs, "opdock.ops.llm.LogProbs")
 
 
 def _check(call: Call) -> None:

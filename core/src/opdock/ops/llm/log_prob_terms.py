@@ -93,6 +93,7 @@ def gradient(
     below = torch.where(logits == top, 0, transform.below(logits, top))
     p = (below - log_total).exp_()
     is_target = torch.arange(logits.shape[1], device=logits.device) == torch.where(miss < 0, -1, target)
-    grad = grad_log_probs[:, None] * torch.where(is_target, miss, -p)
+    is_good = (target >= 0) & (target < logits.shape[1])
+    grad = torch.where(is_good, grad_log_probs[:, None], torch.nan) * torch.where(is_target, miss, -p)
     grad = grad - grad_entropy[:, None] * _finite(below).add_(gap).mul_(p)
     return torch.where(kept, grad * transform.slope(logits), 0)

@@ -60,6 +60,7 @@ class Objective:
     square: Tensor | None
     weights: Tensor
     softcap: float | None
+    scale: float
 
     @staticmethod
     def of(
@@ -77,11 +78,13 @@ class Objective:
         hard = torch.where(kept & (safe != wide), torch.nan, (1 - smoothing) * own * per_weight)
         soft = smoothing / classes * per_weight if smoothing else None
         square = options["z_loss"] * per_row if options["z_loss"] else None
-        return Objective(safe, kept, hard, soft, square, weights, options["softcap"])
+        return Objective(safe, kept, hard, soft, square, weights, options["softcap"], options.get("logit_scale", 1.0))
 
     def capped(self, logits: Tensor, rows: slice) -> Tensor:
         """z, and zero in an ignored row, whatever its logits."""
         z = torch.where(self.kept[rows], logits.to(self.hard.dtype), 0)
+        if self.scale != 1:
+            z = z * self.scale
         return z if self.softcap is None else self.softcap * torch.tanh(z / self.softcap)
 
     def losses(self, z: Tensor, stats: Tensor, rows: slice) -> Tensor:
@@ -105,6 +108,8 @@ class Objective:
             grad -= self.soft[rows] * self.weights
         if self.softcap is not None:
             grad *= 1 - (z / self.softcap).square()
+        if self.scale != 1:
+            grad *= self.scale
         if upstream is not None:
             grad = grad * torch.where(self.kept[rows], upstream[rows, None] if upstream.ndim else upstream, 0)
         return grad

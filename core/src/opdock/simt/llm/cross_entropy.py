@@ -19,6 +19,11 @@ def too_large(rows: int, classes: int) -> Refusal | None:
     return Refusal(f"it takes at most {_MOST} rows or classes") if max(rows, classes) > _MOST else None
 
 
+def _logit_scale(call: Call) -> float:
+    """Only the fused loss has one."""
+    return float(call.args.get("logit_scale", 1.0))
+
+
 @dataclass(frozen=True)
 class Factors:
     """What all the rows share, found once on the device."""
@@ -29,7 +34,7 @@ class Factors:
     def plan(call: Call, classes: int, profile: Profile, *, boosted: bool = False) -> "Factors":
         rows, warps = call["target"].shape[0], profile.warps(AT_ONCE.value, 16)
         scalars = rows, classes, call["ignore_index"], call["z_loss"]
-        constants = {"MEAN": call["reduction"] == "mean", "BOOSTED": boosted}
+        constants = {"MEAN": call["reduction"] == "mean", "BOOSTED": boosted, "SCALE": _logit_scale(call)}
         grid = 1 + profile.device_asserts * ceil_div(rows, AT_ONCE.value), 1, 1
         return Factors(profile.launch(batch_factors, grid, scalars, constants, warps, options=profile.asserting))
 
@@ -52,7 +57,7 @@ def plan_rows(
     height = max(_LEAST_TILE // block, 1)
     scalars = rows, classes, width, *strides, call["ignore_index"], smoothing, softcap or 1.0, call["z_loss"]
     flags = {"EACH": call["reduction"] == "none", "SMOOTHED": smoothing > 0, "CAPPED": softcap is not None}
-    constants = {**flags, "SQUARED": call["z_loss"] > 0, "ROWS": height, "BLOCK": block}
+    constants = {**flags, "SQUARED": call["z_loss"] > 0, "SCALE": _logit_scale(call), "ROWS": height, "BLOCK": block}
     grid = ceil_div(rows, height), 1, 1
     return profile.launch(entropy_rows, grid, scalars, constants, profile.warps(height * block, per_thread))
 

@@ -9,7 +9,7 @@ _LARGE_LOGIT = tl.constexpr(64.0)
 
 
 @triton.jit
-def _targets(
+def load_targets(
     TARGET: tl.tensor, WEIGHTS: tl.tensor, row: tl.tensor, rows: tl.tensor, classes: tl.tensor, ignore_index: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Each row's class, whether the row counts, whether its class is in range too, and that class's weight."""
@@ -26,14 +26,14 @@ def _targets(
 def _store_factors(
     TARGET: tl.tensor, WEIGHTS: tl.tensor, FACTORS: tl.tensor,
     rows: tl.tensor, classes: tl.tensor, ignore_index: tl.tensor, z_loss: tl.tensor,
-    MEAN: tl.constexpr, BOOSTED: tl.constexpr,
+    MEAN: tl.constexpr, BOOSTED: tl.constexpr, SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     """The factor of the cross-entropy, that of the z-loss, the sum of the class weights, and the gradient's boost."""
     per_weight, per_row = tl.full([], 1, tl.float32), tl.full([], 1, tl.float32)
     if MEAN:
         weights, counts = tl.zeros([AT_ONCE], tl.float32), tl.zeros([AT_ONCE], tl.int32)
         for first in range(0, rows, AT_ONCE):
-            _, kept, _good, weight = _targets(
+            _, kept, _good, weight = load_targets(
                 TARGET, WEIGHTS, first + tl.arange(0, AT_ONCE), rows, classes, ignore_index
             )
             weights, counts = weights + weight, counts + kept.to(tl.int32)
@@ -48,6 +48,8 @@ def _store_factors(
             totals, tops = totals + each, tl.maximum(tops, tl.abs(each))
         total, largest = tl.sum(totals), tl.max(tops)
     bound = tl.maximum(tl.abs(per_weight) * largest, per_row * z_loss * _LARGE_LOGIT)
+    if SCALE != 1:
+        bound *= SCALE
     tl.store(FACTORS, per_weight)
     tl.store(FACTORS + 1, per_row)
     tl.store(FACTORS + 2, total)
@@ -58,19 +60,19 @@ def _store_factors(
 def batch_factors(
     TARGET: tl.tensor, WEIGHTS: tl.tensor, FACTORS: tl.tensor,
     rows: tl.tensor, classes: tl.tensor, ignore_index: tl.tensor, z_loss: tl.tensor,
-    MEAN: tl.constexpr, BOOSTED: tl.constexpr,
+    MEAN: tl.constexpr, BOOSTED: tl.constexpr, SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first program finds the factors. Beside it, each other one checks AT_ONCE targets."""
     if tl.program_id(0) == 0:
-        _store_factors(TARGET, WEIGHTS, FACTORS, rows, classes, ignore_index, z_loss, MEAN, BOOSTED)
+        _store_factors(TARGET, WEIGHTS, FACTORS, rows, classes, ignore_index, z_loss, MEAN, BOOSTED, SCALE)
     else:
         row = (tl.program_id(0) - 1) * AT_ONCE + tl.arange(0, AT_ONCE)
-        _, kept, good, _weight = _targets(TARGET, None, row, rows, classes, ignore_index)
+        _, kept, good, _weight = load_targets(TARGET, None, row, rows, classes, ignore_index)
         tl.device_assert(kept == good, "cross-entropy: `target` holds a class out of range that is not `ignore_index`")
 
 
 @triton.jit
-def _capped(x: tl.tensor, softcap: tl.tensor, CAPPED: tl.constexpr) -> tl.tensor:
+def capped(x: tl.tensor, softcap: tl.tensor, CAPPED: tl.constexpr) -> tl.tensor:
     """Near 0, tanh is its series: the form with exp cancels there, and `softcap` would magnify that."""
     z = x.to(tl.float32)
     if CAPPED:
@@ -82,6 +84,14 @@ def _capped(x: tl.tensor, softcap: tl.tensor, CAPPED: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def _scaled(x: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
+    """A model has one scale, and most have none, so it is a constant."""
+    if SCALE != 1:
+        x = x.to(tl.float32) * SCALE
+    return x
+
+
+@triton.jit
 def _class_weights(WEIGHTS: tl.tensor, column: tl.tensor, classes: tl.tensor) -> tl.tensor:
     found = (column < classes).to(tl.float32)
     if WEIGHTS is not None:
@@ -90,7 +100,7 @@ def _class_weights(WEIGHTS: tl.tensor, column: tl.tensor, classes: tl.tensor) ->
 
 
 @triton.jit
-def _logits(
+def load_logits(
     start: tl.tensor, column: tl.tensor, l1: tl.tensor, live: tl.tensor, width: tl.tensor, AGAIN: tl.constexpr
 ) -> tl.tensor:
     """AGAIN asks the cache to keep them for a second pass."""
@@ -104,7 +114,7 @@ def entropy_rows(
     STATS: tl.tensor, LOSSES: tl.tensor, GRAD: tl.tensor,
     rows: tl.tensor, classes: tl.tensor, width: tl.tensor, l0: tl.tensor, l1: tl.tensor, ignore_index: tl.tensor,
     smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
-    EACH: tl.constexpr, SMOOTHED: tl.constexpr, CAPPED: tl.constexpr, SQUARED: tl.constexpr,
+    EACH: tl.constexpr, SMOOTHED: tl.constexpr, CAPPED: tl.constexpr, SQUARED: tl.constexpr, SCALE: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """With LOSSES, a first pass finds them, and else STATS has its results. With GRAD, a second pass writes that.
@@ -113,7 +123,7 @@ def entropy_rows(
     Each pass loads a block ahead, as a wide block leaves no room on its core for another program.
     """
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    target, kept, good, weight = _targets(TARGET, WEIGHTS, row, rows, classes, ignore_index)
+    target, kept, good, weight = load_targets(TARGET, WEIGHTS, row, rows, classes, ignore_index)
     per_weight, total_weight = tl.load(FACTORS), tl.load(FACTORS + 2)
     hard = tl.where(good, (1 - smoothing) * weight * per_weight, float("nan"))
     soft, square = smoothing / classes * per_weight, z_loss * tl.load(FACTORS + 1)
@@ -121,14 +131,14 @@ def entropy_rows(
     if LOSSES is None:
         top, log_total = tl.load(STATS + 2 * row, kept, other=0), tl.load(STATS + 2 * row + 1, kept, other=0)
     else:
-        own = _capped(tl.load(start + target * l1, good, other=0), softcap, CAPPED)
+        own = capped(_scaled(tl.load(start + target * l1, good, other=0), SCALE), softcap, CAPPED)
         centre = tl.where(own == float("-inf"), 0.0, own)  # sums are taken from it, so that no offset cancels
         top = tl.full([ROWS, 1], float("-inf"), tl.float32)
         total, above = tl.zeros([ROWS, 1], tl.float32), tl.zeros([ROWS, 1], tl.float32)
-        ahead = _logits(start, columns, l1, kept, width, GRAD is not None)
+        ahead = load_logits(start, columns, l1, kept, width, GRAD is not None)
         for first in range(0, classes, BLOCK):
-            column, z = first + columns, _capped(ahead, softcap, CAPPED)
-            ahead = _logits(start, column + BLOCK, l1, kept, width, GRAD is not None)
+            column, z = first + columns, capped(_scaled(ahead, SCALE), softcap, CAPPED)
+            ahead = load_logits(start, column + BLOCK, l1, kept, width, GRAD is not None)
             if SMOOTHED:
                 weighted = (z - centre) * _class_weights(WEIGHTS, column, classes)
                 above += tl.sum(tl.where(column < classes, weighted, 0.0), 1, keep_dims=True)
@@ -150,7 +160,7 @@ def entropy_rows(
         tl.debug_barrier()  # every thread has read its row's own logit before any overwrites it
 
     if GRAD is not None:
-        scale, mass = tl.load(FACTORS + 3), hard
+        scale, mass = _scaled(tl.load(FACTORS + 3), SCALE), hard
         if UPSTREAM is not None:
             scale = scale * (tl.load(UPSTREAM + row, kept, other=0) if EACH else tl.load(UPSTREAM))
         if SMOOTHED:
@@ -158,10 +168,10 @@ def entropy_rows(
         if SQUARED:
             mass += 2 * square * (top + log_total)
         last = (classes - 1) // BLOCK * BLOCK
-        behind = _logits(start, last + columns, l1, kept, width, False)
+        behind = load_logits(start, last + columns, l1, kept, width, False)
         for done in range(0, classes, BLOCK):  # from the end, which the first pass has left in the cache
-            column, z = last - done + columns, _capped(behind, softcap, CAPPED)
-            behind = _logits(start, column - BLOCK, l1, kept & (done < last), width, False)
+            column, z = last - done + columns, capped(_scaled(behind, SCALE), softcap, CAPPED)
+            behind = load_logits(start, column - BLOCK, l1, kept & (done < last), width, False)
             own_column = target.to(tl.int32) - (last - done)
             grad = tl.exp(z - top - log_total) * mass - tl.where(columns == own_column, hard, 0.0)
             if SMOOTHED:

@@ -8,14 +8,9 @@ import torch
 from torch import Tensor
 
 from opdock.plugin import Call, ChunkedHead, Refusal
-from opdock.simt.common.launch import Launch, Profile, ceil_div, common_factor
+from opdock.simt.common.launch import Launch, Profile
 from opdock.simt.llm.cross_entropy import Factors, plan_rows, too_large
-from opdock.simt.llm.cross_entropy_kernels import scale_all
-
-_INPUTS = ("x", "weight", "bias")
-_CHUNK_BYTES = 11 * 2**27  # each chunk reads and writes the whole fp32 gradient of the weight, so chunks must be few
-_ALIGNED_CLASSES, _ALIGNED_ROWS = 64, 128
-_SCALED_AT_ONCE = 4096
+from opdock.simt.llm.head import INPUTS, add_matmul, buffer_width, chunk_rows, plan_scaling, scaled
 
 
 @dataclass(frozen=True)
@@ -25,30 +20,17 @@ class Plan:
     last: Launch
     mixed_products: bool
     factors: Factors = field(repr=False)
-    width: int = field(repr=False)  # of the logits' buffer: an odd vocabulary would misalign its rows
+    width: int = field(repr=False)  # of the logits' buffer
     each: bool = field(repr=False)
     boosted: bool = field(repr=False)
     scales: tuple[Launch | None, ...] = field(repr=False)  # for each input that needs a gradient
     again: tuple[Launch, Launch] | None = field(repr=False)  # `whole` and `last` for backward, with "none"
 
 
-def _chunk(rows: int, row_bytes: int) -> int:
-    """Chunks of about one size, and never a single one."""
-    most = max(_CHUNK_BYTES // row_bytes, 1)
-    unit = _ALIGNED_ROWS if min(most, rows // 2) >= _ALIGNED_ROWS else 1
-    return ceil_div(ceil_div(rows, max(ceil_div(rows, most // unit * unit), 2)), unit) * unit
-
-
-def _scale(count: int, profile: Profile) -> Launch:
-    group, grid = common_factor(16, count), (ceil_div(count, _SCALED_AT_ONCE), 1, 1)
-    constants = {"GROUP": group, "BLOCK": _SCALED_AT_ONCE}
-    return profile.launch(scale_all, grid, (count // group,), constants, profile.warps(_SCALED_AT_ONCE, 16))
-
-
 def plan(call: Call, profile: Profile) -> Plan | Refusal:
     rows, classes, each = call["x"].shape[0], call["weight"].shape[0], call["reduction"] == "none"
-    width = ceil_div(classes, _ALIGNED_CLASSES) * _ALIGNED_CLASSES
-    chunk = _chunk(rows, width * call.dtype.itemsize)
+    width = buffer_width(classes)
+    chunk = chunk_rows(rows, width * call.dtype.itemsize)
     # A gradient scaler's factor comes only in backward, too late for gradients that forward holds in fp16.
     boosted = call.dtype == torch.float16 and not each and bool(call.needs_grad)
 
@@ -65,25 +47,9 @@ def plan(call: Call, profile: Profile) -> Plan | Refusal:
         width,
         each,
         boosted,
-        tuple(_scale(call[name].numel, profile) if name in call.needs_grad else None for name in _INPUTS),
+        tuple(plan_scaling(call[name].numel, profile) if name in call.needs_grad else None for name in INPUTS),
         launches() if each and call.needs_grad else None,
     )
-
-
-def _sums_in_fp16() -> bool:
-    """A setting of torch's, under which it refuses an fp32 result. It can change between calls."""
-    return bool(torch.backends.cuda.matmul.allow_fp16_accumulation)
-
-
-def _add_matmul(plan: Plan, total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
-    """`total` is fp32, and holds nothing yet if this is the first product."""
-    if a.dtype == torch.float32:
-        torch.addmm(total, a, b, beta=int(not first), out=total)
-    elif plan.mixed_products and not (a.dtype == torch.float16 and _sums_in_fp16()):
-        torch.addmm(total, a, b, out_dtype=torch.float32, beta=int(not first), out=total)
-    else:
-        product = a @ b if a.dtype == torch.bfloat16 else a.float() @ b.float()  # a boosted sum would overflow fp16
-        (total.copy_ if first else total.add_)(product)
 
 
 def _sweep(
@@ -102,7 +68,7 @@ def _sweep(
         launch(buffer, target[rows], class_weight, factors, grads, None, losses[rows], buffer if any(wanted) else None)
         return logits
 
-    gradients = head.run(step, plan.chunk, buffer=buffer, add_matmul=partial(_add_matmul, plan))
+    gradients = head.run(step, plan.chunk, buffer=buffer, add_matmul=partial(add_matmul, plan.mixed_products))
     for gradient in gradients:
         if plan.boosted and gradient is not None:
             gradient.div_(factors[3])
@@ -121,6 +87,7 @@ def fused_linear_cross_entropy(
     softcap: float | None,
     z_loss: float,
     class_weight: Tensor | None,
+    logit_scale: float,
 ) -> tuple[Tensor | None, ...]:
     losses, *units = _sweep(plan, x, weight, target, bias, class_weight, None)
     return losses if plan.each else losses.sum(), *units
@@ -141,12 +108,5 @@ def fused_linear_cross_entropy_backward(
     if plan.each:
         gradients = _sweep(plan, x, weight, target, bias, class_weight, grad_loss.contiguous())[1:]
         return tuple(None if gradient is None else gradient.to(x.dtype) for gradient in gradients)
-
-    def scaled(scale: Launch | None, unit: Tensor | None) -> Tensor | None:
-        if scale is None or unit is None:
-            return None
-        out = x.new_empty(unit.shape)
-        scale(unit.contiguous(), grad_loss, out)
-        return out
-
-    return tuple(map(scaled, plan.scales, (unit_x, unit_weight, unit_bias)))
+    units = unit_x, unit_weight, unit_bias
+    return tuple(map(partial(scaled, factor=grad_loss, dtype=x.dtype), plan.scales, units))

@@ -15,6 +15,7 @@ def kernels() -> dict[str, Kernel]:
         cross_entropy,
         embedding,
         fused_linear_cross_entropy,
+        fused_linear_log_probs,
         gather_scatter,
         glu,
         rms_norm,
@@ -42,6 +43,9 @@ def kernels() -> dict[str, Kernel]:
         "llm.cross_entropy": kernel(cross_entropy.plan, cross_entropy.forward, cross_entropy.backward),
         "llm.fused_linear_cross_entropy": kernel(
             fused_linear_cross_entropy.plan, fused_linear_cross_entropy.forward, fused_linear_cross_entropy.backward
+        ),
+        "llm.fused_linear_log_probs": kernel(
+            fused_linear_log_probs.plan, fused_linear_log_probs.forward, fused_linear_log_probs.backward
         ),
         "moe.gather": kernel(gather_scatter.plan, gather_scatter.gather, gather_scatter.gather_backward),
         "moe.padded_gather": kernel(

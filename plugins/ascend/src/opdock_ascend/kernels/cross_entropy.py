@@ -24,17 +24,19 @@ class Plan:
     smoothing: float
     softcap: float | None
     z_loss: float
+    scale: float  # of the logits, which only the fused loss has
     trains: bool
 
     @property
-    def options(self) -> tuple[float, int, int]:
-        return float(self.softcap or 1), int(self.softcap is not None), int(self.smoothing > 0)
+    def options(self) -> tuple[float, float, int, int]:
+        return self.scale, float(self.softcap or 1), int(self.softcap is not None), int(self.smoothing > 0)
 
 
 def plan_rows(call: Call, chip: Chip, rows: int, classes: int) -> Plan:
     launches = ROWS.launch(chip, rows, ROWS.block_for(chip, classes)), GRADIENT.by_tiles(chip, rows, classes)
     options = (call[name] for name in ("ignore_index", "reduction", "label_smoothing", "softcap", "z_loss"))
-    return Plan(*launches, classes, *options, trains=bool(call.needs_grad))  # type: ignore[misc]
+    scale = call.args.get("logit_scale", 1.0)
+    return Plan(*launches, classes, *options, scale=scale, trains=bool(call.needs_grad))  # type: ignore[misc]
 
 
 def plan(call: Call, chip: Chip) -> Plan:
@@ -89,8 +91,9 @@ class Targets:
             mass = mass + soft * self.weights.sum()
         if plan.z_loss:
             mass = mass + 2 * plan.z_loss * self.square[rows] * (top + log_total)
-        if upstream is not None:
-            mass, hard, soft = mass * upstream, hard * upstream, soft * upstream if plan.smoothing else soft
+        if upstream is not None or plan.scale != 1:
+            by = plan.scale if upstream is None else upstream if plan.scale == 1 else upstream * plan.scale
+            mass, hard, soft = mass * by, hard * by, soft * by if plan.smoothing else soft
         target = torch.where(self.kept[rows], self.safe[rows], -1)
         inputs = *as_rows(logits, plan.classes), target, self.weights, top, log_total, mass, hard, soft
         plan.gradient(*inputs, out, *logits.shape, *plan.options)

@@ -9,7 +9,7 @@ from opdock.plugin import Call, Chip, ChunkedHead
 from opdock_ascend.kernels import cross_entropy
 from opdock_ascend.kernels.launch import ceil_div
 
-_INPUTS = ("x", "weight", "bias")
+INPUTS = ("x", "weight", "bias")
 _CHUNK = 2**27  # logits at a time. Each chunk reads and writes the weight's whole gradient, so they must be few
 _MOST_ROWS = 4096  # a product that sums more of them loses precision
 _Gradients = tuple[Tensor | None, ...]
@@ -22,13 +22,15 @@ class Plan:
     wanted: tuple[bool, ...]
 
 
-def plan(call: Call, chip: Chip) -> Plan:
+def chunk_rows(call: Call) -> int:
     rows, classes = call["x"].shape[0], call["weight"].shape[0]
     chunks = max(ceil_div(rows, max(1, min(_CHUNK // classes, _MOST_ROWS))), 2)  # never all the logits at once
-    chunk = ceil_div(rows, chunks)
-    return Plan(
-        chunk, cross_entropy.plan_rows(call, chip, chunk, classes), tuple(n in call.needs_grad for n in _INPUTS)
-    )
+    return ceil_div(rows, chunks)
+
+
+def plan(call: Call, chip: Chip) -> Plan:
+    chunk, classes = chunk_rows(call), call["weight"].shape[0]
+    return Plan(chunk, cross_entropy.plan_rows(call, chip, chunk, classes), tuple(n in call.needs_grad for n in INPUTS))
 
 
 def _sweep(
@@ -64,6 +66,7 @@ def forward(
     softcap: float | None,
     z_loss: float,
     class_weight: Tensor | None,
+    logit_scale: float,
 ) -> _Gradients:
     losses, units = _sweep(plan, x, weight, bias, cross_entropy.Targets.of(plan.loss, target, class_weight), None)
     return losses if reduction == "none" else losses.sum(), *units
