@@ -208,18 +208,18 @@ def test_unpatch_gives_stock_back_and_another_trainer_never_changes(make, option
 
 def test_a_model_that_an_earlier_trainer_has_wrapped(make):
     """Each trainer puts its own head over the model's forward, and in bf16 accelerate wraps that."""
-    first = make("SFT", bf16=True, max_steps=1, learning_rate=0.0)
+    first = make("SFT", dtype=torch.bfloat16, bf16=True, max_steps=1, learning_rate=0.0)
     opdock.integrations.trl.patch(first)
     first.train()
-    second = make("DPO", model=first.model, bf16=True, max_steps=1)
+    opdock.integrations.trl.unpatch(first)
+    with opdock.record() as calls:
+        first.evaluate(dataset("SFT"))
+    assert not ops_in(calls)
+    second = make("DPO", model=first.model, max_steps=1)
     opdock.integrations.trl.patch(second)
     with opdock.record() as calls:
         assert_starts_at_log_2(second)
     assert [call.op for call in calls].count(HEAD) == 2
-    opdock.integrations.trl.unpatch(second)
-    with opdock.record() as calls:
-        second.evaluate(dataset("DPO"))
-    assert not ops_in(calls)
 
 
 @pytest.mark.thorough

@@ -4,7 +4,6 @@ The residuals are those of fused_linear_cross_entropy: for "sum" and "mean", the
 The logits are not rounded to a half type. In bf16 that alone would put about 1e-3 between two heads that nearly agree.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,14 +14,14 @@ from torch import Tensor
 from opdock.ops.floats import check_floating, check_same_dtype, working_dtype
 from opdock.ops.indices import check_integer, check_shape
 from opdock.ops.llm.divergence_terms import Divergence, softened
+from opdock.ops.llm.head import TOLERANCE, check_positive
 from opdock.ops.llm.loss_terms import Reduction
-from opdock.plugin import Call, ChunkedHead, TensorMeta, Tolerance
+from opdock.plugin import Call, ChunkedHead, TensorMeta
 from opdock.runtime.define import define_op
 
 _STUDENT, _TEACHER = ("x", "weight", "bias"), ("teacher_x", "teacher_weight", "teacher_bias")
 _CHUNK = 2**24  # logits of each head at a time, of which the reference holds a dozen copies in fp32
 _MOST_ROWS = 4096  # a product that sums more of them loses precision
-_TOLERANCE = Tolerance(half=4, full=256)  # fused_linear_cross_entropy's, whose gradients take the same products
 
 
 def _check(call: Call) -> None:
@@ -44,9 +43,8 @@ def _check(call: Call) -> None:
         check_shape(call, "labels", rows)
     if not 0 <= call["beta"] <= 1:
         raise call.error("beta", f"is {call['beta']}", "0 to 1")
-    for name in ("temperature", "logit_scale", "softcap", "teacher_logit_scale", "teacher_softcap"):
-        if call[name] is not None and not 0 < call[name] < math.inf:
-            raise call.error(name, f"is {call[name]}", "a finite number above 0")
+    caps = [name for name in ("softcap", "teacher_softcap") if call[name] is not None]
+    check_positive(call, "temperature", "logit_scale", "teacher_logit_scale", *caps)
 
 
 def _loss(call: Call) -> TensorMeta:
@@ -157,7 +155,7 @@ def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict
     autocast=(*_STUDENT, *_TEACHER),
     samples=_samples,
     workload=_workload,
-    tolerance=_TOLERANCE,
+    tolerance=TOLERANCE,
 )
 def fused_linear_distillation(
     x: Tensor,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from opdock.simt.llm.cross_entropy_kernels import _capped
+from opdock.simt.llm.cross_entropy_kernels import capped
 
 FORWARD_KL, REVERSE_KL = tl.constexpr(0), tl.constexpr(1)
 STUDENT_HEAVY, TEACHER_HEAVY = tl.constexpr(2), tl.constexpr(3)  # JSD, by which has the larger share of the mixture
@@ -20,7 +20,7 @@ def _softened(
     z = tl.load(START + column, kept & (column < width), other=0)
     if BIAS is not None:
         z += tl.load(BIAS + column, column < classes, other=0).to(tl.float32)
-    return tl.where(column < classes, _capped(z * scale, softcap, CAPPED), float("-inf"))
+    return tl.where(column < classes, capped(z * scale, softcap, CAPPED), float("-inf"))
 
 
 @triton.jit

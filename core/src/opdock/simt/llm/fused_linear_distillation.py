@@ -12,9 +12,8 @@ from opdock.plugin import Call, ChunkedHead, Refusal
 from opdock.simt.common.launch import Launch, Profile, ceil_div, power_of_two
 from opdock.simt.llm import distillation_kernels as kernels
 from opdock.simt.llm.cross_entropy import too_large
-from opdock.simt.llm.fused_linear_cross_entropy import _ALIGNED_CLASSES, _add_matmul, _chunk, _scale, _sums_in_fp16
+from opdock.simt.llm.head import INPUTS, _sums_in_fp16, add_matmul, buffer_width, chunk_rows, plan_scaling, scaled
 
-_INPUTS = ("x", "weight", "bias")
 _LEAST_TILE, _USUAL_TILE, _PER_THREAD = 1024, 4096, 8
 # A gradient scaler's factor comes only in backward, too late for gradients that forward holds in fp16. So those of the
 # logits are lifted. They are below 2, but for reverse KL's, which reach a quarter of the widest gap between log-ratios.
@@ -50,8 +49,8 @@ def _launch(call: Call, profile: Profile, rows: int, width: int) -> Launch:
 
 def plan(call: Call, profile: Profile) -> Plan | Refusal:
     rows, classes, each = call["x"].shape[0], call["weight"].shape[0], call["reduction"] == "none"
-    width = ceil_div(classes, _ALIGNED_CLASSES) * _ALIGNED_CLASSES
-    chunk = _chunk(rows, width * torch.float32.itemsize)
+    width = buffer_width(classes)
+    chunk = chunk_rows(rows, width * torch.float32.itemsize)
     boost = (_REVERSE_BOOST if call["beta"] == 1 else _BOOST) * call["temperature"] / call["logit_scale"]
 
     def launches() -> tuple[Launch, Launch]:
@@ -65,7 +64,7 @@ def plan(call: Call, profile: Profile) -> Plan | Refusal:
         call["reduction"],
         call["ignore_index"],
         boost if call.dtype == torch.float16 and not each else None,
-        tuple(_scale(call[name].numel, profile) if name in call.needs_grad else None for name in _INPUTS),
+        tuple(plan_scaling(call[name].numel, profile) if name in call.needs_grad else None for name in INPUTS),
         launches() if each and call.needs_grad else None,
     )
 
@@ -106,8 +105,8 @@ def _sweep(plan: Plan, tensors: tuple[Any, ...], upstream: Tensor | None) -> tup
         launch(logits, teacher(rows), *biases, kept[rows], own, losses[rows], grad)
         return None if grad is None else grad[: logits.shape[0], : logits.shape[1]]
 
-    head = ChunkedHead(x, weight, bias, wanted)
-    gradients = head.run(step, plan.chunk, project=_head(plan, x, weight), add_matmul=partial(_add_matmul, plan))
+    head, add = ChunkedHead(x, weight, bias, wanted), partial(add_matmul, plan.mixed_products)
+    gradients = head.run(step, plan.chunk, project=_head(plan, x, weight), add_matmul=add)
     for gradient in gradients:
         if plan.boost and gradient is not None:
             gradient.div_(losses.new_full((), plan.boost) * divisor)
@@ -153,12 +152,5 @@ def fused_linear_distillation_backward(
         tensors = x, weight, teacher_x, teacher_weight, labels, bias, teacher_bias
         gradients = _sweep(plan, tensors, grad_loss.contiguous())[1:]
         return tuple(None if gradient is None else gradient.to(x.dtype) for gradient in gradients)
-
-    def scaled(scale: Launch | None, unit: Tensor | None) -> Tensor | None:
-        if scale is None or unit is None:
-            return None
-        out = x.new_empty(unit.shape)
-        scale(unit.contiguous(), grad_loss, out)
-        return out
-
-    return tuple(map(scaled, plan.scales, (unit_x, unit_weight, unit_bias)))
+    units = unit_x, unit_weight, unit_bias
+    return tuple(map(partial(scaled, factor=grad_loss, dtype=x.dtype), plan.scales, units))
