@@ -74,7 +74,9 @@ def reward(completions, **_):
 
 @pytest.fixture
 def make(saved, tmp_path):
-    def trainer(kind, family="llama", dtype=torch.float32, *, lora=False, before=None, data=None, model=None, **options):
+    def trainer(
+        kind, family="llama", dtype=torch.float32, *, lora=False, before=None, data=None, model=None, **options
+    ):
         model = model or transformers.AutoModelForCausalLM.from_pretrained(saved[family], dtype=dtype)
         if before:
             before(model)
@@ -161,6 +163,23 @@ def test_dpo_starts_at_log_2_in_bf16(make, options):
     assert HEAD in ops_in(calls)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"lora": True}, {"precompute_ref_log_probs": True}], ids=str)
+def test_so_it_does_on_a_gpu(make, options):
+    trainer = make("DPO", dtype=torch.bfloat16, max_steps=1, use_cpu=False, bf16=True, **options)
+    opdock.integrations.trl.patch(trainer, strict=True)
+    with opdock.record() as calls:
+        assert_starts_at_log_2(trainer)
+    assert {call.plugin for call in calls if call.op == HEAD} == {"cuda"}
+
+
+@pytest.mark.gpu
+def test_the_metrics_are_those_of_trl_s_triton_head(make):
+    expected, trainer = logs(make("SFT", use_cpu=False)), make("SFT", use_cpu=False)
+    opdock.integrations.trl.patch(trainer, strict=True)
+    assert logs(trainer) == [pytest.approx(row, rel=1e-4, abs=1e-5) for row in expected]
+
+
 @pytest.mark.parametrize("kind", ["DPO", "GRPO"])
 def test_a_patched_policy_beside_a_stock_reference_raises(make, kind):
     with pytest.raises(RuntimeError, match=REMEDY):
@@ -186,6 +205,9 @@ def test_a_stock_model_s_cached_log_probs_do_not_serve_a_patched_one(make, tmp_p
     assert_starts_at_log_2(patched)
     with pytest.raises(RuntimeError, match="the policy's weights have changed"):
         opdock.integrations.trl.patch(patched)
+    opdock.integrations.trl.unpatch(patched)
+    with pytest.raises(RuntimeError, match="the model that precomputed its reference log-probabilities"):
+        patched.train()
 
 
 def test_a_fused_loss_that_trl_bypasses_is_logged(make, caplog, monkeypatch):

@@ -27,7 +27,6 @@ def patch(trainer: Any, *, exclude: Iterable[str] = (), strict: bool = False) ->
             a replaced one would run its own code.
     """
     found = _models_of("patch", trainer)
-    precomputed.check_repeatable("patch", trainer)
     given = [exclude] if isinstance(exclude, str) else exclude
     patterns = [getattr(pattern, "opdock_name", pattern) for pattern in given]
     of_layers = [pattern for pattern in patterns if pattern not in _HEAD_NAMES]
@@ -50,7 +49,8 @@ def patch(trainer: Any, *, exclude: Iterable[str] = (), strict: bool = False) ->
         if not reason:
             head.replace(model, found.values(), strict=strict)
         entries.append(Entry(name, type(model).__name__, head.OP, reason, "head"))
-    precomputed.refresh(trainer)
+    if problem := precomputed.refresh(trainer):
+        raise RuntimeError(f"patch: the reference log-probabilities cannot be precomputed again, as {problem}")
     replaced, skipped = ([entry for entry in entries if bool(entry.reason) == kept] for kept in (False, True))
     return Report(tuple(replaced), tuple(skipped), reports["model"].note)
 
@@ -58,11 +58,10 @@ def patch(trainer: Any, *, exclude: Iterable[str] = (), strict: bool = False) ->
 def unpatch(trainer: Any) -> None:
     """Give the trainer's models their own code back, and TRL's head."""
     found = _models_of("unpatch", trainer)
-    precomputed.check_repeatable("unpatch", trainer)
     for model in found.values():
         head.release(model)
         transformers.unpatch(model)
-    precomputed.refresh(trainer)
+    precomputed.refresh(trainer)  # if it cannot, the trainer's work is usually done, and the guard stops any more
 
 
 def _models_of(where: str, trainer: Any) -> dict[str, nn.Module]:

@@ -1,5 +1,6 @@
 """A trainer's models, and which of their modules round as opdock's ops do."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -27,9 +28,14 @@ def of(trainer: Any) -> dict[str, nn.Module]:
     }
 
 
+@functools.cache  # the guard asks at every step
+def _unwrapped(path: str) -> str:
+    return _WRAPPERS.sub("", f".{path}")[1:]
+
+
 def key_of(path: str, module: nn.Module) -> Key:
     """The same for a module and its counterpart in a model that is wrapped otherwise."""
-    return _WRAPPERS.sub("", f".{path}")[1:], type(module).__name__
+    return _unwrapped(path), type(module).__name__
 
 
 def layers(model: nn.Module) -> dict[Key, bool]:
@@ -37,7 +43,7 @@ def layers(model: nn.Module) -> dict[Key, bool]:
     return {
         key_of(path, module): isinstance(module, patching.Patched) and bool(getattr(module, patching.SETTING))
         for path, module in model.named_modules()
-        if path and not isinstance(module, nn.Embedding | nn.Linear)
+        if path and not isinstance(module, (nn.Embedding, nn.Linear))
     }
 
 

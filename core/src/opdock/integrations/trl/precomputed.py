@@ -38,27 +38,24 @@ def compute(own: Callable[..., Any], trainer: Any, dataset: Any, name: str, *arg
     return result
 
 
-def check_repeatable(where: str, trainer: Any) -> None:
+def _why_not_repeatable(trainer: Any) -> str:
     """Without a reference model or adapters to disable, the reference was the policy as it was at first."""
-    if not is_used(trainer) or trainer.ref_model is not None:
-        return
+    if trainer.ref_model is not None:
+        return ""
     if trainer.is_fsdp_enabled:
-        problem = "under FSDP it has freed its reference model. Pass it a `ref_model`"
-    elif hasattr(trainer.model, "disable_adapter"):
-        return
-    elif importlib.import_module("trl.trainer.utils").hash_module(trainer.model) != trainer._precompute_model_hash:
-        problem = (
-            f"the policy's weights have changed. Call {where} before training, or "
-            f"opdock.integrations.transformers.{where}(trainer.model) if this trainer's work is done"
-        )
-    else:
-        return
-    raise RuntimeError(f"{where}: the trainer cannot precompute its reference log-probabilities again, as {problem}")
+        return "under FSDP the trainer has freed its reference model. Pass it a `ref_model`"
+    if hasattr(trainer.model, "disable_adapter"):
+        return ""
+    weights = importlib.import_module("trl.trainer.utils").hash_module(trainer.model)
+    return "" if weights == trainer._precompute_model_hash else "the policy's weights have changed. Patch it first"
 
 
-def refresh(trainer: Any) -> None:
+def refresh(trainer: Any) -> str:
+    """Compute them again if the models now round otherwise. Returns why that is needed and cannot be done, if so."""
     if not is_used(trainer) or not models.uneven(recorded(trainer), _reference_rounding(trainer)):
-        return
+        return ""
+    if reason := _why_not_repeatable(trainer):
+        return reason
 
     def again(dataset: Any, name: str, batch_size: int) -> Any:
         if isinstance(dataset, dict):
@@ -70,3 +67,4 @@ def refresh(trainer: Any) -> None:
     if trainer.eval_dataset is not None:
         trainer.eval_dataset = again(trainer.eval_dataset, "eval", trainer.args.per_device_eval_batch_size)
     trainer.train_dataset = again(trainer.train_dataset, "train", trainer.args.per_device_train_batch_size)
+    return ""
