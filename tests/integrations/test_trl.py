@@ -109,6 +109,7 @@ def assert_starts_at_log_2(trainer):
     assert first["loss"] == pytest.approx(math.log(2), rel=1e-6)
 
 
+@pytest.mark.thorough(only="KTO|precompute")
 @pytest.mark.parametrize(
     ("kind", "family", "options"),
     [

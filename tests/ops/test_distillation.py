@@ -144,8 +144,12 @@ def test_half_products_into_fp32_under_an_fp32_teacher(triton_backend, monkeypat
 
 @pytest.mark.thorough
 @every_divergence
-def test_a_whole_vocabulary(backend, beta):
-    check_call(OP, with_grad(OP, heads(backend.device, torch.bfloat16, 3, 128259) | {"beta": beta}))
+@pytest.mark.parametrize(("dtype", "shrink"), [(torch.float32, 1), (torch.bfloat16, 4)])
+def test_a_whole_vocabulary(backend, beta, dtype, shrink):
+    """In bf16 the logits' gradient is rounded. With wide logits, a few classes' would dwarf the tolerance's scale."""
+    arguments = heads(backend.device, dtype, 3, 128259)
+    arguments |= {name: arguments[name] / shrink for name in ("weight", "bias")}
+    check_call(OP, with_grad(OP, arguments | {"beta": beta}))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

@@ -129,7 +129,16 @@ def selections(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "op", ["llm.rms_norm", "llm.rope", "llm.fused_linear_cross_entropy", "moe.experts", "moe.scatter", "graph.spmm"]
+    "op",
+    [
+        "llm.rms_norm",
+        "llm.rope",
+        "llm.fused_linear_cross_entropy",
+        "llm.fused_linear_distillation",
+        "moe.experts",
+        "moe.scatter",
+        "graph.spmm",
+    ],
 )
 def test_values_and_gradients_are_right_at_each_new_size(backend, selections, op):
     spec, sizes = CATALOGUE[op], range(35, 47)
