@@ -45,7 +45,7 @@ def _inputs(hidden: int, classes: int, ignored: float = 0) -> list[Tensor]:
 
 
 def _trl_per_token(function: Any, x: Tensor, weight: Tensor, target: Tensor) -> Any:
-    """Without its entropy and other extras, which opdock does not compute."""
+    """Without its entropy and other extras, which this loss does not compute."""
     return -function(x, weight, None, target, 1.0, _TRL_CHUNK, None, 1.0, ())[0]
 
 
@@ -114,7 +114,40 @@ def _per_token(hidden: int, classes: int) -> Workload:
     )
 
 
+def _plain_log_probs(x: Tensor, weight: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    log_p = widened(F.linear(x, weight)).log_softmax(1)
+    return log_p.gather(1, target[:, None])[:, 0], -(log_p.exp() * log_p).sum(1)
+
+
+def _exact_log_probs(x: Tensor, weight: Tensor, target: Tensor) -> tuple[Tensor, ...]:
+    """In sixteen parts, as all the logits would not fit in fp64."""
+    parts = zip(x.chunk(16), target.chunk(16), strict=True)
+    found = [checkpoint(_plain_log_probs, rows, weight, ids, use_reentrant=False) for rows, ids in parts]
+    return tuple(map(torch.cat, zip(*found, strict=True)))
+
+
+def _trl_log_probs(function: Any, x: Tensor, weight: Tensor, target: Tensor) -> Any:
+    return function(x, weight, None, target, 1.0, _TRL_CHUNK, None, 1.0, ("entropy", "is_top1"))[:2]
+
+
+def _log_probs(hidden: int, classes: int, target: float) -> Workload:
+    """opdock and TRL also compute is_top1. It is not compared, as rounding the logits decides near ties."""
+    others = {"compile": torch.compile(_plain_log_probs, dynamic=False, fullgraph=True)} | _trl(_trl_log_probs)
+    return Workload(
+        f"fused_linear_log_probs {_TOKENS}x{hidden}x{classes}",
+        partial(_inputs, hidden, classes),
+        lambda *inputs: llm.fused_linear_log_probs(*inputs)[:2],
+        _exact_log_probs,
+        others,
+        least_bytes=2 * (_TOKENS + classes) * hidden * _BYTES,
+        flops=6 * _TOKENS * hidden * classes,
+        eager_only=[name for name in others if name != "compile"],
+        other_targets={"trl": target} if "trl" in others else {},
+    )
+
+
 def workloads() -> Iterator[Workload]:
     yield _cross_entropy(4096)
     for shape in (_LLAMA, _QWEN):
         yield from (_mean_loss(*shape), _mean_loss(*shape, ignored=0.7), _per_token(*shape))
+    yield from (_log_probs(*_LLAMA, 1.05), _log_probs(*_QWEN, 1.15))

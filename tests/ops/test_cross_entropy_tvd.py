@@ -119,6 +119,12 @@ def test_a_scaled_fp16_loss_keeps_its_small_gradients(backend):
     assert_within_tolerance(FUSED, grad[0], exact[0], torch.float16, "the rare class's gradient")
 
 
+def test_the_fp16_gradient_of_a_large_logit_scale_does_not_overflow(backend):
+    arguments = head(backend.device, torch.float16) | {"bias": None, "logit_scale": 512.0}
+    arguments["x"] /= 512
+    check_call(FUSED, with_grad(FUSED, arguments, ["weight"]))
+
+
 def test_autocast_casts_the_head_and_not_the_loss(backend):
     arguments = with_grad(FUSED, head(backend.device))
     with torch.autocast(backend.device, torch.bfloat16):

@@ -1,4 +1,4 @@
-"""Row-wise ops on DTensors, against one process in fp64. Any other op or layout is refused by name."""
+"""Row-wise ops and sharded heads on DTensors, against one process in fp64. All else is refused by name."""
 
 import contextlib
 import copy
@@ -11,14 +11,16 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import opdock
 from opdock.ops import llm
 from opdock.runtime.dispatch.sharded import is_dtensor, why_not_shardable
 from opdock.runtime.schema import samples
 from opdock.runtime.schema.spec import find_spec
+from support import backends
 from support.cases import as_tuple
-from support.oracles import run_oracle
+from support.oracles import floats_of, run_oracle
 from support.processes import run_ranks, serve
 
 pytestmark = pytest.mark.xdist_group("dtensor")
@@ -243,10 +245,145 @@ def its_full_tensor_works_and_passes_the_gradient_on():
     torch.testing.assert_close((results[1], x.grad.full_tensor()), (results[0], whole.grad))
 
 
+HEADS = {
+    "fused_linear_log_probs": [{}, {"temperature": 0.7, "logit_scale": 0.6, "softcap": 2.0, "ignore_index": 0}],
+    "fused_linear_cross_entropy": [{}, {"reduction": "none", "logit_scale": 0.6, "softcap": 2.0, "ignore_index": 0}],
+}
+
+
+def head(classes=7, trained=("x", "weight", "bias"), ignore_index=-100, **options):
+    shapes = {"x": (6, 4), "weight": (classes, 4), "bias": (classes,)}
+    whole = {key: torch.randn(size, dtype=torch.float64, requires_grad=key in trained) for key, size in shapes.items()}
+    target = torch.randint(classes, (6,))
+    target[:3] = torch.nn.functional.linear(*whole.values()).argmax(1)[:3]
+    target[3:5] = torch.tensor([ignore_index, classes - 1])
+    return whole | {"target": target, "ignore_index": ignore_index, **options}
+
+
+def shard_head(whole, placements=None, over=None, plain=False):
+    placements = placements or [Shard(0)]
+    tensors = {key: value for key, value in whole.items() if torch.is_tensor(value)}
+    return whole | {
+        key: spread(value, *(placements if key in ("weight", "bias") else [R] * len(placements)), over=over)
+        for key, value in tensors.items()
+        if key in ("weight", "bias") or not plain
+    }
+
+
+def compare_heads(name, whole, function=None, **layout):
+    given = shard_head(whole, **layout)
+    outputs = as_tuple((function or getattr(llm, name))(**given))
+    assert all(is_dtensor(output) == is_dtensor(given["x"]) for output in outputs)
+    outputs = [output.full_tensor() if is_dtensor(output) else output for output in outputs]
+    grads = [torch.randn(output.shape, dtype=torch.float64) for output in floats_of(outputs)]
+    exact, gradients = run_oracle(f"llm.{name}", whole, grads)
+    torch.testing.assert_close(outputs, list(exact), rtol=1e-12, atol=1e-12)
+    if gradients:
+        torch.autograd.backward(floats_of(outputs), grads)
+    for key, expected in gradients.items():
+        found = given[key].grad
+        assert not is_dtensor(found) or found.placements == given[key].placements
+        torch.testing.assert_close(
+            found.full_tensor() if is_dtensor(found) else found, expected, rtol=1e-12, atol=1e-12
+        )
+
+
+def a_sharded_head_matches_one_process(name):
+    for options in HEADS[name]:
+        for classes in (8, 7, 1):
+            compare_heads(name, head(classes, **options), plain=classes == 7)
+    for trained in ((), ("x",), ("weight",)):
+        compare_heads(name, head(trained=trained) | {"bias": None})
+    compare_heads(name, head(), placements=[R, Shard(0)], over=mesh((1, 2)))
+    compare_heads(name, head(), placements=[R, Shard(0)], over=mesh((2, 1)))
+    if name == "fused_linear_cross_entropy":
+        compare_heads(name, head(class_weight=torch.rand(7, dtype=torch.float64)))
+
+
+def a_sharded_head_compiles(name):
+    compare_heads(name, head(), compiled(getattr(llm, name)))
+
+
+class Payloads(TorchDispatchMode):
+    """The shape of what this rank gives to each collective."""
+
+    def __init__(self):
+        super().__init__()
+        self.shapes = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if function.namespace.endswith("c10d_functional") and function.__name__.startswith("all_"):
+            self.shapes.append(tuple(args[0].shape))
+        return function(*args, **kwargs or {})
+
+
+def a_sharded_head_exchanges_only_statistics_and_the_inputs_gradient(name):
+    for trained, expected in ((("x", "weight", "bias"), [(1, 6, 5), (6, 4)]), (("weight",), [(1, 6, 5)])):
+        given = shard_head(head(50, trained))
+        with CommDebugMode() as collectives, Payloads() as payloads:
+            as_tuple(getattr(llm, name)(**given))[0].sum().backward()
+        assert (collectives.get_total_counts(), payloads.shapes) == (len(expected), expected)
+
+
+def a_sharded_head_refuses_by_name(name):
+    op, whole = getattr(llm, name), head(8)
+    given = shard_head(whole)
+    for key, value in [
+        ("weight", whole["weight"]),
+        ("weight", spread(whole["weight"], Shard(1))),
+        ("weight", spread(whole["weight"], R)),
+        ("bias", whole["bias"]),
+        ("bias", spread(whole["bias"], R)),
+        ("x", DTensor.from_local(whole["x"], mesh(), [Partial()])),
+        ("x", spread(whole["x"], R, R, over=mesh((2, 1)))),
+        ("target", spread(whole["target"], Shard(0))),
+    ]:
+        with pytest.raises(TypeError, match=f"llm.{name}: `{key}` is a"):
+            op(**given | {key: value})
+    with pytest.raises(IndexError, match="`target` holds 8 at position 0; expected classes from 0 to 7"):
+        op(**given | {"target": torch.full((6,), 8)})
+    with pytest.raises(ValueError, match=re.escape("`bias` has shape [7]; expected [8]")):
+        op(**given | {"bias": spread(whole["bias"][:7], Shard(0))})
+    with pytest.raises(NotImplementedError, match="`create_graph`"):
+        torch.autograd.grad(as_tuple(op(**given))[0].sum(), given["x"], create_graph=True)
+    for option in ("label_smoothing", "z_loss") if name == "fused_linear_cross_entropy" else ():
+        with pytest.raises(ValueError, match=f"`{option}` is 0.1; expected 0 with"):
+            op(**given, **{option: 0.1})
+
+
+def ties_masks_and_certainty_across_shards():
+    """On the simt kernels too, in fp32. x picks each row's logits from the weight, and the bias masks a shard."""
+    logits = torch.tensor([[1.0, 2, 2, 0], [1, 2, 2, 0], [0, 1, 40, 2], [40, 0, 1, 2]], dtype=torch.float64)
+    whole = {"x": torch.eye(4).double(), "weight": logits.T.contiguous(), "target": torch.tensor([1, 2, 2, 0])}
+    masked = whole | {"bias": torch.tensor([-torch.inf, -torch.inf, 0, 0]).double(), "target": torch.tensor([2, 3] * 2)}
+    compare_heads("fused_linear_log_probs", masked | {"weight": whole["weight"].clone().requires_grad_()})
+    exact = whole | {"weight": whole["weight"].clone().requires_grad_()}
+    expected = llm.fused_linear_log_probs(**exact)
+    (expected.log_probs + expected.entropy).sum().backward()
+    backends.install_interpreter()
+    for plugin in ("reference", "interpreter"):
+        given = shard_head(exact | {"x": torch.eye(4), "weight": exact["weight"].float()}, plain=True)
+        with opdock.use(plugin, strict=True):
+            found = llm.fused_linear_log_probs(**given)
+        (found.log_probs + found.entropy).sum().backward()
+        assert found.is_top1.tolist() == [True, False, True, True]
+        pairs = (*found[:2], given["weight"].grad.full_tensor()), (*expected[:2], exact["weight"].grad)
+        torch.testing.assert_close(*pairs, rtol=2e-5, atol=0, check_dtype=False)
+
+
+OF_HEADS = (
+    a_sharded_head_matches_one_process,
+    a_sharded_head_compiles,
+    a_sharded_head_exchanges_only_statistics_and_the_inputs_gradient,
+    a_sharded_head_refuses_by_name,
+)
+BY_OP = dict.fromkeys(ROW_WISE, (matches_one_process, compiles)) | dict.fromkeys(HEADS, OF_HEADS)
 SCENARIOS = {
     f"{name} {scenario.__name__}": functools.partial(scenario, name)
     for name in llm.__all__
-    for scenario in ((matches_one_process, compiles) if name in ROW_WISE else (every_argument_is_refused,))
+    for scenario in BY_OP.get(name, (every_argument_is_refused,))
 } | {
     scenario.__name__: scenario
     for scenario in (
@@ -261,13 +398,14 @@ SCENARIOS = {
         global_shapes_are_validated,
         compiled_code_refuses_it,
         its_full_tensor_works_and_passes_the_gradient_on,
+        ties_masks_and_certainty_across_shards,
     )
 }
 
 
 @pytest.fixture(scope="module")
 def assert_passed(tmp_path_factory):
-    return run_ranks(__file__, 2, tmp_path_factory.mktemp("ranks"))
+    return run_ranks(__file__, 2, tmp_path_factory.mktemp("ranks"), TRITON_INTERPRET="1")
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

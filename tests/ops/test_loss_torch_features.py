@@ -35,6 +35,7 @@ BAD = [
     ),
     (lambda: llm.fused_linear_cross_entropy(X, X.half(), IDS), TypeError, "`weight` has dtype torch.float16"),
     (lambda: llm.fused_linear_cross_entropy(X, X, IDS, X[0]), ValueError, "`bias` has shape [3]; expected [2]"),
+    (lambda: llm.fused_linear_cross_entropy(X, X, IDS, logit_scale=0), ValueError, "`logit_scale` is 0.0"),
     (lambda: llm.tvd(X, X[:1]), ValueError, "`q` has shape [1, 3]; expected [2, 3]"),
     (lambda: llm.tvd(X, X, IDS[:1]), ValueError, "`labels` has shape [1]; expected [2]"),
     (lambda: llm.embedding(IDS + 1, X), IndexError, "`indices` holds 2 at position 1; expected ids from 0 to 1"),

@@ -65,6 +65,9 @@ OPS = {
     "target of the fused loss": Case(
         lambda x, ids: llm.fused_linear_cross_entropy(x, x, ids, reduction="sum"), (2, 4), [1, 0], [1, 2], "`target`"
     ),
+    "target of the log-probabilities": Case(
+        lambda x, ids: llm.fused_linear_log_probs(x, x, ids).log_probs, (2, 4), [1, -100], [1, 2], "`target`"
+    ),
     "gathered index": Case(
         lambda x, ids: moe.gather(x, ids, _bin_ids(ids), _bins(ids), 2), (3, 2), ORDER, [*ORDER[:5], 6], "`indices`"
     ),

@@ -88,7 +88,7 @@ def launches(op, args, chip):
     with mock.patch.object(Launch, "__call__", record):
         results = kernel.forward(plan, *args)
         saved = [(*args, *results)[position] for position in spec.saved_positions]
-        kernel.backward(plan, *results[: len(spec.output_names)], *saved)
+        kernel.backward(plan, *[out for out in results[: len(spec.output_names)] if out.is_floating_point()], *saved)
     return found
 
 

@@ -196,7 +196,9 @@ def launch_all(cases, kernels, chip, gluon=None):
         results = kernel.forward(plan, *args)
         saved = [(*args, *results)[position] for position in spec.saved_positions]
         if kernel.backward:
-            kernel.backward(plan, *results[: len(spec.output_names)], *saved)
+            kernel.backward(
+                plan, *[out for out in results[: len(spec.output_names)] if out.is_floating_point()], *saved
+            )
 
 
 def main(families, backend, arch, warp_size, shared_memory, *token_counts):

@@ -11,7 +11,16 @@ from opdock.runtime.base.errors import unknown_name
 from opdock.runtime.dispatch.function import build_function
 from opdock.runtime.schema.call import Call, RowAccess, TensorMeta
 from opdock.runtime.schema.signature import TENSOR, read_parameters, read_results
-from opdock.runtime.schema.spec import CATALOGUE, IndexRules, OpSpec, Samples, Sharding, Tolerance, Workload
+from opdock.runtime.schema.spec import (
+    CATALOGUE,
+    CollectiveSharding,
+    IndexRules,
+    OpSpec,
+    Samples,
+    Sharding,
+    Tolerance,
+    Workload,
+)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _WORD = r"[a-z][a-z0-9]*(_[a-z0-9]+)*"  # no double underscore: that separates the parts of a torch.library name
@@ -47,7 +56,7 @@ def define_op(
     non_differentiable: Sequence[str] = (),
     seed: str | None = None,
     random_if: Callable[[Mapping[str, Any]], bool] | None = None,
-    sharding: Sharding | None = None,
+    sharding: Sharding | CollectiveSharding | None = None,
 ) -> Callable[[_Function], _Function]:
     """Turn a typed function in plain PyTorch into an op that plugins can implement. Only `name` is required.
 
@@ -195,7 +204,7 @@ def _check_spec(spec: OpSpec, output_count: int) -> None:
     require(spec.seed or not spec.random_if, "`random_if` needs a `seed`")
     require_known("argument_dtypes", spec.argument_dtypes, spec.typed_names, "tensor or dtype parameter")
     require_known("autocast", spec.autocast, spec.tensor_names)
-    if spec.sharding is not None:
+    if spec.sharding is not None and not isinstance(spec.sharding, CollectiveSharding):
         sharding = spec.sharding
         is_sound = isinstance(sharding, Sharding) and isinstance(sharding.dims, slice) and sharding.inputs
         require(is_sound, f"`sharding` is {sharding!r}; expected one such as Sharding(['x'], slice(-1))")

@@ -23,7 +23,7 @@ from opdock.ops import graph, llm, moe
 from opdock.testing.conformance.cases import find_cases
 from opdock_ascend.kernels import kernels
 from plugins.ascend import engines, helpers
-from support import bad_graphs, graph_oracles
+from support import bad_graphs, graph_oracles, hard_logits
 from support.cases import check_call, function_of, with_grad
 from support.graphs import build, check
 
@@ -280,3 +280,8 @@ def test_a_long_sum_gathers_no_rounding_errors_and_keeps_its_infinities(triton):
     found = graph.segment_reduce(torch.tensor([1200]).to("npu"), values.to("npu")).cpu()[0]
     assert found[:3].tolist() == [torch.inf, -torch.inf, torch.inf]
     torch.testing.assert_close(found[3:].double(), values[:, 3:].double().sum(0), rtol=2**-22, atol=0)
+
+
+@pytest.mark.parametrize("check", hard_logits.CHECKS, ids=lambda check: check.__name__)
+def test_log_probs_of_hard_logits(triton, check):
+    check("npu")

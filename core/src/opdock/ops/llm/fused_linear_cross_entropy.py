@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opdock.ops.floats import widen, working_dtype
-from opdock.ops.llm import head, loss_terms
+from opdock.ops.llm import head, loss_terms, sharded_head
 from opdock.ops.llm.loss_terms import Objective, Reduction
 from opdock.plugin import Call, TensorMeta
 from opdock.runtime.define import define_op
@@ -110,6 +110,7 @@ def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict
     samples=_samples,
     workload=_workload,
     tolerance=head.TOLERANCE,
+    sharding=sharded_head.CROSS_ENTROPY,
 )
 def fused_linear_cross_entropy(
     x: Tensor,

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opdock.ops.floats import working_dtype
-from opdock.ops.llm import head, log_prob_terms, loss_terms
+from opdock.ops.llm import head, log_prob_terms, loss_terms, sharded_head
 from opdock.ops.llm.log_prob_terms import STATISTICS, Transform
 from opdock.plugin import Call, TensorMeta
 from opdock.runtime.base import torch_private
@@ -115,6 +115,7 @@ def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict
     samples=_samples,
     workload=_workload,
     tolerance=head.TOLERANCE,
+    sharding=sharded_head.LOG_PROBS,
 )
 def fused_linear_log_probs(
     x: Tensor,

@@ -97,3 +97,21 @@ def gradient(
     grad = torch.where(is_good, grad_log_probs[:, None], torch.nan) * torch.where(is_target, miss, -p)
     grad = grad - grad_entropy[:, None] * _finite(below).add_(gap).mul_(p)
     return torch.where(kept, grad * transform.slope(logits), 0)
+
+
+def merged(shards: Tensor, owner: Tensor, transform: Transform) -> tuple[Tensor, ...]:
+    """`results` for a whole vocabulary, from [shards, rows, 5] in its order. `owner` is the shard of each target.
+
+    The five are a shard's top, log_total and gap, its target's log p less that of its top, and its is_top1. A shard
+    whose classes all have probability 0 has a log_total of -inf.
+    """
+    tops, log_totals, gaps, targets, are_top1 = shards.unbind(2)
+    best, owner = tops.argmax(0, keepdim=True), owner[None]
+    top = tops.gather(0, best)
+    below = torch.where(tops == top, 0, transform.below(tops, top))
+    masses = (below + log_totals).exp()
+    rest = masses.scatter(0, best, log_totals.gather(0, best).expm1()).sum(0)
+    log_total, gap = rest.log1p(), (masses * (gaps - _finite(below))).sum(0) / (1 + rest)
+    log_probs = (targets + below).gather(0, owner)[0] - log_total
+    is_top1 = ((owner == best) & (are_top1.gather(0, owner) > 0))[0] & ~log_probs.isnan()
+    return log_probs, log_total + gap, is_top1, torch.stack([top[0], log_total, gap, -log_probs.expm1()], 1)

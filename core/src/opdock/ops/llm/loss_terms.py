@@ -125,9 +125,13 @@ def reduced(losses: Tensor, reduction: str) -> Tensor:
     return losses if reduction == "none" else losses.sum()
 
 
-def plain_loss(logits: Tensor, target: Tensor, class_weight: Tensor | None, *options: Any) -> Tensor:
+def refuse_gradient(class_weight: Tensor | None) -> None:
     if class_weight is not None and class_weight.requires_grad and torch.is_grad_enabled():
         raise RuntimeError("cross-entropy is not differentiable with respect to `class_weight`, as in torch; detach it")
+
+
+def plain_loss(logits: Tensor, target: Tensor, class_weight: Tensor | None, *options: Any) -> Tensor:
+    refuse_gradient(class_weight)
     named, rows = dict(zip(OPTIONS, options, strict=True)), slice(None)
     objective = Objective.of(target, class_weight, logits.shape[1], logits.dtype, named)
     z = objective.capped(logits, rows)

@@ -1,6 +1,6 @@
 """Runs an op that declares a `Sharding` on DTensors: its usual kernel on each rank's shards, with no collective.
 
-Dynamo traces all of this.
+An op with a `CollectiveSharding` is validated here and then runs itself. Dynamo traces all of this.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,9 +12,9 @@ from torch import Tensor
 from opdock.runtime.base import torch_private
 from opdock.runtime.schema.results import Results, as_tuple
 from opdock.runtime.schema.signature import LOCAL_TENSOR, is_dtensor
-from opdock.runtime.schema.spec import OpSpec, find_spec
+from opdock.runtime.schema.spec import CollectiveSharding, OpSpec, find_spec
 
-__all__ = ["is_dtensor", "run", "why_not_shardable"]
+__all__ = ["is_dtensor", "run", "shown", "why_not_shardable"]
 
 
 def why_not_shardable(op_function: Callable[..., Any], *tensors: Tensor | None) -> str:
@@ -36,16 +36,19 @@ def _problem(spec: OpSpec, arguments: dict[str, Any]) -> str:
     first, sharding = distributed[0], spec.sharding
     if sharding is None:
         return f"{spec.name}: `{first}` is a DTensor; expected {LOCAL_TENSOR}"
+    if isinstance(sharding, CollectiveSharding):
+        problem = sharding.problem(tensors)
+        return f"{spec.name}: {problem}" if problem else ""
     for name in tensors:
         if name not in distributed:
-            expected = f"a DTensor, as `{first}` is, which has {_shown(tensors[first])}"
+            expected = f"a DTensor, as `{first}` is, which has {shown(tensors[first])}"
             return f"{spec.name}: `{name}` is a plain tensor; expected {expected}"
     leader = sharding.inputs[0]
     if leader not in tensors:
         return f"{spec.name}: `{leader}` is no tensor; expected a DTensor, as `{first}` is"
     for name in tensors:
         if expected := _expected(tensors, name, leader, sharding.dims if name in sharding.inputs else None):
-            return f"{spec.name}: `{name}` is a DTensor with {_shown(tensors[name])}; expected {expected}"
+            return f"{spec.name}: `{name}` is a DTensor with {shown(tensors[name])}; expected {expected}"
     return ""
 
 
@@ -59,11 +62,11 @@ def _expected(tensors: dict[str, Any], name: str, leader: str, dims: slice | Non
         if not (placement.is_replicate() or (placement.is_shard() and placement.dim in allowed)):
             return " or ".join(["Replicate()", *[f"Shard({dim})" for dim in allowed]]) + " on each mesh dimension"
     if dims is not None and tensor.placements != tensors[leader].placements:
-        return f"{_shown(tensors[leader])}, as `{leader}` has"
+        return f"{shown(tensors[leader])}, as `{leader}` has"
     return ""
 
 
-def _shown(tensor: Any) -> str:
+def shown(tensor: Any) -> str:
     names = [
         f"Shard({placement.dim})" if placement.is_shard() else f"{type(placement).__name__}()"
         for placement in tensor.placements
@@ -92,6 +95,8 @@ def run(spec: OpSpec, function: Callable[..., Any], args: Sequence[Any]) -> Resu
     if problem := _problem(spec, arguments):
         raise TypeError(problem)
     layouts = _global_layouts(spec, function, arguments)
+    if isinstance(spec.sharding, CollectiveSharding):
+        return spec.sharding.run(spec, arguments)
     leader = arguments[spec.sharding.inputs[0]]
     mesh, placements = leader.device_mesh, leader.placements
     # A replicated input meets only this rank's rows, so its gradient is a term of a sum over the ranks that split them.

@@ -6,7 +6,7 @@ constant, so that a graph's backward and its recomputation follow the policy of 
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from opdock.runtime.execution import reference
 from opdock.runtime.schema import nested
 from opdock.runtime.schema.call import Call, TensorMeta, dtype_name
 from opdock.runtime.schema.results import Results, as_tuple, present
-from opdock.runtime.schema.spec import OpSpec, requires_grad
+from opdock.runtime.schema.spec import CATALOGUE, OpSpec, requires_grad
 from opdock.runtime.verify import purity
 
 Key = Callable[..., tuple[tuple[Hashable, ...], Sizes]]  # from an op's arguments to their layout and sizes
@@ -70,8 +70,7 @@ class TracedOp:
             return _one_or_all(present(reference.run_transformed(spec, args), call.outputs))
         needs_grad = spec.needs_grad(args)
         call = spec.call(args, needs_grad)  # a subclass would report a bad argument in its own words
-        needs = sum(1 << position for position, name in enumerate(spec.names) if name in needs_grad)
-        return _one_or_all(present(as_tuple(self._forward_op(policy, needs, *args)), call.outputs))
+        return _one_or_all(present(as_tuple(self._forward_op(policy, _needs(spec, needs_grad), *args)), call.outputs))
 
     def _names_in(self, needs: int) -> frozenset[str]:
         return frozenset(name for position, name in enumerate(self._spec.names) if needs >> position & 1)
@@ -159,6 +158,32 @@ class TracedOp:
         if self._spec.list_names:
             return list(as_tuple(_filled(nested.flat(gradients), call)))
         return _filled(gradients, call)
+
+
+def forward(op: str, policy: str, needs_grad: Collection[str], *args: Any) -> Any:
+    """The outputs and the residuals of an op with several, for a caller that runs `backward` itself."""
+    return _step(op, "forward")(policy, _needs(CATALOGUE[op], needs_grad), *args)
+
+
+def backward(
+    op: str,
+    policy: str,
+    needs_grad: Collection[str],
+    inputs: Sequence[Tensor | None],
+    tensors: Sequence[Tensor | None],
+    options: Sequence[Any],
+) -> Any:
+    """`inputs` are forward's tensors. `tensors` are a gradient or None for each output, then what the op saves."""
+    layouts = _flatten([None if tensor is None else TensorMeta.of(tensor) for tensor in inputs])
+    return _step(op, "backward")(policy, _needs(CATALOGUE[op], needs_grad), *layouts, *tensors, *options)
+
+
+def _step(op: str, direction: str) -> Any:
+    return getattr(torch.ops.opdock, f"{op.replace('.', '__')}__{direction}").default
+
+
+def _needs(spec: OpSpec, needs_grad: Collection[str]) -> int:
+    return sum(1 << position for position, name in enumerate(spec.names) if name in needs_grad)
 
 
 def _device_of(values: Sequence[Any]) -> torch.device:

@@ -41,6 +41,16 @@ def as_aten(spec: OpSpec, arguments: dict[str, Any]) -> dict[str, Any]:
     return checked
 
 
+def on_any_path(spec: OpSpec, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The checked arguments of a call that no one kernel serves, in eager or traced code."""
+    if not torch.compiler.is_compiling():
+        call = spec.call([arguments[name] for name in spec.names], frozenset())
+        if check := for_call(spec, call, None):
+            check(*[arguments[name] for name in spec.names])
+        return arguments
+    return as_aten(spec, arguments)
+
+
 def _message(spec: OpSpec, rule: IndexRule) -> str:
     found = f"{spec.name}: `{rule.name}` holds a bad value"
     return found if torch.compiler.is_compiling() else f"{found}; expected {rule.expected}"  # its sizes may be symbolic

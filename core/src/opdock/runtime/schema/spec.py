@@ -57,6 +57,14 @@ class Sharding:
     dims: slice
 
 
+@dataclass(frozen=True)
+class CollectiveSharding:
+    """For a built-in op whose ranks must communicate, and which therefore runs on DTensors in a way of its own."""
+
+    problem: Callable[[Mapping[str, Any]], str]  # why it refuses these tensors' layouts, or an empty string
+    run: Callable[["OpSpec", Mapping[str, Any]], tuple[Tensor, ...]]  # for arguments whose whole shapes are valid
+
+
 @dataclass(frozen=True, eq=False)
 class OpSpec:
     """An op as `define_op` declared it; that function documents the fields."""
@@ -93,7 +101,7 @@ class OpSpec:
     argument_dtypes: DtypeTable
     seed: str | None
     random_if: Callable[[Mapping[str, Any]], bool] | None
-    sharding: Sharding | None
+    sharding: Sharding | CollectiveSharding | None
 
     @cached_property
     def is_built_in(self) -> bool:
