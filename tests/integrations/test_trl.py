@@ -318,6 +318,15 @@ def test_a_module_that_one_model_must_keep_is_kept_in_both(make):
     assert_starts_at_log_2(trainer)
 
 
+def test_exclude_overrides_an_earlier_patch(make):
+    trainer = make("SFT", max_steps=1, before=opdock.integrations.transformers.patch)
+    report = opdock.integrations.trl.patch(trainer, exclude="rope")
+    with opdock.record() as calls:
+        trainer.train()
+    assert ops_in(calls) == {entry.op for entry in report.replaced}
+    assert ops_in(calls) == {HEAD, "llm.embedding", "llm.rms_norm", "llm.swiglu"}
+
+
 def test_a_model_is_not_a_trainer():
     with pytest.raises(TypeError, match="`trainer` has type Linear; expected one of TRL's trainers"):
         opdock.integrations.trl.patch(torch.nn.Linear(1, 1))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -72,10 +73,9 @@ def _models_of(where: str, trainer: Any) -> dict[str, nn.Module]:
 
 
 def _patch_layers(model: nn.Module, exclude: list[str], strict: bool) -> Report:
-    """TRL never calls the model's own loss. What an earlier patch replaced and this one does not is given back."""
-    report = transformers.patch(model, exclude=exclude, fused_loss=False, strict=strict)
-    replaced = {entry.path for entry in report.replaced}
-    for path, module in model.named_modules():
-        if path not in replaced:
-            patching.release(module)
-    return report
+    """TRL never calls the model's own loss. An earlier patch is undone, but only once the arguments have passed."""
+    apply = partial(transformers.patch, model, exclude=exclude, fused_loss=False, strict=strict)
+    if any(isinstance(module, patching.Patched) for module in model.modules()):
+        apply()
+        transformers.unpatch(model)
+    return apply()

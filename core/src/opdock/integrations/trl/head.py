@@ -142,9 +142,9 @@ def replace(model: nn.Module, together: Iterable[nn.Module], *, strict: bool) ->
     # In a namespace: a wrapper copies these attributes, and a function among them would pass for the one it wraps.
     vars(forward)["opdock_head"] = SimpleNamespace(own=own, why_not_now=why_not_now)
     _forwards.add(forward)
-    wrappers.replace_forward(model, lambda function: function is own, forward)
+    wrappers.replace_forward(model, lambda function: function is own, forward, unbound=True)
 
 
 def release(model: nn.Module) -> None:
     if _is_ours(forward := _find(model)):
-        wrappers.replace_forward(model, _is_ours, forward.opdock_head.own)
+        wrappers.replace_forward(model, _is_ours, forward.opdock_head.own, unbound=True)
