@@ -11,6 +11,7 @@ from opdock.ops import llm
 from opdock.runtime.schema.spec import CATALOGUE
 from support.cases import CallsByName, as_tuple, check_call, function_of, samples, tensors_of, with_grad
 from support.loss_oracles import ORACLES
+from support.oracles import floats_of
 
 every_op = pytest.mark.parametrize("op", ORACLES)
 X, IDS = torch.ones(2, 3), torch.tensor([0, 1])
@@ -34,6 +35,7 @@ BAD = [
     ),
     (lambda: llm.fused_linear_cross_entropy(X, X.half(), IDS), TypeError, "`weight` has dtype torch.float16"),
     (lambda: llm.fused_linear_cross_entropy(X, X, IDS, X[0]), ValueError, "`bias` has shape [3]; expected [2]"),
+    (lambda: llm.fused_linear_cross_entropy(X, X, IDS, logit_scale=0), ValueError, "`logit_scale` is 0.0"),
     (lambda: llm.tvd(X, X[:1]), ValueError, "`q` has shape [1, 3]; expected [2, 3]"),
     (lambda: llm.tvd(X, X, IDS[:1]), ValueError, "`labels` has shape [1]; expected [2]"),
     (lambda: llm.embedding(IDS + 1, X), IndexError, "`indices` holds 2 at position 1; expected ids from 0 to 1"),
@@ -90,7 +92,7 @@ def test_higher_derivatives_and_transforms(op):
     names = [name for name in CATALOGUE[op].gradient_of if arguments.get(name) is not None]
 
     def function(*leaves):
-        return function_of(op)(**arguments | dict(zip(names, leaves, strict=True)))
+        return tuple(floats_of(as_tuple(function_of(op)(**arguments | dict(zip(names, leaves, strict=True))))))
 
     leaves = [arguments[name] for name in names]
     assert torch.autograd.gradcheck(function, leaves, fast_mode=True, check_forward_ad=True, check_batched_grad=True)

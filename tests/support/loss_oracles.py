@@ -31,8 +31,19 @@ def cross_entropy(
     return (entropy + squares if reduction == "none" else (entropy + squares).sum(),)
 
 
-def fused_linear_cross_entropy(x, weight, target, bias=None, **options):
-    return cross_entropy(torch.einsum("nh,vh->nv", x, weight) + (0 if bias is None else bias), target, **options)
+def fused_linear_cross_entropy(x, weight, target, bias=None, logit_scale=1.0, **options):
+    logits = torch.einsum("nh,vh->nv", x, weight) + (0 if bias is None else bias)
+    return cross_entropy(logit_scale * logits, target, **options)
+
+
+def fused_linear_log_probs(
+    x, weight, target, bias=None, temperature=1.0, logit_scale=1.0, softcap=None, ignore_index=-100
+):
+    z = logit_scale * (torch.einsum("nh,vh->nv", x, weight) + (0 if bias is None else bias))
+    log_p = ((z if softcap is None else softcap * (z / softcap).tanh()) / temperature).log_softmax(1)
+    kept, entropy = target != ignore_index, -(log_p.exp() * log_p.nan_to_num(torch.nan, neginf=0)).sum(1)
+    chosen = -F.nll_loss(log_p, target.long(), reduction="none", ignore_index=ignore_index)
+    return chosen, entropy * kept, (log_p.argmax(1) == target) & kept
 
 
 def tvd(p, q, labels=None, reduction="batchmean", ignore_index=-100):
@@ -40,6 +51,20 @@ def tvd(p, q, labels=None, reduction="batchmean", ignore_index=-100):
     each = F.l1_loss(p, q, reduction="none") * kept[:, None] / 2
     divisor = {"sum": 1, "batchmean": int(kept.sum()), "mean": int(kept.sum()) * p.shape[1]}.get(reduction)
     return (each if divisor is None else each.sum() / (divisor or 1),)
+
+
+def fused_linear_distillation(x, weight, teacher_x, teacher_weight, labels=None, bias=None, teacher_bias=None, **given):
+    def softmax(x, weight, bias, who):
+        z = (torch.einsum("nh,vh->nv", x, weight) + (0 if bias is None else bias)) * given.get(f"{who}logit_scale", 1)
+        cap = given.get(f"{who}softcap")
+        return ((z if cap is None else cap * (z / cap).tanh()) / given.get("temperature", 1)).softmax(1)
+
+    q, p = softmax(x, weight, bias, ""), softmax(teacher_x, teacher_weight, teacher_bias, "teacher_")
+    beta, reduction, entropy = given.get("beta", 0.5), given.get("reduction", "mean"), torch.special.entr
+    terms = entropy(beta * p + (1 - beta) * q) - beta * entropy(p) - (1 - beta) * entropy(q)
+    kept = torch.ones(len(x)) if labels is None else labels != given.get("ignore_index", -100)
+    each = {0: p * (p / q).log(), 1: q * (q / p).log()}.get(beta, terms).sum(1) * kept
+    return (each if reduction == "none" else each.sum() / (max(int(kept.sum()), 1) if reduction == "mean" else 1),)
 
 
 def embedding(indices, weight, padding_idx=None):

@@ -88,7 +88,7 @@ def launches(op, args, chip):
     with mock.patch.object(Launch, "__call__", record):
         results = kernel.forward(plan, *args)
         saved = [(*args, *results)[position] for position in spec.saved_positions]
-        kernel.backward(plan, *results[: len(spec.output_names)], *saved)
+        kernel.backward(plan, *[out for out in results[: len(spec.output_names)] if out.is_floating_point()], *saved)
     return found
 
 
@@ -123,6 +123,7 @@ def _losses(make, rows, width):
         "llm.fused_linear_cross_entropy",
         (make(few, 8), make(width, 8), target[:few], make(width), -100, "none", 0.1, 30),
     )
+    yield "llm.fused_linear_log_probs", (make(few, 8), make(width, 8), target[:few])
     yield "llm.tvd", (make(rows, width), make(rows, width), target)
 
 

@@ -134,7 +134,12 @@ def loss_cases(tokens):
     q, k, tables = make(1, tokens, 32, 128), make(1, tokens, 8, 128), make(2, 3, 1, tokens, 128)
     yield "llm.cross_entropy", "plain", (make(tokens, 32000), ids)
     yield "llm.fused_linear_cross_entropy", "every option", (make(tokens, 8), make(4099, 8), ids, None, *options)
+    yield "llm.fused_linear_log_probs", "plain", (make(tokens, 8), make(32000, 8), ids)
     yield "llm.tvd", "plain", (make(tokens, 32000), make(tokens, 32000), ids)
+    heads = make(tokens, 8), make(4099, 8), make(tokens, 16), make(4099, 16), ids, make(4099), make(4099)
+    for beta in (0.0, 1.0):
+        yield "llm.fused_linear_distillation", f"beta {beta}", (*heads, beta, 2.0, 1.0, 30.0)
+    yield "llm.fused_linear_distillation", "JSD", heads[:4]
     yield "llm.embedding", "plain", (ids, make(1000, 4096))
     yield "llm.llama4_rope", "plain", (q, k, make(tokens, 64, dtype=torch.complex64))
     yield "llm.qwen2vl_mrope", "plain", (q.transpose(1, 2), k.transpose(1, 2), *tables, (16, 24, 24))
@@ -195,7 +200,9 @@ def launch_all(cases, kernels, chip, gluon=None):
         results = kernel.forward(plan, *args)
         saved = [(*args, *results)[position] for position in spec.saved_positions]
         if kernel.backward:
-            kernel.backward(plan, *results[: len(spec.output_names)], *saved)
+            kernel.backward(
+                plan, *[out for out in results[: len(spec.output_names)] if out.is_floating_point()], *saved
+            )
 
 
 def main(families, backend, arch, warp_size, shared_memory, *token_counts):

@@ -16,18 +16,22 @@ Reduction = Literal["none", "sum", "mean"]
 OPTIONS = ("ignore_index", "reduction", "label_smoothing", "softcap", "z_loss")
 
 
-def check_options(call: Call, name: str, rows: int, classes: int) -> None:
-    """`name` is the argument that gives the number of classes."""
+def check_classes(call: Call, name: str, rows: int, classes: int) -> None:
+    """The targets and the cap. `name` is the argument that gives the number of classes."""
     check_integer(call, "target")
     check_shape(call, "target", rows)
-    check_floating(call, "class_weight")
-    check_shape(call, "class_weight", classes)
     if classes == 0:
         raise call.error(name, f"has shape {list(call[name].shape)}", "1 or more classes")
-    if not 0 <= call["label_smoothing"] <= 1:
-        raise call.error("label_smoothing", f"is {call['label_smoothing']}", "0 to 1")
     if call["softcap"] is not None and not 0 < call["softcap"] < math.inf:
         raise call.error("softcap", f"is {call['softcap']}", "None or a finite number above 0")
+
+
+def check_options(call: Call, name: str, rows: int, classes: int) -> None:
+    check_classes(call, name, rows, classes)
+    check_floating(call, "class_weight")
+    check_shape(call, "class_weight", classes)
+    if not 0 <= call["label_smoothing"] <= 1:
+        raise call.error("label_smoothing", f"is {call['label_smoothing']}", "0 to 1")
     if not 0 <= call["z_loss"] < math.inf:
         raise call.error("z_loss", f"is {call['z_loss']}", "a finite number, 0 or more")
 
@@ -56,6 +60,7 @@ class Objective:
     square: Tensor | None
     weights: Tensor
     softcap: float | None
+    scale: float
 
     @staticmethod
     def of(
@@ -73,11 +78,13 @@ class Objective:
         hard = torch.where(kept & (safe != wide), torch.nan, (1 - smoothing) * own * per_weight)
         soft = smoothing / classes * per_weight if smoothing else None
         square = options["z_loss"] * per_row if options["z_loss"] else None
-        return Objective(safe, kept, hard, soft, square, weights, options["softcap"])
+        return Objective(safe, kept, hard, soft, square, weights, options["softcap"], options.get("logit_scale", 1.0))
 
     def capped(self, logits: Tensor, rows: slice) -> Tensor:
         """z, and zero in an ignored row, whatever its logits."""
         z = torch.where(self.kept[rows], logits.to(self.hard.dtype), 0)
+        if self.scale != 1:
+            z = z * self.scale
         return z if self.softcap is None else self.softcap * torch.tanh(z / self.softcap)
 
     def losses(self, z: Tensor, stats: Tensor, rows: slice) -> Tensor:
@@ -101,6 +108,8 @@ class Objective:
             grad -= self.soft[rows] * self.weights
         if self.softcap is not None:
             grad *= 1 - (z / self.softcap).square()
+        if self.scale != 1:
+            grad *= self.scale
         if upstream is not None:
             grad = grad * torch.where(self.kept[rows], upstream[rows, None] if upstream.ndim else upstream, 0)
         return grad
@@ -116,9 +125,13 @@ def reduced(losses: Tensor, reduction: str) -> Tensor:
     return losses if reduction == "none" else losses.sum()
 
 
-def plain_loss(logits: Tensor, target: Tensor, class_weight: Tensor | None, *options: Any) -> Tensor:
+def refuse_gradient(class_weight: Tensor | None) -> None:
     if class_weight is not None and class_weight.requires_grad and torch.is_grad_enabled():
         raise RuntimeError("cross-entropy is not differentiable with respect to `class_weight`, as in torch; detach it")
+
+
+def plain_loss(logits: Tensor, target: Tensor, class_weight: Tensor | None, *options: Any) -> Tensor:
+    refuse_gradient(class_weight)
     named, rows = dict(zip(OPTIONS, options, strict=True)), slice(None)
     objective = Objective.of(target, class_weight, logits.shape[1], logits.dtype, named)
     z = objective.capped(logits, rows)
