@@ -111,6 +111,7 @@ def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict
     forward=_forward,
     backward=_backward,
     differentiable=head.INPUTS,
+    non_differentiable=["is_top1"],
     autocast=head.INPUTS,
     samples=_samples,
     workload=_workload,
