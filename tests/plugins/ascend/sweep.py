@@ -1,6 +1,7 @@
 """Plans the Ascend kernels for many shapes, and records what they would launch. The tensors are on `meta`."""
 
 import functools
+import inspect
 import itertools
 import json
 import subprocess
@@ -86,7 +87,7 @@ def launches(op, args, chip):
     plan = kernel.plan(call, chip)
     assert not isinstance(plan, Refusal), plan
     with mock.patch.object(Launch, "__call__", record):
-        results = kernel.forward(plan, *args)
+        results = kernel.forward(plan, *args[: len(inspect.signature(kernel.forward).parameters) - 1])
         saved = [(*args, *results)[position] for position in spec.saved_positions]
         kernel.backward(plan, *[out for out in results[: len(spec.output_names)] if out.is_floating_point()], *saved)
     return found
