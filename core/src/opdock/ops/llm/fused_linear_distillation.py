@@ -95,7 +95,7 @@ def _sweep(call: Call, tensors: tuple[Any, ...], wanted: frozenset[str], upstrea
         if not wanted:
             return None
         grad = divergence.gradient() * shares[rows, None]
-        return grad if softcap is None else grad * (1 - (z * (temperature / softcap)).square())
+        return grad if softcap is None else grad * (1 - (z * (temperature / softcap)).square())  # type: ignore[no-any-return]
 
     chunk = max(1, min(_CHUNK // weight.shape[0], _MOST_ROWS, (x.shape[0] + 1) // 2))
     dtype = x.dtype if x.dtype == torch.bfloat16 else wide  # a mean's gradients underflow fp16
