@@ -90,6 +90,15 @@ def test_a_class_that_one_rules_out(backend, student, teacher, beta, expected, s
         assert torch.autograd.grad(loss, arguments["bias"])[0].tolist() == pytest.approx([-slope, slope], rel=1e-5)
 
 
+@every_divergence
+def test_a_nan_in_the_teacher_reaches_the_loss_and_the_gradient(backend, beta):
+    arguments = with_grad(OP, heads(backend.device))
+    arguments["teacher_x"] = arguments["teacher_x"].detach().index_fill(0, torch.tensor(1, device=backend.device), math.nan)
+    loss = llm.fused_linear_distillation(**arguments, beta=beta)
+    assert loss.isnan()
+    assert torch.autograd.grad(loss, arguments["x"])[0].isnan().all(1).tolist() == [False, True, False, False]
+
+
 def test_an_ignored_row_may_hold_anything(backend):
     arguments = with_grad(OP, heads(backend.device)) | {"labels": torch.tensor([1, -100, 2, 3]).to(backend.device)}
     clean = llm.fused_linear_distillation(**arguments)

@@ -94,8 +94,11 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
 
 
 def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict[str, Any]:
+    """The lead is spread over all the features. In one alone, it would magnify a rounding of the logits' gradient."""
     classes = 32000 if width == 1024 else 12
-    return _head(make, rows, classes, width) | {"target": make(rows, dtype=torch.int64, high=classes)}
+    x, weight = make(rows, width) / 4, make(classes, width) / (4 * width)
+    x[0::2], x[1::2], weight[0], weight[-1] = x[0::2] + 1, x[1::2] - 1, 1.25 / width, -1.25 / width
+    return {"x": x, "weight": weight, "target": make(rows, dtype=torch.int64, high=classes)}
 
 
 @define_op(

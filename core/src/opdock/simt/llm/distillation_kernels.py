@@ -55,7 +55,7 @@ def _kl_terms(u: tl.tensor, v: tl.tensor, d: tl.tensor) -> tl.tensor:
 @triton.jit
 def _mixture_logs(d: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """log(m / heavy) and log(m / light), where `d = log(light / heavy)` and `share` is light's part of m."""
-    d = tl.minimum(tl.maximum(d, -_FAR), _FAR)
+    d = tl.where(d < -_FAR, -_FAR, tl.where(d > _FAR, _FAR, d))  # tl.minimum would drop a NaN
     x = share * tl.where(tl.abs(d) < _NEAR, d + _excess(d), tl.exp(d) - 1)
     series = x * (1 - x * (1 / 2 - x * (1 / 3 - x * (1 / 4 - x * (1 / 5 - x * (1 / 6 - x * (1 / 7 - x * 0.125)))))))
     over_heavy = tl.where(tl.abs(x) < 0.125, series, tl.log(1 + x))

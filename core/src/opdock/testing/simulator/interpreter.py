@@ -24,6 +24,7 @@ def interpret_triton(driver: Driver | None = None) -> None:
     _multiply_bfloat16_as_floats(interpreter)
     _write_integers_at_their_width(interpreter)
     _keep_comparisons_boolean(interpreter)
+    _pass_over_nan(interpreter)
     _allow_run_time_bounds(interpreter)
     _honour_debug(interpreter)
     take_shortcuts(interpreter)
@@ -74,6 +75,13 @@ def _write_integers_at_their_width(interpreter: Any) -> None:
 
     builder.create_masked_store = lambda self, to, value, *rest: store(self, to, narrow(value, to), *rest)
     builder.create_atomic_rmw = lambda self, op, to, value, *rest: atomic(self, op, to, narrow(value, to), *rest)
+
+
+def _pass_over_nan(interpreter: Any) -> None:
+    """On a GPU, `tl.maximum` and `tl.minimum` return their other operand for a NaN, and so can hide one."""
+    np, builder = interpreter.np, interpreter.InterpreterBuilder
+    builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
 
 
 def _keep_comparisons_boolean(interpreter: Any) -> None:
