@@ -44,9 +44,10 @@ _PEERS = "liger-kernel", "quack-kernels", "sonic-moe", "trl"
 def on_a_gpu() -> dict[str, Benchmarks]:
     return {
         "Whole jobs": jobs.ROWS,
-        "More families": jobs.FAMILY_ROWS,
+        "More families": {**jobs.FAMILY_ROWS, **harness.by_name(*llm.family_workloads())},
         "Transformer ops": harness.by_name(*llm.workloads()),
         "Head and loss": harness.by_name(*head.workloads()),
+        "Log-probabilities": harness.by_name(*head.log_prob_workloads()),
         "Distillation": harness.by_name(*distillation.workloads()),
         "Expert layers": harness.by_name(*moe.workloads()),
         "Triton releases": releases.ROWS,

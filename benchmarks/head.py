@@ -150,4 +150,7 @@ def workloads() -> Iterator[Workload]:
     yield _cross_entropy(4096)
     for shape in (_LLAMA, _QWEN):
         yield from (_mean_loss(*shape), _mean_loss(*shape, ignored=0.7), _per_token(*shape))
+
+
+def log_prob_workloads() -> Iterator[Workload]:
     yield from (_log_probs(*_LLAMA, 1.05), _log_probs(*_QWEN, 1.15))

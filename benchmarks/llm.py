@@ -171,9 +171,12 @@ def workloads() -> Iterator[Workload]:
     yield _rope(4, 4096, 32, 8, 128, target=1.3)
 
 
+def family_workloads() -> Iterator[Workload]:
+    yield _gated_rms_norm(524288, 128)  # Qwen3.5's linear attention
+
+
 def more_workloads() -> Iterator[Workload]:
     yield _glu("geglu", _plain_geglu, 16384, 14336, target=0.98)
-    yield _gated_rms_norm(524288, 128)  # Qwen3.5's linear attention
     yield from _other_rotary_ops(4, 4096, target=1.2)
     # Other shapes, to show that the above are no lucky points.
     yield _rms_norm(524288, 128)

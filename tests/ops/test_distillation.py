@@ -93,7 +93,9 @@ def test_a_class_that_one_rules_out(backend, student, teacher, beta, expected, s
 @every_divergence
 def test_a_nan_in_the_teacher_reaches_the_loss_and_the_gradient(backend, beta):
     arguments = with_grad(OP, heads(backend.device))
-    arguments["teacher_x"] = arguments["teacher_x"].detach().index_fill(0, torch.tensor(1, device=backend.device), math.nan)
+    arguments["teacher_x"] = (
+        arguments["teacher_x"].detach().index_fill(0, torch.tensor(1, device=backend.device), math.nan)
+    )
     loss = llm.fused_linear_distillation(**arguments, beta=beta)
     assert loss.isnan()
     assert torch.autograd.grad(loss, arguments["x"])[0].isnan().all(1).tolist() == [False, True, False, False]

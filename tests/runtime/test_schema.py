@@ -1,6 +1,7 @@
 """Optional and non-differentiable results, lists of tensors, and dtypes as parameters and by argument."""
 
 import io
+import uuid
 from typing import NamedTuple
 
 import pytest
@@ -16,7 +17,7 @@ from opdock.runtime.schema.spec import OpSpec
 from opdock.runtime.selection.selector import select
 
 pytestmark = pytest.mark.usefixtures("scratch_registry", "fresh_compiler")
-_names = (f"wide.op{number}" for number in range(1000))
+_names = (f"wide.op{uuid.uuid4().hex}" for _ in range(1000))  # the compiler's cache on disk goes by an op's name
 FP8 = torch.float8_e4m3fn
 
 RUNNERS = {

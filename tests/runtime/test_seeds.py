@@ -4,6 +4,7 @@ import io
 import os
 import subprocess
 import sys
+import uuid
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ import opdock
 from opdock.plugin import Kernel, like, uniform
 
 pytestmark = pytest.mark.usefixtures("scratch_registry", "fresh_compiler")
-_names = (f"seeded.op{number}" for number in range(1000))
+_names = (f"seeded.op{uuid.uuid4().hex}" for _ in range(1000))  # the compiler's cache on disk goes by an op's name
 SEEDS, POSITIONS = [0, 1, 2**32 + 5, 2**62 - 1, -7], [0, 1, 2, 77, 2**31 - 1, 2**32, 2**40 + 3, 2**63 - 1]
 
 

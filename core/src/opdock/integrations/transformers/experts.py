@@ -6,18 +6,17 @@ The class's own loop is one of those, so it is held to the same result.
 
 import importlib
 import inspect
-import itertools
 import math
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opdock.integrations import patching
 from opdock.integrations.report import fall_back
-from opdock.integrations.transformers import activations, bytecode, tracing
+from opdock.integrations.transformers import activations, bytecode
+from opdock.integrations.transformers.experts_form import Form, identify, options_of
 from opdock.integrations.transformers.guards import is_altered, is_ordinary, why_weight_unsupported
 from opdock.integrations.transformers.replacement import OTHER_ARGUMENTS, Kind, Replacement
 from opdock.integrations.transformers.stock_code import Assumptions, NoMatch, attribute, named_by
@@ -25,93 +24,19 @@ from opdock.integrations.transformers.verdicts import Verdict, Verdicts
 from opdock.ops import llm, moe
 from opdock.runtime.base import torch_private
 from opdock.runtime.dispatch.function import autocast_dtype
-from opdock.runtime.schema.spec import find_spec
 
 _OP = "moe.experts"
 _SHARED = "transformers.integrations.moe"  # it wraps each family's forward, and holds the default gate
 # These all compute the family's own formula. Any other was asked for by name, and may do more, such as communicate.
 _REGISTERED = ("auto", "batched_mm", "grouped_mm")
 _IMPLEMENTATIONS = (None, "eager", "opdock", *_REGISTERED)
-_FLAGS = ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm")
-_GATE_OPS = frozenset({"chunk", "getitem", "clamp", "sigmoid", "silu", "mul", "add", "neg"})
 _LOOP_NAMES = (
     "torch zeros_like no_grad nn F functional one_hot num_experts permute greater sum nonzero where index_add_ to "
     "dtype device float32 linear chunk act_fn _apply_gate gate_up_proj down_proj gate_up_proj_bias down_proj_bias"
 )
 
 
-class _Form(NamedTuple):
-    is_transposed: bool
-    has_bias: bool
-    interleaved: bool
-    # "child" for the module's `act_fn`, or one of the op's. The clamped one reads two attributes.
-    activation: str
-    alpha: str = ""
-    limit: str = ""
-
-
-def _options(module: Any, form: _Form, activation: str) -> dict[str, Any]:
-    options: dict[str, Any] = {"activation": activation, "interleaved": form.interleaved}
-    if form.has_bias:
-        options.update({"gate_up_bias": module.gate_up_proj_bias, "down_bias": module.down_proj_bias})
-    if form.alpha:
-        options.update({"alpha": getattr(module, form.alpha), "limit": getattr(module, form.limit)})
-    return options
-
-
-def _sample(module: Any, form: _Form, floats: list[str]) -> tuple[Any, tuple[Tensor, ...], Tensor]:
-    """A small layer in the module's place, inputs, and what the op gives for them."""
-    experts, hidden, inner = 5, 12, 7
-    shapes = (experts, 2 * inner, hidden), (experts, hidden, inner), (experts, 2 * inner), (experts, hidden)
-    gate_up, down, *biases, x, scores = tracing.numbers(*shapes, (19, hidden), (19, experts))
-    values: dict[str, Any] = {"num_experts": experts, "act_fn": F.silu, **dict(zip(floats, (1.3, 2.9), strict=False))}
-    matrices = (gate_up.mT, down.mT) if form.is_transposed else (gate_up, down)
-    names = "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"
-    layer = tracing.StandIn(module, values | dict(zip(names, (*matrices, *biases), strict=True)))
-    weights, ids = scores.topk(3)
-    options = _options(layer, form, "silu" if form.activation == "child" else form.activation)
-    return layer, (x, ids, weights), find_spec(moe.experts).reference(x, gate_up, down, ids, weights, **options)
-
-
-def _as_labelled(layer: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
-    """What the label promises."""
-
-    def project(rows: Tensor, name: str) -> Any:
-        matrices = getattr(layer, name)[ids]
-        product = (rows.unsqueeze(-2) @ (matrices if layer.is_transposed else matrices.mT)).squeeze(-2)
-        return product + getattr(layer, f"{name}_bias")[ids] if layer.has_bias else product
-
-    gated = layer._apply_gate(project(x.unsqueeze(1), "gate_up_proj").flatten(0, 1)).unflatten(0, ids.shape)
-    return (project(gated, "down_proj") * weights.unsqueeze(-1)).sum(1)
-
-
-def _identify(module: Any, stock: Any, assumptions: Assumptions, *implementations: Any) -> _Form:
-    for flag in filter(lambda flag: hasattr(module, flag), _FLAGS):
-        assumptions.require("its layout", f"self.{flag} is {{}}", getattr(module, flag))
-    if not module.has_gate or getattr(module, "has_post_expert_norm", False):
-        raise NoMatch("it has no gate, or a norm after each expert")
-    if assumptions.is_overridden(module, attribute(stock, "_apply_gate")):
-        raise NoMatch("its gate has been overridden")
-    gate = tracing.trace(attribute(stock, "_apply_gate"), module, assumptions)
-    gate.require_ops(_GATE_OPS)
-    floats, children = gate.attributes(float), gate.children()
-    has_others = gate.attributes(Tensor) or gate.attributes(bool) or any("." in path for path in floats)
-    if has_others or children not in ([], ["act_fn"]) or gate.odd_constants(frozenset({-1, 0, 1, 2})):
-        raise NoMatch("its gate has other constants, weights or layers than the op's")
-    gates: list[tuple[str, ...]] = [] if floats else [("child" if children else "silu",)]
-    gates += [("gpt_oss", *names) for names in itertools.permutations(floats) if len(floats) == 2 and not children]
-    for interleaved, fields in itertools.product((False, True), gates):
-        form = _Form(module.is_transposed, module.has_bias, interleaved, *fields)
-        layer, inputs, expected = _sample(module, form, floats)
-        if all(
-            tracing.agrees(tracing.result_of(f, layer, *inputs), expected) for f in (_as_labelled, *implementations)
-        ):
-            activations.assume_unchanged(assumptions)
-            return form
-    raise NoMatch("its values differ from the op's for its layout, with each gate that opdock has")
-
-
-def _read(module: Any, form: _Form, *, may_be_sharded: bool = False) -> Any:
+def _read(module: Any, form: Form, *, may_be_sharded: bool = False) -> Any:
     """The op's matrices and options, or why it cannot run. A parametrised weight is computed only once."""
     activation = form.activation
     if activation == "child":
@@ -120,7 +45,7 @@ def _read(module: Any, form: _Form, *, may_be_sharded: bool = False) -> Any:
         if is_altered(module.act_fn):
             return "its activation has a hook or another forward"
         activation = "silu" if op is llm.swiglu else "gelu_tanh"
-    options, gate_up, down = _options(module, form, activation), module.gate_up_proj, module.down_proj
+    options, gate_up, down = options_of(module, form, activation), module.gate_up_proj, module.down_proj
     if form.alpha and not (-math.inf < options["alpha"] < math.inf and options["limit"] > 0):
         return "its alpha is not a finite number, or its limit not a positive one"
     for weight in (gate_up, down, *([options["gate_up_bias"], options["down_bias"]] if form.has_bias else [])):
@@ -135,7 +60,7 @@ def _product_dtype(tensor: Tensor) -> torch.dtype:
     return autocast_dtype(tensor) or tensor.dtype
 
 
-def _run(module: Any, form: _Form, x: Any, expert_ids: Any, weights: Any) -> Any:
+def _run(module: Any, form: Form, x: Any, expert_ids: Any, weights: Any) -> Any:
     if not (is_ordinary(x) and is_ordinary(expert_ids) and is_ordinary(weights)):
         return "it is given something other than plain tensors"
     if torch_private.transforms_active():  # our reference reads the routing on the host, so vmap cannot batch it
@@ -170,7 +95,7 @@ def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
         raise NoMatch("its class lacks transformers' use_experts_implementation")
     shared, loop = importlib.import_module(_SHARED), _own_loop(stock, assumptions)
     form, table, names = (
-        _identify(module, stock, assumptions, loop),
+        identify(module, stock, assumptions, loop),
         shared.ALL_EXPERTS_FUNCTIONS,
         loop.__code__.co_varnames,
     )
@@ -208,7 +133,7 @@ def _looks_like(module: nn.Module) -> bool:
 
 KIND = Kind("experts", (_OP,), _match, _looks_like)
 
-_labelled = Verdicts(_identify)
+_labelled = Verdicts(identify)
 # Dynamo cannot trace a match. Before torch 2.13 it cannot run one on a module while it traces, and the graph breaks.
 _BREAKS_GRAPH = bool(torch.__version__ < "2.13")
 _outside_the_graph: Any = torch.compiler.disable if _BREAKS_GRAPH else torch.compiler.assume_constant_result

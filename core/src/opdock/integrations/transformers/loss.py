@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from opdock.integrations import patching
-from opdock.integrations.transformers import bytecode, tracing
+from opdock.integrations.transformers import bytecode, numerics
 from opdock.integrations.transformers.fused_call import FusedCall
 from opdock.integrations.transformers.guards import (
     getter,
@@ -51,12 +51,12 @@ def _stock_loss(assumptions: Assumptions) -> Any:
     for name, names in _STOCK_LOSS.items():
         if not set(names.split()).issuperset(getattr(source, name).__code__.co_names):
             raise NoMatch(f"transformers' {name} differs in this release")
-    x, weight = tracing.numbers((2, 5, 8), (11, 8))
+    x, weight = numerics.numbers((2, 5, 8), (11, 8))
     labels = torch.tensor([[3, 1, -100, 10, 0], [4, 4, 7, -100, 2]], device="cpu")
     expected = find_spec(llm.fused_linear_cross_entropy).reference(
         x[:, :-1].flatten(0, 1), weight, labels[:, 1:].flatten()
     )
-    if not tracing.agrees(tracing.result_of(source.ForCausalLMLoss, x @ weight.T, labels, 11), expected):
+    if not numerics.agrees(numerics.result_of(source.ForCausalLMLoss, x @ weight.T, labels, 11), expected):
         raise NoMatch("transformers' ForCausalLMLoss gives other values in this release")
     return source.ForCausalLMLoss
 

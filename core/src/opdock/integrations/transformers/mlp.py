@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from opdock.integrations.transformers import activations, tracing
+from opdock.integrations.transformers import activations, numerics, tracing
 from opdock.integrations.transformers.guards import getter, is_altered, why_op_declines
 from opdock.integrations.transformers.replacement import OTHER_ARGUMENTS, FallBack, Kind, Replacement
 from opdock.integrations.transformers.stock_code import Assumptions, NoMatch, attribute
@@ -88,9 +88,9 @@ def _generate(graph: fx.Graph, gates: list[tuple[fx.Node, fx.Node, fx.Node]]) ->
 
 @functools.cache
 def _is_confirmed(kind: Any, op: Any) -> bool:
-    gate, up = (3 * tensor for tensor in tracing.numbers((9, 40), (9, 40)))
-    with tracing.undisturbed():
-        return tracing.agrees(kind().forward(gate) * up, find_spec(op).reference(gate, up))
+    gate, up = (3 * tensor for tensor in numerics.numbers((9, 40), (9, 40)))
+    with numerics.undisturbed():
+        return numerics.agrees(kind().forward(gate) * up, find_spec(op).reference(gate, up))
 
 
 def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:

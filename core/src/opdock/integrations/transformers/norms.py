@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from opdock.integrations.transformers import tracing
+from opdock.integrations.transformers import numerics, tracing
 from opdock.integrations.transformers.guards import getter, keeps_dtype, why_op_declines
 from opdock.integrations.transformers.replacement import OTHER_ARGUMENTS, FallBack, Kind, Replacement
 from opdock.integrations.transformers.stock_code import Assumptions, NoMatch, attribute
@@ -54,7 +54,7 @@ def _samples(count: int, eps: float) -> Iterator[tuple[list[Tensor], Tensor]]:
     """Rows of every rank that models use, both far from epsilon and near it."""
     shapes = (24, _WIDTH), (5, 6, _WIDTH), (3, 4, 5, _WIDTH), (3, 8, _WIDTH)
     for shape, scale, (dtype, weight_dtype) in zip(shapes, itertools.cycle((eps**0.5, 3)), _DTYPES, strict=False):
-        x, gate, weight = tracing.numbers(shape, shape, shape[-1:])
+        x, gate, weight = numerics.numbers(shape, shape, shape[-1:])
         yield [(scale * x).to(dtype), (2 * gate).to(dtype)][:count], weight.to(weight_dtype)
 
 
@@ -69,9 +69,9 @@ def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
     eps = _EPS if floats else literals[0]
     forms = _GATED if len(trace.inputs) == 2 else _WEIGHTED if weights else _WEIGHTLESS
     for inputs, weight in _samples(len(trace.inputs), eps):
-        stand_in = tracing.StandIn(module, dict.fromkeys(weights, weight) | dict.fromkeys(floats, eps))
+        stand_in = numerics.StandIn(module, dict.fromkeys(weights, weight) | dict.fromkeys(floats, eps))
         found = trace.run(inputs, stand_in)
-        forms = [form for form in forms if tracing.agrees(found, form.exact(inputs, weight if weights else None, eps))]
+        forms = [form for form in forms if numerics.agrees(found, form.exact(inputs, weight if weights else None, eps))]
     if not forms:
         raise NoMatch("its values or its roundings differ from each RMS norm that opdock has")
     weight_of = getter(weights[0]) if weights else lambda module: None

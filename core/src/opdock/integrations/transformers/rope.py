@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opdock.integrations.transformers import tracing
+from opdock.integrations.transformers import numerics, tracing
 from opdock.integrations.transformers.guards import keeps_dtype, why_op_declines
 from opdock.integrations.transformers.replacement import OTHER_ARGUMENTS, FallBack
 from opdock.integrations.transformers.stock_code import Assumptions, Name, NoMatch, layers
@@ -87,7 +87,7 @@ def _sample(form: _Form, count: int, shape: Sequence[int], rotated: int) -> tupl
     batch, q_heads, k_heads, tokens, width, table_batch = shape
     batch, leading = 1 if form.layout == "thd" else batch, (table_batch,) * form.has_batch
     table = *leading, tokens, rotated // 2 if form.columns in ("pairs", "complex") else rotated
-    q, k, cos, sin = tracing.numbers((batch, q_heads, tokens, width), (batch, k_heads, tokens, width), table, table)
+    q, k, cos, sin = numerics.numbers((batch, q_heads, tokens, width), (batch, k_heads, tokens, width), table, table)
     tables = [torch.complex(cos, sin)] if form.columns == "complex" else [cos, sin]
     return [_as_given(x, form.layout).contiguous() for x in (q, k)][: count - len(tables)], tables
 
@@ -99,7 +99,7 @@ def _holds(trace: tracing.Trace, form: _Form, unrotated: int, runs: dict[Any, An
             rotated, tables = _sample(form, len(trace.inputs), shape, shape[4] - unrotated)
             runs[key] = rotated, tables, trace.run([*rotated, *tables])
         rotated, tables, found = runs[key]
-        if found is None or not tracing.agrees(found, _rotate(find_spec(_op(form)).reference, form, rotated, tables)):
+        if found is None or not numerics.agrees(found, _rotate(find_spec(_op(form)).reference, form, rotated, tables)):
             return False
     return True
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from opdock.integrations import patching
-from opdock.integrations.transformers import tracing
+from opdock.integrations.transformers import numerics
 from opdock.integrations.transformers.stock_code import Assumptions, NoMatch, attribute
 
 Match = Callable[[Any, Any, Assumptions], Any]  # from a module and its own class; or it raises NoMatch
@@ -21,7 +21,7 @@ class Verdict:
         self.result: Any = None
         self.reason = ""
         try:
-            with tracing.undisturbed():
+            with numerics.undisturbed():
                 self.result = match(module, self.stock, self._assumptions)
         except NoMatch as error:
             self.reason = str(error)
