@@ -410,6 +410,8 @@ def assert_passed(tmp_path_factory):
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_over_gloo(assert_passed, scenario):
+    if torch.__version__ < "2.8" and re.search("sharded_head_matches|^rope (matches|compiles)|^compile", scenario):
+        pytest.skip("torch 2.7's DTensor places some gradients otherwise or cannot, and its compiler traces less")
     assert_passed(scenario)
 
 

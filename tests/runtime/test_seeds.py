@@ -70,7 +70,7 @@ for seed in {SEEDS}:
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_uniform_has_the_bits_of_tritons_rand(device, tmp_path):
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.6")  # an older tl.rand treats int64 positions otherwise
     (script := tmp_path / "bits.py").write_text(_TRITON)
     variables = os.environ | {"TRITON_INTERPRET": str(int(device == "cpu"))}
     subprocess.run([sys.executable, script, device], env=variables, check=True)
