@@ -9,7 +9,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -77,6 +77,22 @@ def own_class(module: nn.Module) -> type[nn.Module]:
 
 def with_signature_of(stock: Callable[..., Any], forward: Callable[..., Any]) -> Callable[..., Any]:
     return functools.update_wrapper(forward, stock, assigned=("__name__", "__qualname__", "__doc__"), updated=())
+
+
+def copy_function(function: Any, scope: dict[str, Any], closure: Any) -> Any:
+    # A code object of its own, as Dynamo keeps compiled graphs on code objects.
+    copy = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, closure)
+    for name in ("__kwdefaults__", "__annotations__", "__doc__", "__qualname__", "__module__"):
+        setattr(copy, name, getattr(function, name))
+    vars(copy).update(vars(function))
+    return copy
+
+
+def with_globals(function: Any, replaced: dict[str, Any]) -> Any:
+    """A copy of it that sees these values in place of its module's."""
+    # Without `__name__`: Dynamo would look these globals up in the module of that name.
+    scope = {name: value for name, value in function.__globals__.items() if name != "__name__"}
+    return copy_function(function, scope | replaced, function.__closure__)
 
 
 def defined_in(function: Any, module_name: str) -> bool:

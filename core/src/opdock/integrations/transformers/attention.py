@@ -33,6 +33,19 @@ def _takes_tables(value: Any) -> bool:
     return inspect.isfunction(function) and function.__code__.co_argcount >= 3
 
 
+def _require_copyable(forward: Any, inner: Any, assumptions: Assumptions) -> None:
+    """It must do the same over a copy of its globals."""
+    steps = bytecode.instructions(inner.__code__)
+    if {step.opname for step in steps} & {"STORE_GLOBAL", "DELETE_GLOBAL"} or "globals" in inner.__code__.co_names:
+        raise NoMatch("its forward writes to a global")
+    for name in {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}:
+        if name not in inner.__globals__ and not hasattr(builtins, name):  # the copy would never get it
+            assumptions.require(name, "{} not in {}", name, inner.__globals__)
+            raise NoMatch(f"its forward uses {name}, which is not defined yet")
+    if _rebuilt(forward, inner) is None:
+        raise NoMatch("its forward is wrapped in a way that cannot be copied")
+
+
 def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
     forward, inner = stock.forward, inspect.unwrap(stock.forward)
     names = [attribute(scope_of(inner), name) for name in _globals_of(inner)]
@@ -52,21 +65,11 @@ def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
     if not builders:
         assumptions.include(attempts)
         raise NoMatch(failure)
-    steps = {step.opname for step in bytecode.instructions(inner.__code__)}
-    if steps & {"STORE_GLOBAL", "DELETE_GLOBAL"} or "globals" in inner.__code__.co_names:
-        raise NoMatch("its forward writes to a global")
-    for name in {step.argval for step in bytecode.instructions(inner.__code__) if step.opname == "LOAD_GLOBAL"}:
-        if name not in inner.__globals__ and not hasattr(builtins, name):  # the copy would never get it
-            assumptions.require(name, "{} not in {}", name, inner.__globals__)
-            raise NoMatch(f"its forward uses {name}, which is not defined yet")
-    if _rebuilt(forward, inner) is None:
-        raise NoMatch("its forward is wrapped in a way that cannot be copied")
+    _require_copyable(forward, inner, assumptions)
 
     def build(fall_back: FallBack) -> Any:
-        # Without `__name__`: Dynamo would look these globals up in the module of that name.
-        scope = {name: value for name, value in inner.__globals__.items() if name != "__name__"}
         ours = {name: builder(fall_back) for name, builder in builders.items()}
-        return _rebuilt(forward, _copy(inner, scope | ours, inner.__closure__))
+        return _rebuilt(forward, patching.with_globals(inner, ours))
 
     return Replacement(build, lambda module: (ops[0], ""))
 
@@ -86,18 +89,9 @@ def _rebuilt(function: Any, inner: Callable[..., Any]) -> Callable[..., Any] | N
     if replacement is None or not any(cell.cell_contents is wrapped for cell in cells):
         return None
     closure = tuple(types.CellType(replacement) if cell.cell_contents is wrapped else cell for cell in cells)
-    copy = _copy(function, function.__globals__, closure)
+    copy = patching.copy_function(function, function.__globals__, closure)
     copy.__wrapped__ = replacement
     return copy  # type: ignore[no-any-return]
-
-
-def _copy(function: Any, scope: dict[str, Any], closure: Any) -> Any:
-    # A code object of its own, as Dynamo keeps compiled graphs on code objects.
-    copy = types.FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, closure)
-    for name in ("__kwdefaults__", "__annotations__", "__doc__", "__qualname__", "__module__"):
-        setattr(copy, name, getattr(function, name))
-    vars(copy).update(vars(function))
-    return copy
 
 
 KIND = Kind("rope", ("llm.rope", "llm.llama4_rope"), _match, _looks_like)

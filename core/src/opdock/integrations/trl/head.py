@@ -8,8 +8,8 @@ import functools
 import inspect
 import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from types import FunctionType, SimpleNamespace
+from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -99,19 +99,14 @@ def why_not(trainer: Any, models: Sequence[nn.Module]) -> str:
     return next(filter(None, (_why_not_forward(_find(model)) or _why_not_weights(model) for model in models)), "")
 
 
-def _with_our_op(own: Any) -> Callable[..., Any]:
+def _with_our_op(own: Any) -> Any:
     trl_drops_rows = own.__globals__[_DROPS_ROWS]
 
     def drops_rows(device: torch.device) -> bool:
         """TRL keeps the ignored rows where a new size might compile a kernel, which on the CPU none does."""
         return device.type == "cpu" or bool(trl_drops_rows(device))
 
-    scope = own.__globals__ | {_SCORER: SimpleNamespace(apply=log_probs.apply), _DROPS_ROWS: drops_rows}
-    del scope["__name__"]  # or Dynamo would look up the globals in TRL's module
-    # A code object of its own, as Dynamo keeps compiled graphs on code objects.
-    copy = FunctionType(own.__code__.replace(), scope, own.__name__, own.__defaults__, own.__closure__)
-    copy.__kwdefaults__ = own.__kwdefaults__
-    return copy
+    return patching.with_globals(own, {_SCORER: SimpleNamespace(apply=log_probs.apply), _DROPS_ROWS: drops_rows})
 
 
 def replace(model: nn.Module, together: Iterable[nn.Module], *, strict: bool) -> None:

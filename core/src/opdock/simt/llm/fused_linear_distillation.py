@@ -12,7 +12,15 @@ from opdock.plugin import Call, ChunkedHead, Refusal
 from opdock.simt.common.launch import Launch, Profile, ceil_div, power_of_two
 from opdock.simt.llm import distillation_kernels as kernels
 from opdock.simt.llm.cross_entropy import too_large
-from opdock.simt.llm.head import INPUTS, _sums_in_fp16, add_matmul, buffer_width, chunk_rows, plan_scaling, scaled
+from opdock.simt.llm.head import (
+    INPUTS,
+    add_matmul,
+    buffer_width,
+    chunk_rows,
+    multiplies_into_fp32,
+    plan_scaling,
+    scaled,
+)
 
 _LEAST_TILE, _USUAL_TILE, _PER_THREAD = 1024, 4096, 8
 # A gradient scaler's factor comes only in backward, too late for gradients that forward holds in fp16. So those of the
@@ -72,7 +80,7 @@ def plan(call: Call, profile: Profile) -> Plan | Refusal:
 def _head(plan: Plan, x: Tensor, weight: Tensor) -> Callable[[slice], Tensor]:
     """From a slice of rows to their logits without the bias, at the top left of one fp32 buffer."""
     buffer = x.new_empty(plan.chunk, plan.width, dtype=torch.float32)
-    mixed = plan.mixed_products and (x.dtype == torch.bfloat16 or (x.dtype == torch.float16 and not _sums_in_fp16()))
+    mixed = multiplies_into_fp32(plan.mixed_products, x.dtype)
     matrix = (weight if mixed else weight.float()).T
 
     def project(rows: slice) -> Tensor:

@@ -39,16 +39,18 @@ def scaled(scaling: Launch | None, unit: Tensor | None, factor: Tensor, dtype: t
     return out
 
 
-def _sums_in_fp16() -> bool:
-    """A setting of torch's, under which it refuses an fp32 result. It can change between calls."""
-    return bool(torch.backends.cuda.matmul.allow_fp16_accumulation)
+def multiplies_into_fp32(mixed_products: bool, dtype: torch.dtype) -> bool:
+    """Whether `addmm` takes half operands for an fp32 result. A setting that can change between calls forbids fp16."""
+    if not mixed_products or dtype == torch.float32:
+        return False
+    return dtype == torch.bfloat16 or not torch.backends.cuda.matmul.allow_fp16_accumulation
 
 
 def add_matmul(mixed_products: bool, total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """`total` is fp32, and holds nothing yet if this is the first product."""
     if a.dtype == torch.float32:
         torch.addmm(total, a, b, beta=int(not first), out=total)
-    elif mixed_products and not (a.dtype == torch.float16 and _sums_in_fp16()):
+    elif multiplies_into_fp32(mixed_products, a.dtype):
         torch.addmm(total, a, b, out_dtype=torch.float32, beta=int(not first), out=total)
     else:
         product = a @ b if a.dtype == torch.bfloat16 else a.float() @ b.float()  # a boosted sum would overflow fp16
