@@ -103,6 +103,31 @@ def test_graph_conv_weights(aggr, shape):
     assert_same(*twins(LAYERS["graph"](aggr=aggr)), floats(NODES, WIDTH), edges(), edge_weight=weights(*shape))
 
 
+@pytest.mark.parametrize("kind", ATTENTION)
+def test_an_infinite_feature_in_one_head_leaves_the_others_alone(kind):
+    make, (x, edge_index) = gnn.GATConv if kind == "gat" else gnn.GATv2Conv, (floats(NODES, WIDTH), edges())
+    results = []
+    for layer in twins(make(WIDTH, 3, heads=2)):
+        linear = layer.lin if kind == "gat" else layer.lin_l
+        linear.weight.data[0, 0] = torch.inf
+        out = layer(x, edge_index)
+        of_weight, of_att = torch.autograd.grad(
+            out.sum(), [linear.weight, layer.att_src if kind == "gat" else layer.att]
+        )
+        assert not out[:, :3].isfinite().all()
+        results.append((out[:, 3:], of_weight[3:], of_att[0, 1]))
+    torch.testing.assert_close(results[1], results[0])
+
+
+@pytest.mark.parametrize("kind", ATTENTION)
+def test_attention_has_stocks_second_derivatives(kind):
+    x, edge_index, results = floats(NODES, WIDTH), edges(), []
+    for layer in twins(LAYERS[kind]()):
+        firsts = torch.autograd.grad(layer(x, edge_index).square().sum(), [x, *layer.parameters()], create_graph=True)
+        results.append(torch.autograd.grad(sum(first.square().sum() for first in firsts), [x, *layer.parameters()]))
+    torch.testing.assert_close(*results)
+
+
 def test_tied_maxima_share_the_gradient():
     x = torch.randint(1, 3, (NODES, WIDTH), dtype=torch.float64).requires_grad_()
     assert_same(*twins(LAYERS["sage"](aggr="max")), x, edges())

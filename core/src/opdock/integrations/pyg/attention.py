@@ -85,19 +85,46 @@ def _by_head(layer: Any, rows: Tensor) -> Tensor:
     return rows.view(rows.shape[0], layer.heads, layer.out_channels)
 
 
+class _HeadDots(torch.autograd.Function):
+    """From [rows, heads, channels] and [vectors, heads, channels] to [vectors, rows, heads].
+
+    No head is multiplied by another's zeros, as in a block-diagonal product, which would spread an infinity as NaN.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, vectors: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, vectors)
+        with torch_private.without_autocast():
+            return (rows.transpose(0, 1) @ vectors.permute(1, 2, 0)).permute(2, 1, 0).contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (rows, vectors), of_rows, of_vectors = ctx.saved_tensors, None, None
+        if ctx.needs_input_grad[0]:
+            of_rows = grad[0, :, :, None] * vectors[0]
+            for each, vector in zip(grad[1:], vectors[1:], strict=True):
+                of_rows.addcmul_(each[:, :, None], vector)
+        if ctx.needs_input_grad[1]:  # one product for all pairs of heads, as a batched one cannot split its long sums
+            with torch_private.without_autocast():
+                pairs = grad.transpose(0, 1).flatten(1).T @ rows.flatten(1)
+            of_vectors = pairs.view(len(vectors), rows.shape[1], *rows.shape[1:]).diagonal(0, 1, 2).mT
+        return of_rows, of_vectors
+
+
 def _scores(rows: Tensor, *vectors: Tensor) -> list[Tensor]:
     """For each [1, heads, channels] vector, its [rows, heads] dot products with `rows`.
 
-    One product with a block-diagonal matrix reads `rows` once and writes nothing of their size. A compiler fuses the
-    plain form as well, and in half precision only that form has PyG's dtype under each device's autocast.
+    A matrix product reads `rows` once and writes nothing of their size. A compiler fuses the plain form as well, and
+    in half precision only that form has PyG's dtype under each device's autocast.
     """
-    dtype, heads = torch.promote_types(rows.dtype, vectors[0].dtype), rows.shape[1]
-    if torch.compiler.is_compiling() or dtype not in (torch.float32, torch.float64):
+    dtype = torch.promote_types(rows.dtype, vectors[0].dtype)
+    if (
+        torch.compiler.is_compiling()
+        or torch_private.transforms_active()
+        or dtype not in (torch.float32, torch.float64)
+    ):
         return [(rows * vector).sum(-1) for vector in vectors]
-    blocks = torch.stack(vectors) * torch.eye(heads, dtype=dtype, device=rows.device)[:, :, None]
-    with torch_private.without_autocast():
-        scores = rows.flatten(1).to(dtype) @ blocks.view(len(vectors) * heads, -1).T
-    return [scores] if len(vectors) == 1 else [part.contiguous() for part in scores.split(heads, 1)]
+    return list(_HeadDots.apply(rows.to(dtype), torch.cat(vectors).to(dtype)))
 
 
 def _attend(layer: Any, graph: Graph, logits: Tensor, values: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
