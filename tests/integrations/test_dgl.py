@@ -4,7 +4,6 @@ import inspect
 import itertools
 import math
 import operator
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,16 +19,6 @@ REDUCERS = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torc
 @pytest.fixture
 def g():
     return Graph(SRC, DST, 4)
-
-
-def dgl_graph(*relations):
-    """What `from_dgl` asks of a DGLGraph."""
-    return SimpleNamespace(
-        canonical_etypes=list(relations),
-        edges=lambda form, order: {("uv", "eid"): (SRC, DST)}[form, order],
-        num_src_nodes={"user": 3}.get,
-        num_dst_nodes={"item": 5}.get,
-    )
 
 
 @pytest.mark.parametrize("reducer", REDUCERS)
@@ -55,7 +44,7 @@ def test_copies(g):
 
 
 def test_every_name_is_public():
-    assert len(set(ops.__all__)) == 8 + 6 * 4 + 5 * 6
+    assert len(set(ops.__all__)) == 10 + 6 * 4 + 5 * 6
     assert all(getattr(ops, name).__name__ == name and inspect.getdoc(getattr(ops, name)) for name in ops.__all__)
 
 
@@ -77,13 +66,7 @@ def test_segments():
     torch.testing.assert_close(ops.segment_softmax(seglen, value), value.view(2, 2).softmax(1).flatten())
 
 
-def test_from_dgl():
-    bipartite = dgl_graph(("user", "buys", "item"))
-    g = from_dgl(bipartite)
-    assert (g.num_src, g.num_dst) == (3, 5) and torch.equal(torch.stack(g.edges()), torch.stack([SRC, DST]))
-    assert ops.copy_u_sum(bipartite, torch.tensor([1.0, 2, 3])).tolist() == [0, 4, 3, 0, 0]
-    with pytest.raises(ValueError, match="has 2 edge types"):
-        from_dgl(dgl_graph(("user", "buys", "item"), ("user", "likes", "item")))
+def test_what_is_no_graph():
     with pytest.raises(TypeError, match="expected a DGLGraph"):
         from_dgl(SRC)
     with pytest.raises(TypeError, match="expected a Graph or a DGLGraph"):

@@ -1,26 +1,37 @@
 """The functions of `dgl.ops`, with its names and arguments.
 
-A graph is a Graph or a DGLGraph. A DGLGraph is converted and sorted on every call, so keep the result of `from_dgl`.
+A graph is a Graph or a DGLGraph, be it DGL's or opdock's.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from opdock.integrations.dgl.graphs import as_graph
+from opdock.integrations.dgl.function import ALL, publish
+from opdock.integrations.dgl.graphs import as_graph, chosen_ids, edge_subset
+from opdock.integrations.dgl.matmuls import gather_mm, segment_mm
 from opdock.ops import graph as graph_ops
-from opdock.ops.graph import ids, structure
+from opdock.ops.graph import ids
 from opdock.ops.graph.edge_chunks import Target
 from opdock.ops.graph.edge_softmax import End
 from opdock.ops.graph.messages import Binary, BinaryOrDot
 from opdock.ops.graph.reductions import Reduce
-from opdock.runtime.schema.signature import check_choice
 
-__all__ = ["copy_e", "copy_u", "copy_v", "edge_softmax", "gsddmm", "gspmm", "segment_reduce", "segment_softmax"]
-
-_ALL = "__ALL__"  # the value of dgl.ALL
+__all__ = [
+    "copy_e",
+    "copy_u",
+    "copy_v",
+    "edge_softmax",
+    "gather_mm",
+    "gsddmm",
+    "gspmm",
+    "segment_mm",
+    "segment_reduce",
+    "segment_softmax",
+]
 
 
 def gspmm(g: Any, op: Binary, reduce_op: Reduce, lhs_data: Tensor | None, rhs_data: Tensor | None) -> Tensor:
@@ -40,17 +51,11 @@ def gsddmm(
     return graph_ops.sddmm(as_graph("gsddmm", "g", g), op, lhs_data, rhs_data, lhs_target, rhs_target)
 
 
-def edge_softmax(graph: Any, logits: Tensor, eids: ids.Ids | str = _ALL, norm_by: End = "dst") -> Tensor:
+def edge_softmax(graph: Any, logits: Tensor, eids: ids.Ids | str = ALL, norm_by: End = "dst") -> Tensor:
     """`graph.edge_softmax`. With `eids`, only those edges take part, and `logits` and the result are in their order."""
     g = as_graph("edge_softmax", "graph", graph)
-    if isinstance(eids, str):
-        check_choice("edge_softmax", "eids", eids, (_ALL,))
-    else:
-        chosen = ids.as_ids("edge_softmax", "eids", eids, g.device)
-        ids.check_ranges("edge_softmax", ("eids", chosen, g.num_edges))
-        src, dst = (end.index_select(0, chosen) for end in g.edges())
-        g = structure.unchecked(src, dst, (g.num_src, g.num_dst))
-    return graph_ops.edge_softmax(g, logits, norm_by=norm_by)
+    chosen = chosen_ids("edge_softmax", "eids", eids, g.num_edges, g.device)
+    return graph_ops.edge_softmax(g if chosen is None else edge_subset(g, chosen), logits, norm_by=norm_by)
 
 
 def segment_reduce(seglen: Tensor, value: Tensor, reducer: Reduce = "sum") -> Tensor:
@@ -78,11 +83,7 @@ def copy_e(g: Any, x: Tensor) -> Tensor:
     return x
 
 
-def _publish(name: str, doc: str, function: Callable[..., Tensor]) -> None:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-    globals()[name] = function
-    __all__.append(name)
+_publish = functools.partial(publish, globals())
 
 
 def _publish_reductions(reduce: Any) -> None:

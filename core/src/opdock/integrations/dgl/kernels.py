@@ -1,0 +1,126 @@
+"""What `install` puts in the place of DGL's kernels. Each takes DGL's own function, then that function's arguments."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdock.integrations.dgl import graphs, matmuls, ops
+from opdock.integrations.dgl.function import ALL
+from opdock.ops import graph
+from opdock.ops.graph.messages import used
+from opdock.ops.indices import INT32_MAX
+from opdock.runtime import query
+from opdock.runtime.base import caches, environment
+from opdock.runtime.dispatch.function import autocast_operand
+from opdock.runtime.plugins.registry import REFERENCE
+from opdock.runtime.schema.call import dtype_name
+from opdock.runtime.selection import policy
+
+Stock = Callable[..., Any]
+_TARGETS: dict[str, Any] = {"src": "u", "dst": "v", "edge": "e"}
+_served = caches.new_cache()
+
+
+def gspmm(stock: Stock, index: Any, op: Any, reduce: Any, lhs: Any, rhs: Any) -> Any:
+    operands = _cast(*used(op, lhs, rhs))
+    if (g := _graph_for("graph.spmm", index, operands)) is None:
+        return stock(index, op, reduce, lhs, rhs)
+    out = graph.spmm(g, op, reduce, *operands)
+    if reduce not in ("max", "min") or not g.num_edges:
+        return out
+    # DGL turns these into zeros later. Until then they keep an edge type without messages from winning across types.
+    is_isolated = (g.in_degrees() == 0).view(-1, *[1] * (out.ndim - 1))
+    return out.masked_fill(is_isolated, -math.inf if reduce == "max" else math.inf)
+
+
+def gsddmm(stock: Stock, index: Any, op: Any, lhs: Any, rhs: Any, lhs_target: Any = "u", rhs_target: Any = "v") -> Any:
+    operands = _cast(*used(op, lhs, rhs))
+    if (g := _graph_for("graph.sddmm", index, operands)) is None:
+        return stock(index, op, lhs, rhs, lhs_target, rhs_target)
+    left, right = (_TARGETS.get(target, target) for target in (lhs_target, rhs_target))
+    return graph.sddmm(g, op, operands[0], operands[1], left, right)
+
+
+def edge_softmax(stock: Stock, index: Any, logits: Any, eids: Any = ALL, norm_by: Any = "dst") -> Any:
+    operands = _cast(logits)
+    if (g := _graph_for("graph.edge_softmax", index, operands)) is None:
+        return stock(index, logits, eids, norm_by)
+    return ops.edge_softmax(g, operands[0], eids, norm_by)
+
+
+def segment_reduce(stock: Stock, reduce: Any, values: Any, offsets: Tensor) -> Any:
+    operands = _cast(values)
+    if not _is_for_opdock("graph.segment_reduce", operands) or len(values) >= INT32_MAX:
+        return stock(reduce, values, offsets)
+    return graph.segment_reduce(offsets.diff(), operands[0], reduce)
+
+
+# With no plugin these are a matmul for each type, as DGL's are. So they need not ask for one.
+def segment_mm(stock: Stock, a: Any, b: Any, lengths: Any) -> Any:
+    is_covered = _are_floating([a, b]) and isinstance(lengths, Tensor)
+    return matmuls.segment_mm(a, b, lengths) if is_covered else stock(a, b, lengths)
+
+
+def gather_mm(stock: Stock, a: Any, b: Any, idx_a: Any = None, idx_b: Any = None) -> Any:
+    is_covered = _are_floating([a, b]) and idx_a is None and isinstance(idx_b, Tensor)
+    return matmuls.gather_mm(a, b, idx_b=idx_b) if is_covered else stock(a, b, idx_a, idx_b)
+
+
+def public_gather_mm(stock: Stock, a: Any, b: Any, *, idx_b: Any) -> Any:
+    return gather_mm(lambda *_: stock(a, b, idx_b=idx_b), a, b, None, idx_b)
+
+
+def get_relation_graph(stock: Stock, index: Any, etype: int) -> Any:
+    relation = stock(index, etype)
+    graphs.share_conversion(index, int(etype), relation)
+    return relation
+
+
+def copy_to(stock: Stock, index: Any, ctx: Any) -> Any:
+    moved = stock(index, ctx)
+    graphs.share_conversions(index, moved)
+    return moved
+
+
+def _cast(*operands: Any) -> list[Any]:
+    """DGL's kernels follow autocast on CUDA alone."""
+    return [autocast_operand(each) if isinstance(each, Tensor) and each.is_cuda else each for each in operands]
+
+
+def _are_floating(operands: list[Any]) -> bool:
+    return bool(operands) and all(isinstance(each, Tensor) and each.is_floating_point() for each in operands)
+
+
+def _graph_for(op: str, index: Any, operands: list[Any]) -> graph.Graph | None:
+    """None where DGL's kernel is to run. It cannot run on opdock's own DGLGraph."""
+    if isinstance(index, graphs.GraphIndex):
+        return index.structure
+    if not _is_for_opdock(op, operands) or not graphs.is_convertible(index):
+        return None
+    return graphs.from_index(index)
+
+
+def _is_for_opdock(op: str, operands: list[Any]) -> bool:
+    """The references are mostly slower than DGL's kernels, so they run only if the user has chosen."""
+    given = [each for each in operands if each is not None]
+    if not _are_floating(given):
+        return False
+    chosen = policy.Policy.decode(policy.ambient.policy)
+    if chosen.strict or chosen.backend_for(op) != policy.AUTO:
+        return True
+    key = op, given[0].device, given[0].dtype
+    if (is_served := _served.get(key)) is None:
+        is_served = _served[key] = _has_kernel(*key)
+    return is_served
+
+
+def _has_kernel(op: str, device: torch.device, dtype: torch.dtype) -> bool:
+    found = query.capabilities(op, device=device, dtype=dtype)
+    if any(each.plugin != REFERENCE and each.priority >= 0 for each in found) and query.supports(op, device, dtype):
+        return True
+    why = f"no plugin has {op} for {dtype_name(dtype)} on {device.type}"
+    environment.warn_once(("dgl", op, device.type, dtype), f"DGL's own kernel runs: {why}")
+    return False
