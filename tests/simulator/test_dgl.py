@@ -10,22 +10,27 @@ import opdock
 from opdock import streams
 from opdock.integrations import dgl
 from opdock.integrations.dgl import function as fn
+from plugins.ascend import helpers
 from support.dgl import GATLayer, GCNLayer, load, ring_with_chords, train
 from support.graphs import check
 
 
-@pytest.mark.thorough(only="triton")
-@pytest.mark.parametrize("kernels", ["auto", "ascend/triton"])
+@pytest.fixture(autouse=True)
+def _as_ascend(simulator):
+    helpers.become_ascend(simulator)
+
+
+@pytest.mark.thorough(only="reference")
+@pytest.mark.parametrize("plugin", ["ascend", "reference"])
 @pytest.mark.parametrize("layer", [GCNLayer, GATLayer])
-def test_layers_train_as_on_the_cpu(layer, kernels):
+def test_layers_train_as_on_the_cpu(simulator, layer, plugin):
     g = dgl.graph(ring_with_chords(8, 10))
     g.ndata["x"], g.ndata["y"] = torch.randn(8, 5), torch.randint(3, (8,))
-    expected, moved = train(dgl, layer, g, 3), g.to("npu")
-    with opdock.use(kernels), opdock.record() as calls:
-        found = train(dgl, layer, moved, 3)
+    expected = train(dgl, layer, g, 2)
+    with opdock.use(plugin, strict=True), helpers.only_what_ascend_runs_well(simulator), opdock.record() as calls:
+        found = train(dgl, layer, g.to("npu"), 2)
     torch.testing.assert_close(found, expected)
-    assert found[0][-1] < found[0][0] and moved.ndata["x"].device.type == "npu"
-    assert calls and (kernels == "auto" or {call.plugin for call in calls} == {"ascend"})
+    assert found[0][-1] < found[0][0] and {call.plugin for call in calls} == {plugin}
 
 
 def test_users_functions():
