@@ -1,5 +1,10 @@
-"""The forwards of GATConv and GATv2Conv."""
+"""Attention layers: the forwards of GATConv and GATv2Conv, and the messages of TransformerConv, HGTConv and HANConv.
 
+Each runs a fused op, or where that cannot serve, sddmm, edge_softmax and spmm. It returns None for a call that it does
+not cover.
+"""
+
+import math
 from typing import Any
 
 import torch
@@ -7,78 +12,184 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.nn.conv import gat_conv, gatv2_conv
 
-from opdock.integrations.pyg import coverage
-from opdock.integrations.pyg.convolutions import aggregated, ends
-from opdock.ops.graph import Graph, edge_softmax, sddmm
-from opdock.ops.graph.edge_index import Layout
+from opdock.integrations.pyg import coverage, cutoffs
+from opdock.integrations.pyg.convolutions import aggregated, ends, is_slower
+from opdock.integrations.pyg.propagate import InOwnForward, Messages
+from opdock.integrations.pyg.utilities import softmax_dtype
+from opdock.ops.graph import Graph, dot_attention, edge_softmax, gat_attention, gatv2_attention, sddmm, spmm
+from opdock.ops.graph.edge_index import Edges, Layout
 from opdock.ops.graph.edge_index_op import find
 from opdock.runtime.base import torch_private
+
+_NARROW = torch.bfloat16, torch.float32  # values that are read as they are, under scores of the second dtype
 
 
 def gat(
     layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, size: Any = None, return_attention_weights: Any = None
 ) -> Any:
-    layout = _layout(layer, x, edge_index, edge_attr, size)
-    if layout is None:
-        return layer.opdock_stock.forward(layer, x, edge_index, edge_attr, size, return_attention_weights)
-    graph, edge_attr = _edges(gat_conv, layer, edge_index, None if layer.lin_edge is None else edge_attr, layout)
+    if (call := _read_call(layer, x, edge_index, edge_attr, size, return_attention_weights)) is None:
+        return None
+    graph, edge_attr = _edges(gat_conv, layer, *call, None if layer.lin_edge is None else edge_attr)
     sources, roots = ends(x)
     residual = None if layer.res is None or roots is None else layer.res(roots)
 
     values = _by_head(layer, (layer.lin_src if layer.lin is None else layer.lin)(sources))
     if roots is None:
-        logits = sddmm(graph, "copy_lhs", _scores(values, layer.att_src)[0])
+        sent = _scores(values, layer.att_src)[0]
+        received = sent.new_zeros(graph.num_dst, layer.heads)
     elif layer.lin is not None and isinstance(x, Tensor):
         sent, received = _scores(values, layer.att_src, layer.att_dst)
-        logits = sddmm(graph, "add", sent, received)
     else:
         queries = _by_head(layer, (layer.lin_dst if layer.lin is None else layer.lin)(roots))
-        logits = sddmm(graph, "add", _scores(values, layer.att_src)[0], _scores(queries, layer.att_dst)[0])
-    if edge_attr is not None:
-        logits = logits + _scores(_by_head(layer, layer.lin_edge(edge_attr)), layer.att_edge)[0]
+        sent, received = _scores(values, layer.att_src)[0], _scores(queries, layer.att_dst)[0]
+    of_edges = None if edge_attr is None else _scores(_by_head(layer, layer.lin_edge(edge_attr)), layer.att_edge)[0]
 
-    out, weights = _attend(layer, graph, F.leaky_relu(logits, layer.negative_slope), values, residual)
-    return (out, (_attended(edge_index, graph, layout), weights)) if return_attention_weights else out
+    out, weights = _additive(layer, graph, sent, received, values, of_edges, bool(return_attention_weights))
+    out = _finished(layer, out, residual)
+    return (out, (_attended(edge_index, graph, call[1]), weights)) if return_attention_weights else out
 
 
 def gat_v2(layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, return_attention_weights: Any = None) -> Any:
-    layout = _layout(layer, x, edge_index, edge_attr, None)
-    if layout is None or ends(x)[1] is None or (edge_attr is not None and layer.lin_edge is None):
-        return layer.opdock_stock.forward(layer, x, edge_index, edge_attr, return_attention_weights)
-    graph, edge_attr = _edges(gatv2_conv, layer, edge_index, edge_attr, layout)
+    call = _read_call(layer, x, edge_index, edge_attr, None, return_attention_weights)
+    if call is None or ends(x)[1] is None or (edge_attr is not None and layer.lin_edge is None):
+        return None
+    graph, edge_attr = _edges(gatv2_conv, layer, *call, edge_attr)
     sources, roots = ends(x)
     residual = None if layer.res is None else layer.res(roots)
 
     values = _by_head(layer, layer.lin_l(sources))
     queries = values if layer.share_weights and isinstance(x, Tensor) else _by_head(layer, layer.lin_r(roots))
-    pairs = sddmm(graph, "add", values, queries)
-    if edge_attr is not None:
-        pairs = pairs + _by_head(layer, layer.lin_edge(edge_attr))
-    # In place, backward keeps one edges x features tensor and not two. That needs the sign to survive.
-    pairs = F.leaky_relu(pairs, layer.negative_slope, inplace=layer.negative_slope > 0)
+    of_edges = None if edge_attr is None else _by_head(layer, layer.lin_edge(edge_attr))
+    if not return_attention_weights and _fuses(layer, "graph.gatv2_attention", values, layer.att):
+        options = {"negative_slope": float(layer.negative_slope), "dropout": _dropout(layer)}
+        out, weights = gatv2_attention(graph, values, queries, layer.att[0], of_edges, **options), None
+        out = out.to(_promoted(values, layer.att))
+    else:
+        pairs = sddmm(graph, "add", values, queries)
+        pairs = pairs if of_edges is None else pairs + of_edges
+        # In place, backward keeps one edges x features tensor and not two. That needs the sign to survive.
+        pairs = F.leaky_relu(pairs, layer.negative_slope, inplace=layer.negative_slope > 0)
+        out, weights = _attend(layer, graph, _scores(pairs, layer.att)[0], values)
+    out = _finished(layer, out, residual)
+    return (out, (_attended(edge_index, graph, call[1]), weights)) if return_attention_weights else out
 
-    out, weights = _attend(layer, graph, _scores(pairs, layer.att)[0], values, residual)
-    return (out, (_attended(edge_index, graph, layout), weights)) if return_attention_weights else out
 
-
-def _layout(layer: Any, x: Any, edge_index: Any, edge_attr: Any, size: Any) -> Layout | None:
-    layout = coverage.layout_of(layer, x, edge_index, size, loops=layer.add_self_loops)
-    if layout is None or layer.node_dim != 0 or (size is not None and (size[0] is None or size[1] is None)):
+def transformer(layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, return_attention_weights: Any = None) -> Any:
+    if return_attention_weights is not None:
         return None
-    return layout if coverage.is_edge_data(edge_attr, edge_index) else None
+    out = layer.opdock_stock.forward(InOwnForward(layer), x, edge_index, edge_attr)
+    layer._alpha = None
+    return out
 
 
-def _edges(
-    home: Any, layer: Any, edge_index: Tensor, edge_attr: Tensor | None, layout: Layout
-) -> tuple[Graph, Tensor | None]:
+def hgt(layer: Any, x_dict: Any, edge_index_dict: Any) -> Any:
+    return layer.opdock_stock.forward(InOwnForward(layer), x_dict, edge_index_dict)
+
+
+def transformer_messages(messages: Messages) -> Tensor | None:
+    layer, attributes = messages.layer, messages.arguments["edge_attr"]
+    query, key, value = (messages.arguments[name] for name in ("query_i", "key_j", "value_j"))
+    if not _are_by_head((layer.heads, layer.out_channels), query, key, value):
+        return None
+    if (attributes is None) != (layer.lin_edge is None) or not coverage.is_edge_data(attributes, messages.edges):
+        return None
+    if attributes is not None and (attributes.ndim != 2 or not _fuses(layer, "graph.dot_attention", value)):
+        return None
+    graph = find(messages.edges, messages.layout).graph
+    if not _fuses(layer, "graph.dot_attention", value):
+        weights = edge_softmax(graph, _dots(graph, key, query) / math.sqrt(layer.out_channels))
+        layer._alpha = weights
+        return aggregated(layer, graph, value, F.dropout(weights, layer.dropout, layer.training)[:, :, None])
+    edge = None if attributes is None else _by_head(layer, layer.lin_edge(attributes))
+    options: dict[str, Any] = {"dropout": _dropout(layer), "return_weights": not messages.by_forward}
+    out = dot_attention(graph, query, key, value, edge, edge, **options)
+    if not messages.by_forward:
+        out, weights = out
+        layer._alpha = weights.to(_promoted(weights))
+    return out.to(_promoted(value))  # type: ignore[no-any-return]
+
+
+def hgt_messages(messages: Messages) -> Tensor | None:
+    layer = messages.layer
+    query, key, value, priors = (messages.arguments[name] for name in ("q_i", "k_j", "v_j", "edge_attr"))
+    if not _are_by_head((layer.heads, layer.out_channels // layer.heads), query, key, value) or not _sums(layer):
+        return None
+    if not coverage.is_rows(priors, messages.edges) or priors.shape != (coverage.count_of(messages.edges), layer.heads):
+        return None
+    graph = find(messages.edges, messages.layout).graph
+    if messages.by_forward and _fuses(layer, "graph.dot_attention", value, priors):
+        # There a row of keys serves one relation, so all its edges have that relation's prior.
+        key = key * spmm(graph.reverse(), "copy_rhs", "mean", w=priors)[:, :, None]
+        return dot_attention(graph, query, key, value).flatten(1).to(_promoted(value, priors))  # type: ignore[no-any-return]
+    weights = edge_softmax(graph, _dots(graph, key, query) * priors / math.sqrt(query.shape[2]))
+    return aggregated(layer, graph, value, weights[:, :, None]).flatten(1)
+
+
+def han_messages(messages: Messages) -> Tensor | None:
+    layer = messages.layer
+    values, sent, received = (messages.arguments[name] for name in ("x_j", "alpha_j", "alpha_i"))
+    if not _are_by_head((layer.heads, layer.out_channels // layer.heads), values) or not _sums(layer):
+        return None
+    if not _are_by_head((layer.heads,), sent, received):
+        return None
+    graph = find(messages.edges, messages.layout).graph
+    return _additive(layer, graph, sent, received, values, None, False)[0].flatten(1)
+
+
+def _read_call(
+    layer: Any, x: Any, edge_index: Any, edge_attr: Any, size: Any, returns_edges: Any
+) -> tuple[Edges, Layout] | None:
+    call = coverage.read_call(layer, x, edge_index, size, loops=layer.add_self_loops)
+    if call is None or layer.node_dim != 0 or (size is not None and (size[0] is None or size[1] is None)):
+        return None
+    if not coverage.is_edge_data(edge_attr, call[0]) or (returns_edges and type(edge_index) is not Tensor):
+        return None
+    if coverage.class_of(layer.aggr_module) not in coverage.REDUCERS:
+        return None
+    return None if is_slower(layer, "attention", x, call, layer.heads * layer.out_channels) else call
+
+
+def _edges(home: Any, layer: Any, edges: Edges, layout: Layout, edge_attr: Tensor | None) -> tuple[Graph, Tensor | None]:
     """The graph to attend over, and a row of attributes for each of its edges. `home` is the layer's module in PyG."""
-    graph, _, kept, _ = find(edge_index, layout, positions=layout.loops and edge_attr is not None)
+    graph, _, kept, _ = find(edges, layout, positions=layout.loops and edge_attr is not None)
     if edge_attr is None:
         return graph, None
     if kept is not None:
-        others = edge_index.index_select(1, kept), edge_attr.index_select(0, kept)
+        others = edges.ids[0].index_select(1, kept), edge_attr.index_select(0, kept)
         edge_attr = home.add_self_loops(*others, fill_value=layer.fill_value, num_nodes=layout.num_loops)[1]
     return graph, edge_attr[:, None] if edge_attr.ndim == 1 else edge_attr
+
+
+def _are_by_head(features: tuple[int, ...], *tables: Any) -> bool:
+    return all(isinstance(t, Tensor) and t.shape[1:] == features and t.dtype == tables[0].dtype for t in tables)
+
+
+def _sums(layer: Any) -> bool:
+    return coverage.REDUCERS.get(coverage.class_of(layer.aggr_module)) == "sum"
+
+
+def _fuses(layer: Any, op: str, values: Tensor, other: Tensor | None = None) -> bool:
+    """`other` is an operand of the scores. Where it is wider, a float16 result could overflow and PyG's would not."""
+    operands = [values] if other is None else [values, other]
+    if not _sums(layer) or (values.dtype != _promoted(*operands) and (values.dtype, _promoted(*operands)) != _NARROW):
+        return False
+    return bool(cutoffs.fuses(op, values.device.type, values.dtype, cutoffs.policy_of(layer)))
+
+
+def _promoted(first: Tensor, *others: Tensor) -> torch.dtype:
+    """The dtype of PyG's weighted sum. Some devices' autocast takes a softmax in fp32."""
+    dtype = first.dtype
+    for other in others:
+        dtype = torch.promote_types(dtype, other.dtype)
+    return softmax_dtype(first, dtype)
+
+
+def _dropout(layer: Any) -> float:
+    return float(layer.dropout) if layer.training else 0.0
+
+
+def _dots(graph: Graph, key: Tensor, query: Tensor) -> Tensor:
+    return sddmm(graph, "dot", key, query)[:, :, 0].to(_promoted(key))
 
 
 def _by_head(layer: Any, rows: Tensor) -> Tensor:
@@ -127,14 +238,29 @@ def _scores(rows: Tensor, *vectors: Tensor) -> list[Tensor]:
     return list(_HeadDots.apply(rows.to(dtype), torch.cat(vectors).to(dtype)))
 
 
-def _attend(layer: Any, graph: Graph, logits: Tensor, values: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The layer's result, and the weights after dropout."""
+def _additive(
+    layer: Any, graph: Graph, sent: Tensor, received: Tensor, values: Tensor, of_edges: Tensor | None, weighs: bool
+) -> tuple[Tensor, Tensor | None]:
+    """GAT's sums, and with `weighs` its weights."""
+    if not weighs and _fuses(layer, "graph.gat_attention", values, sent):
+        options = {"negative_slope": float(layer.negative_slope), "dropout": _dropout(layer)}
+        return gat_attention(graph, sent, received, values, of_edges, **options).to(_promoted(values, sent)), None
+    logits = sddmm(graph, "add", sent, received)
+    logits = logits if of_edges is None else logits + of_edges
+    return _attend(layer, graph, F.leaky_relu(logits, layer.negative_slope), values)
+
+
+def _attend(layer: Any, graph: Graph, logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The aggregated values, and the weights after dropout."""
     weights = F.dropout(edge_softmax(graph, logits), p=layer.dropout, training=layer.training)
-    out = aggregated(layer, graph, values, weights[:, :, None])
+    return aggregated(layer, graph, values, weights[:, :, None]), weights
+
+
+def _finished(layer: Any, out: Tensor, residual: Tensor | None) -> Tensor:
     out = out.flatten(1) if layer.concat or layer.heads == 1 else out.mean(1)
     for term in (residual, layer.bias):
         out = out if term is None else out + term
-    return out, weights
+    return out
 
 
 def _attended(edge_index: Tensor, graph: Graph, layout: Layout) -> Tensor:

@@ -1,75 +1,151 @@
-"""The allow-list of PyG's classes, and their patched subclasses."""
+"""The patched subclasses of layers and aggregations."""
 
 import functools
+import inspect
 from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any
 
-import torch_geometric
+import torch
 from torch import nn
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import Aggregation, MessagePassing
 
-from opdock.integrations import patching
-from opdock.integrations.pyg import attention, convolutions, coverage, originals
+from opdock.integrations import patching, wrappers
+from opdock.integrations.pyg import acceptance, coverage, cutoffs, known, originals, propagate, utilities
 
-_RELEASES = ("2.8",)  # the forwards here compute what these releases' do
-_SUMS, _ATTENDS = "graph.spmm", "graph.sddmm, graph.edge_softmax, graph.spmm"
-_LAYERS: dict[str, tuple[str, Callable[..., Any]]] = {
-    "GCNConv": (_SUMS, convolutions.gcn),
-    "SAGEConv": (_SUMS, convolutions.sage),
-    "GINConv": (_SUMS, convolutions.gin),
-    "GraphConv": (_SUMS, convolutions.graph_conv),
-    "GATConv": (_ATTENDS, attention.gat),
-    "GATv2Conv": (_ATTENDS, attention.gat_v2),
-}
-_UNKNOWN = f"not exactly one of {', '.join(_LAYERS)}"
+Restore = Callable[[Any], nn.Module]
+_OPS = {"scatter": "graph.spmm", "softmax": "graph.edge_softmax", "spmm": "graph.spmm"}
 
 
-def inspect_module(module: nn.Module) -> tuple[str, str] | None:
-    """The ops for this layer and why they cannot be used, which is empty if they can. None for other modules."""
-    if not isinstance(module, MessagePassing):
-        return None
-    stock = patching.stock_class(module)
-    ops = _LAYERS[stock.__name__][0] if _is_known(stock) else ""
-    if ops and "forward" in vars(module) and stock is type(module):
-        return ops, "another library has set this module's forward; patch the model before that"
-    return ops, why_class_unsupported(stock) or coverage.why_layer_unsupported(module, stock)
+def prepare(stock: Any, restore: Restore) -> None:
+    """Note the functions that this class has now, and try opdock's code against those of this release of PyG."""
+    _remember(stock)
+    base = known.base_of(stock)
+    names = [*utilities.REPLACEMENTS, *(["propagate"] if issubclass(stock, MessagePassing) else [])]
+    for name in names:
+        acceptance.try_out(name, None, functools.partial(patch_module, restore=restore))
+    if base is not None:
+        acceptance.try_out(base.__name__, base, functools.partial(patch_module, restore=restore))
 
 
-def why_class_unsupported(stock: Any) -> str:
-    """Why this class cannot be patched as it stands now, or an empty string."""
-    if not _is_known(stock):
-        return _UNKNOWN
-    if ".".join(torch_geometric.__version__.split(".")[:2]) not in _RELEASES:
-        return f"PyG is {torch_geometric.__version__}; the patch is for {' and '.join(_RELEASES)}"
-    originals.remember_layer(stock)
-    for kind in coverage.REDUCERS:
+def _remember(stock: Any) -> None:
+    originals.remember_utilities()
+    for kind in coverage.WATCHED_AGGREGATIONS:
         originals.remember_aggregation(kind)
-    name = originals.replaced_in_class(stock)
-    return f"another library has replaced its class's {name}" if name else ""
+    if issubclass(stock, MessagePassing):
+        originals.remember_layer(stock, known.base_of(stock))
 
 
-def _is_known(stock: Any) -> bool:
-    """By where it is defined, as another library may have put its own class under PyG's name."""
-    return stock.__name__ in _LAYERS and bool(stock.__module__.startswith("torch_geometric.nn.conv."))
+def patch_module(module: Any, restore: Restore) -> None:
+    """For a layer or an aggregation. One in which there is nothing to replace is left alone."""
+    stock = stock_of(module)
+    _remember(stock)
+    if not isinstance(module, patching.Patched) and (isinstance(module, MessagePassing) or ops_of_methods(stock)):
+        drop_own_propagate(module)
+        wrappers.set_inner_class(module, patched_class(stock, restore))
 
 
-def _build(stock: Any, restore: Callable[[Any], nn.Module]) -> type[nn.Module]:
-    on_graph_ops = _LAYERS[stock.__name__][1]
+def stock_of(module: nn.Module) -> Any:
+    return module.opdock_stock if isinstance(module, patching.Patched) else patching.own_class(module)
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_on = getattr(self, patching.SETTING, False)
-        if not is_on or patching.under_users_mode(self) or coverage.why_layer_unsupported(self, stock):
-            return stock.forward(self, *args, **kwargs)
-        return on_graph_ops(self, *args, **kwargs)
 
+def with_aggregations(module: Any) -> list[nn.Module]:
+    """A layer and its aggregations, or an aggregation and its parts."""
+    inside = getattr(module, "aggr_module", None) if isinstance(module, MessagePassing) else module
+    return [module, *(each for each in (() if inside is None else inside.modules()) if isinstance(each, Aggregation))]
+
+
+def drop_own_propagate(module: Any) -> None:
+    """PyG leaves the class's `propagate` on a layer after an explanation, where it would outlive a change of class."""
+    if "propagate" in vars(module) and module.propagate == MethodType(type(module).propagate, module):
+        del module.propagate
+
+
+def _callers(stock: Any) -> dict[str, set[str]]:
+    """The methods that call PyG's utilities, and which."""
+    names = {name for cls in stock.__mro__ if cls not in nn.Module.__mro__ for name in vars(cls) if name[:2] != "__"}
+    return {name: found for name in names if (found := utilities.called_by(inspect.getattr_static(stock, name)))}
+
+
+def ops_of_methods(stock: Any) -> set[str]:
+    """The ops that its own code may come to run. Every aggregation inherits `reduce`, but not all use it."""
+    callers = _callers(stock)
+    forward = getattr(stock.forward, "__code__", None)
+    if issubclass(stock, Aggregation) and "reduce" not in getattr(forward, "co_names", ()):
+        callers.pop("reduce", None)
+    callers.pop("message_and_aggregate", None)
+    return {_OPS[name] for names in callers.values() for name in names}
+
+
+def inspect_layer(layer: Any) -> tuple[str, str]:
+    """The fused op that a patched layer would run as it stands now, or else why there is none."""
+    stock, name = layer.opdock_stock, layer.opdock_known
+    if name and known.LAYERS[name].forward and not coverage.why_forward_unsupported(layer, stock, name):
+        return known.LAYERS[name].op, ""
+    fusion, reason = propagate.fusion_of(layer, stock)
+    if fusion is None or (reason := coverage.why_propagate_unsupported(layer, stock)):
+        return "", reason
+    return fusion.op, ""
+
+
+def _method(stock: Any, name: str, calls_utilities: bool) -> Callable[..., Any]:
+    """It looks the stock method up on each call, so that a later change to that takes effect."""
+
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A compiler fuses those utilities with the code around them.
+        if calls_utilities and not torch.compiler.is_compiling() and coverage.is_on(self):
+            return utilities.run(getattr(stock, name), self, args, kwargs)
+        return getattr(stock, name)(self, *args, **kwargs)
+
+    return _named(stock, name, method)
+
+
+def _forward(stock: Any, name: str, on_graph_ops: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if coverage.is_on(self):
+            if reason := coverage.why_forward_unsupported(self, stock, name):
+                cutoffs.say_why(stock.__name__, f"{reason}, so only its later steps can be replaced")
+            elif (out := on_graph_ops(self, *args, **kwargs)) is not None:
+                return out
+        return stock.forward(self, *args, **kwargs)
+
+    return _named(stock, "forward", forward)
+
+
+def _propagate(stock: Any) -> Callable[..., Any]:
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return propagate.propagate(self, stock, args, kwargs)
+
+    return _named(stock, "propagate", method)
+
+
+def _named(stock: Any, name: str, method: Any) -> Callable[..., Any]:
     # The compiler limits the programs that it keeps for one code object, so each class has its own.
-    forward.__code__ = forward.__code__.replace(co_name=on_graph_ops.__name__)
-    patched: Any = patching.subclass(stock, patching.with_signature_of(stock.forward, forward), restore)
-    patched._set_jittable_templates = _generate_as_stock
+    method.__code__ = method.__code__.replace(co_name=f"{stock.__name__}_{name}")
+    return patching.with_signature_of(getattr(stock, name), method)
+
+
+def _build(stock: Any, restore: Restore) -> type[nn.Module]:
+    callers, base = _callers(stock), known.base_of(stock)
+    methods = {name: _method(stock, name, name in callers) for name in {*callers, "forward"}}
+    members: dict[str, Any] = {}
+    if issubclass(stock, MessagePassing):
+        name = "" if base is None else base.__name__
+        own = known.LAYERS.get(name)
+        if own and own.forward and not (stock is not base and "forward" in callers):
+            methods["forward"] = _forward(stock, name, own.forward)
+        if isinstance(stock.propagate, FunctionType) and "propagate" not in callers:
+            # PyG sets the second on a layer when an explanation ends.
+            methods["propagate"] = members["_jinja_propagate"] = _propagate(stock)
+        members |= {"opdock_known": name, "opdock_fusion": own and own.fusion}
+        members["_set_jittable_templates"] = _generate_as_stock
+    forward = methods.pop("forward")
+    patched: Any = patching.subclass(stock, forward, restore, **methods, **members)
+    patched.opdock_methods, patched.opdock_patched = {**methods, "forward": forward}, patched
     return patched  # type: ignore[no-any-return]
 
 
-patched_class: Callable[[Any, Callable[[Any], nn.Module]], type[nn.Module]] = functools.cache(_build)
+patched_class: Callable[[Any, Restore], type[nn.Module]] = functools.cache(_build)
 
 
 def _generate_as_stock(layer: Any, *args: Any, **kwargs: Any) -> None:
@@ -80,4 +156,4 @@ def _generate_as_stock(layer: Any, *args: Any, **kwargs: Any) -> None:
         layer._set_jittable_templates(*args, **kwargs)
     finally:
         layer.__class__ = patched
-    originals.remember_layer(layer.opdock_stock)
+    _remember(layer.opdock_stock)

@@ -1,39 +1,46 @@
-"""The functions that a patched layer stands for, and whether other code has taken the place of one.
+"""The functions of PyG that opdock's code stands for, and whether other code has taken the place of one.
 
-Only what PyG runs for a call that the patch covers is listed. `message_and_aggregate` is not: the sparse inputs that
-reach it always run PyG's code.
+Only what a replacement skips is listed. Whatever still runs is looked up on each call, and needs no watching.
 """
 
 import sys
 from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
-from torch_geometric.nn import MessagePassing
+from opdock.integrations.patching import defined_in, home_of
 
-from opdock.integrations.patching import defined_in
-
-_NN, _UTILS = "torch_geometric.nn", "torch_geometric.utils"
-_AGGREGATION, _GCN = f"{_NN}.aggr.base", f"{_NN}.conv.gcn_conv"
-_LOOP, _NODES, _SCATTER, _SOFTMAX = (f"{_UTILS}.{name}" for name in ("loop", "num_nodes", "_scatter", "_softmax"))
-
-_STEPS = ("propagate", "aggregate", "update", "_check_input", "_set_size", "_index_select", "_index_select_safe")
-_INTERPRETED = ("_collect", "_lift")  # the steps of a `propagate` that PyG did not generate
-
-
-def _attention_helpers(home: str) -> list[tuple[str, str, str]]:
-    return [
-        (home, "softmax", _SOFTMAX),
-        (home, "add_self_loops", _LOOP),
-        (home, "remove_self_loops", _LOOP),
-        (_SOFTMAX, "scatter", _SCATTER),
-        (_SOFTMAX, "maybe_num_nodes", _NODES),
-        (_LOOP, "maybe_num_nodes", _NODES),
-    ]
-
+_NN, _UTILS, _FUNCTIONAL = "torch_geometric.nn", "torch_geometric.utils", "torch.nn.functional"
+_BASE, _AGGREGATION, _GCN = f"{_NN}.conv.message_passing", f"{_NN}.aggr.base", f"{_NN}.conv.gcn_conv"
+_LOOP, _NODES, _SCATTER, _SOFTMAX, _SPMM, _SEGMENT, _HETERO = (
+    f"{_UTILS}.{name}" for name in ("loop", "num_nodes", "_scatter", "_softmax", "_spmm", "_segment", "hetero")
+)
 
 # Each is the module whose code looks a function up, its name, and the module that defines it.
-_SUM_HELPERS = [(_AGGREGATION, "scatter", _SCATTER), (_SCATTER, "broadcast", _SCATTER)]
-_HELPERS = {
+_Helper = tuple[str, str, str]
+_OF_SCATTER = [(_SCATTER, "scatter", _SCATTER), (_SCATTER, "broadcast", _SCATTER)]
+_OF_SOFTMAX = [
+    (_SOFTMAX, "softmax", _SOFTMAX),
+    (_SOFTMAX, "scatter", _SCATTER),
+    (_SOFTMAX, "segment", _SEGMENT),
+    (_SOFTMAX, "maybe_num_nodes", _NODES),
+    _OF_SCATTER[1],
+]
+_OF_UTILITY = {"scatter": _OF_SCATTER, "softmax": _OF_SOFTMAX, "spmm": [(_SPMM, "spmm", _SPMM)]}
+_DROPOUT, _LEAKY_RELU = ((_FUNCTIONAL, name, _FUNCTIONAL) for name in ("dropout", "leaky_relu"))
+_OF_MESSAGE = {
+    "TransformerConv": [_DROPOUT],
+    "HANConv": [_DROPOUT, _LEAKY_RELU],
+    "HGTConv": [],
+    "GATConv": [_DROPOUT, _LEAKY_RELU],
+    "GATv2Conv": [_DROPOUT, _LEAKY_RELU],
+}
+
+
+def _of_self_loops(home: str) -> list[_Helper]:
+    return [(home, "add_self_loops", _LOOP), (home, "remove_self_loops", _LOOP), (_LOOP, "maybe_num_nodes", _NODES)]
+
+
+_OF_FORWARD = {
     "GCNConv": [
         (_GCN, "gcn_norm", _GCN),
         (_GCN, "add_remaining_self_loops", _LOOP),
@@ -42,11 +49,9 @@ _HELPERS = {
         (_LOOP, "compute_loop_attr", _LOOP),
         (_LOOP, "maybe_num_nodes", _NODES),
     ],
-    "GATConv": _attention_helpers(f"{_NN}.conv.gat_conv"),
-    "GATv2Conv": [
-        *_attention_helpers(f"{_NN}.conv.gatv2_conv"),
-        ("torch.nn.functional", "leaky_relu", "torch.nn.functional"),  # the patch calls it in place
-    ],
+    "GATConv": _of_self_loops(f"{_NN}.conv.gat_conv"),
+    "GATv2Conv": _of_self_loops(f"{_NN}.conv.gatv2_conv"),
+    "HGTConv": [(f"{_NN}.conv.hgt_conv", "construct_bipartite_edge_index", _HETERO)],
 }
 
 
@@ -57,69 +62,97 @@ class _Original(NamedTuple):
     code: CodeType | None  # which a hot patch swaps, leaving the function
 
 
-class _Originals(NamedTuple):
-    methods: tuple[_Original, ...]  # looked up on the instance
-    others: tuple[_Original, ...]
+class Watch(NamedTuple):
+    methods: tuple[_Original, ...] = ()  # looked up on the instance
+    others: tuple[_Original, ...] = ()
 
 
-_by_class: dict[Any, _Originals] = {}
+class LayerWatches(NamedTuple):
+    """What is skipped where a replacement starts at each of these steps, less what the one before lists."""
+
+    propagate: Watch
+    message: Watch
+    forward: Watch
+
+
+layers: dict[Any, LayerWatches] = {}
+aggregations: dict[Any, Watch] = {}
+utilities: dict[str, Watch] = {}  # the function itself comes first
 _seen: dict[tuple[Any, str], _Original] = {}
 
 
-def remember_layer(stock: Any) -> None:
-    """Note this class's functions. PyG generates some of them when it builds or loads the class's first layer."""
-    home, name = stock.__module__, stock.__name__
-    methods = [_original(stock, "message", home, name), *_steps(stock, "propagate", "collect", _STEPS)]
-    if name in ("GATConv", "GATv2Conv"):
-        methods += [_original(stock, "edge_update", home, name)]
-        methods += _steps(stock, "edge_updater", "edge_collect", ("edge_updater",))
-    helpers = [_original(sys.modules[user], *rest) for user, *rest in _SUM_HELPERS + _HELPERS.get(name, [])]
-    _by_class[stock] = _Originals(tuple(methods), (_original(stock, "forward", home, name), *helpers))
+def remember_layer(stock: Any, known: Any) -> None:
+    """`known` is the class of PyG's that `stock` derives from, if opdock has code for one.
+
+    PyG generates some of a class's functions when it builds or loads the class's first layer.
+    """
+    gathers = _inherited(stock, "aggregate", "_index_select", "_index_select_safe")
+    propagate, message, forward = Watch((*_steps(stock, "propagate", "collect"), *gathers)), Watch(), Watch()
+    if known is not None:
+        home, name = known.__module__, known.__name__
+        attends = [(home, "softmax", _SOFTMAX), *_OF_SOFTMAX, *_OF_MESSAGE[name]] if name in _OF_MESSAGE else []
+        message = Watch((_original(stock, "message", home, name),), _helpers(attends))
+        methods = _inherited(stock, "update", "_check_input", "_set_size")
+        if name in ("GATConv", "GATv2Conv"):
+            methods += [_original(stock, "edge_update", home, name), *_steps(stock, "edge_updater", "edge_collect")]
+        if name == "HGTConv":
+            methods.append(_original(stock, "_construct_src_node_feat", home, name))
+        forward = Watch(tuple(methods), (_original(stock, "forward", home, name), *_helpers(_OF_FORWARD.get(name, []))))
+    layers[stock] = LayerWatches(propagate, message, forward)
 
 
 def remember_aggregation(kind: Any) -> None:
-    forward = _original(kind, "forward", f"{_NN}.aggr.basic", kind.__name__)
+    methods = _original(kind, "forward", kind.__module__, kind.__name__), _original(kind, "reduce", _AGGREGATION, "Aggregation")
     call = _original(kind, "__call__", "torch_geometric.experimental", "Aggregation")  # its decorator's home
-    _by_class[kind] = _Originals((forward, _original(kind, "reduce", _AGGREGATION, "Aggregation")), (call,))
+    user = kind.__module__ if kind.__name__ == "FusedAggregation" else _AGGREGATION
+    aggregations[kind] = Watch(methods, (call, *_helpers([(user, "scatter", _SCATTER), _OF_SCATTER[1]])))
 
 
-def replaced(module: Any, stock: Any) -> str:
-    """The name of a function of this layer or aggregation that is no longer PyG's, or an empty string."""
-    methods, others = _by_class[stock]
-    for _, name, function, code in methods:
-        method = getattr(module, name)  # bound, whether the class holds it or, after an explanation, the layer
-        if not isinstance(method, MethodType) or method.__func__ is not function or method.__self__ is not module:
+def remember_utilities() -> None:
+    utilities.update({name: Watch((), _helpers(helpers)) for name, helpers in _OF_UTILITY.items()})
+
+
+def function_of(module: Any, name: str) -> Any:
+    """The function behind this method, past a patched class's own. None if it is not a method of `module`."""
+    method = getattr(module, name, None)  # bound, whether the class holds it or, after an explanation, the layer
+    if not isinstance(method, MethodType) or method.__self__ is not module:
+        return None
+    is_ours = method.__func__ is getattr(type(module), "opdock_methods", {}).get(name)
+    return getattr(module.opdock_stock, name) if is_ours else method.__func__
+
+
+def replaced(module: Any, watch: Watch) -> str:
+    """The name of a function that is no longer PyG's, or an empty string."""
+    for _, name, function, code in watch.methods:
+        if function is None or function_of(module, name) is not function or function.__code__ is not code:
             return name
-        if function.__code__ is not code:
-            return name
-    return _first_replaced(others)
-
-
-def replaced_in_class(stock: Any) -> str:
-    """As `replaced`, for every layer of this class."""
-    methods, others = _by_class[stock]
-    return _first_replaced(methods + others)
-
-
-def _first_replaced(originals: tuple[_Original, ...]) -> str:
-    for owner, name, function, code in originals:
+    for owner, name, function, code in watch.others:
         if function is None or getattr(owner, name) is not function or function.__code__ is not code:
             return name
     return ""
 
 
-def _steps(stock: Any, step: str, collect: str, names: tuple[str, ...]) -> list[_Original]:
-    """The methods in `names`, and those with which `step` collects its arguments."""
-    generated = f"{stock.__module__}_{stock.__name__}_{step}"
-    own = (step, collect) if hasattr(stock, collect) else ()
-    inherited = [name for name in (*names, *(() if own else _INTERPRETED)) if name not in own]
-    found = [_original(stock, name, MessagePassing.__module__, "MessagePassing") for name in inherited]
-    return found + [_original(stock, name, generated) for name in own]
+def _helpers(helpers: list[_Helper]) -> tuple[_Original, ...]:
+    return tuple(_original(sys.modules.get(user), name, home) for user, name, home in helpers)
+
+
+def _inherited(stock: Any, *names: str) -> list[_Original]:
+    return [_original(stock, name, _BASE, "MessagePassing") for name in names]
+
+
+def _steps(stock: Any, step: str, collect: str) -> list[_Original]:
+    """`step`, and the methods with which it collects its arguments."""
+    if not hasattr(stock, collect):
+        return _inherited(stock, step, "_collect", "_lift")
+    homes = [f"{cls.__module__}_{cls.__name__}_{step}" for cls in stock.__mro__]
+    function = getattr(stock, collect)
+    home = home_of(function) if hasattr(function, "__globals__") else ""
+    return [_original(stock, name, home if home in homes else homes[0]) for name in (step, collect)]
 
 
 def _original(owner: Any, name: str, home: str, class_name: str = "") -> _Original:
     """The function that `home` defines under this name, if `owner` has it now or had it at an earlier look."""
-    function = getattr(owner, name)
+    function: Any = getattr(owner, name, None)
     if defined_in(function, home) and function.__qualname__ == (f"{class_name}.{name}" if class_name else name):
         _seen[owner, name] = _Original(owner, name, function, function.__code__)
     return _seen.get((owner, name), _Original(owner, name, None, None))

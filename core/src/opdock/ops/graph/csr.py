@@ -5,22 +5,64 @@ Its table is [3, edges]: the owner, the other end and the edge id, sorted by own
 [owners + 1]: node n owns the columns from `offsets[n]` up to `offsets[n + 1]`.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from opdock.ops.indices import below, check_shape, end_offsets, sort_ids
 from opdock.plugin import Call
+from opdock.runtime.base import torch_private
 
 Grouping = tuple[Tensor, Tensor]  # the table and the offsets
 SRC, DST = 0, 1  # the rows of `edges`
+Sorted = tuple[Tensor, Tensor, Tensor]  # keys in stable order, where each came from, and the offsets
+Sort = Callable[[Tensor, int], Sorted]
+_EXACT_IN_FP32 = 2**24
+_OUT_OF_TREE = torch.device("privateuseone")
 
 
-def group(edges: Tensor, end: int, owners: int) -> Grouping:
+def sort_keys(keys: Tensor, owners: int) -> Sorted:
+    ordered, order = sort_ids(keys, owners)
+    return ordered, order.int(), _offsets(ordered, owners)
+
+
+def _offsets(ordered: Tensor, owners: int) -> Tensor:
+    """How many keys are below each of 0 to `owners`.
+
+    A vendor's back end may search on a slow scalar unit, so there the keys are counted, in fp32 while that is exact.
+    """
+    if ordered.device.type == _OUT_OF_TREE.type and not torch_private.tracing() and len(ordered) < _EXACT_IN_FP32:
+        counts = ordered.new_zeros(owners + 2, dtype=torch.float32)
+        counts.index_add_(0, ordered.clamp(-1, owners) + 1, counts.new_ones(len(ordered)))
+        return counts[:-1].int().cumsum(0, dtype=torch.int32)
+    nodes = torch.arange(owners + 1, dtype=torch.int32, device=ordered.device)
+    return torch.searchsorted(ordered, nodes, out_int32=True)
+
+
+def group(edges: Tensor, end: int, owners: int, sort: Sort = sort_keys) -> Grouping:
     """An owner out of range sorts outside the offsets, which then fail to span the table. Ops look for that."""
-    keys, order = sort_ids(edges[end], owners)
-    table = torch.stack([keys, edges[1 - end].index_select(0, order), order.int()])
-    nodes = torch.arange(owners + 1, dtype=torch.int32, device=edges.device)
-    return table, torch.searchsorted(keys, nodes, out_int32=True)
+    keys, order, offsets = sort(edges[end], owners)
+    return torch.stack([keys, edges[1 - end].index_select(0, order), order]), offsets
+
+
+def group_both(edges: Tensor, sizes: tuple[int, int], sort: Sort = sort_keys) -> tuple[Grouping, Grouping]:
+    """By source and by destination, with one sort. Each tensor starts its own allocation, so it is aligned."""
+    count, shift = edges.shape[1], max(sizes) + 2
+    keys = edges.clamp(-1, max(sizes)).contiguous()  # a bad id stays in its own half
+    keys[DST].add_(shift)
+    keys, order, offsets = sort(keys.view(-1), shift + sizes[DST])
+    both = torch.stack([keys, edges.flip(0).reshape(-1).index_select(0, order), order])
+    by_src, by_dst = both[:, :count].contiguous(), both[:, count:].contiguous()
+    by_dst[0].sub_(shift)
+    by_dst[2].sub_(count)
+    return (by_src, offsets[: sizes[SRC] + 1]), (by_dst, offsets[shift:] - count)
+
+
+def group_in_order(edges: Tensor, end: int, owners: int) -> Grouping:
+    """For edges that are sorted by that end already."""
+    order = torch.arange(edges.shape[1], dtype=torch.int32, device=edges.device)
+    return torch.stack([edges[end], edges[1 - end], order]), _offsets(edges[end].contiguous(), owners)
 
 
 def check_ids(call: Call, name: str, *sizes: int | str) -> None:

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from opdock.ops.graph import structure
-from opdock.ops.graph.edge_index import Derived, Layout, derive
+from opdock.ops.graph.edge_index import Derived, Edges, Layout, derive
 
 
-def find(edge_index: Tensor, layout: Layout, *, norm: torch.dtype | None = None, positions: bool = False) -> Derived:
+def find(edges: Edges, layout: Layout, *, norm: torch.dtype | None = None, positions: bool = False) -> Derived:
+    """Compiled code takes only a [2, edges] tensor."""
     if not torch.compiler.is_compiling():
-        return derive(edge_index, layout, norm, positions)
+        return derive(edges, layout, norm, positions)
+    (edge_index,) = edges.ids
     # The compiler merges equal calls, and then loses a size that depends on the data. It never merges two `empty`s.
     apart = torch.empty(0, device=edge_index.device) if layout.loops else None
     tensors = _tensors(edge_index, *layout, norm, positions, apart)
@@ -38,7 +40,9 @@ def _tensors(
     apart: Tensor | None,
 ) -> list[Tensor]:
     """The graph's five tensors and then the rest. They are copies, as compiled code reuses an op's results' memory."""
-    graph, *rest = derive(edge_index, Layout(num_src, num_dst, flipped, loops), norm, positions)
+    # It waits, as compiled kernels write their buffers without a change of version.
+    layout = Layout(num_src, num_dst, flipped, loops)
+    graph, *rest = derive(Edges((edge_index,), edge_index), layout, norm, positions, waits=True)
     found = [*structure._flatten(graph)[0], *rest]
     return [tensor.clone(memory_format=torch.contiguous_format) for tensor in found if tensor is not None]
 

@@ -9,17 +9,21 @@ import torch
 from torch import Tensor
 
 from opdock.ops.graph import ids, serialization
-from opdock.ops.graph.csr import DST, SRC, Grouping, group
+from opdock.ops.graph.csr import DST, SRC, Grouping, Sort, Sorted, group, group_both, group_in_order, sort_keys
 from opdock.ops.graph.in_edges import edges_into
+from opdock.ops.graph.served import has_kernel
 from opdock.ops.graph.stream_cache import StreamCached, is_keepable, is_readable
 from opdock.ops.indices import INT32_MAX, owners_of
+from opdock.ops.moe.route import route
 from opdock.runtime.base import environment, torch_private
 from opdock.runtime.execution import assertions
 from opdock.runtime.schema.call import argument_error, dtype_name
 from opdock.runtime.schema.signature import check_choice
+from opdock.runtime.selection import policy
 
 _PUBLIC_NAME = "opdock.ops.graph.Graph"  # pickles and exported programs hold it
 _LEAVES = ("edges", "by_src", "src_offsets", "by_dst", "dst_offsets")
+_SMALL = 2**19  # edges and nodes. Below it a sort costs its launches, and above it its memory
 
 
 class Graph:
@@ -141,6 +145,7 @@ class Graph:
 
     def prepare(self) -> Graph:
         """Sort now rather than at first use. Compiled or captured code would otherwise sort on every run."""
+        sort_both_if_small(self)
         self._grouping(SRC)
         self._grouping(DST)
         return self
@@ -174,9 +179,37 @@ class Graph:
         if not is_keepable(edges):
             return group(edges, end, self._size(end))
         with torch_private.outside_inference():
-            grouping = group(edges, end, self._size(end))
+            grouping = group(edges, end, self._size(end), _sort_for(edges))
         self._groupings[end] = StreamCached(*grouping)
         return grouping
+
+
+def sort_both_if_small(g: Graph) -> None:
+    """For a graph that will need gradients: one sort now is cheaper than one now and another later."""
+    if g._groupings[SRC] is not None or g._groupings[DST] is not None or not is_keepable(edges := g._edge_list()):
+        return
+    if max(edges.shape[1], g.num_src, g.num_dst) <= _SMALL:
+        with torch_private.outside_inference():
+            both = group_both(edges, (g.num_src, g.num_dst), _sort_for(edges))
+        g._groupings = [StreamCached(*grouping) for grouping in both]
+
+
+def take_order(g: Graph, end: int) -> None:
+    """For a caller who has seen that the edges are sorted by that end."""
+    with torch_private.outside_inference():
+        g._groupings[end] = StreamCached(*group_in_order(g._edge_list(), end, g._size(end)))
+
+
+def _sort_for(edges: Tensor) -> Sort:
+    """On a CPU a plugin's counting sort beats torch's. An accelerator's has room for too few bins."""
+    text = policy.current()
+    counts = edges.device.type == "cpu" and policy.Policy.decode(text).backend_for("moe.route") == policy.AUTO
+    return _counting_sort if counts and edges.numel() and has_kernel("moe.route", "cpu", torch.int32, text) else sort_keys
+
+
+def _counting_sort(keys: Tensor, owners: int) -> Sorted:
+    order, ordered, _, ends = route(keys, owners)
+    return ordered, order, torch.constant_pad_nd(ends, (1, 0))
 
 
 def unchecked(src: Tensor, dst: Tensor, sizes: tuple[int, int]) -> Graph:
@@ -243,6 +276,7 @@ def _entries(adj: Tensor) -> tuple[Tensor, Tensor]:
 
 def _flatten(g: Graph) -> tuple[list[Tensor], str]:
     """Always with both groupings, so that a program traced with one graph takes any other and sorts neither."""
+    g.prepare()
     return [g._edge_list(), *g._grouping(SRC), *g._grouping(DST)], dtype_name(g._id_dtype)
 
 

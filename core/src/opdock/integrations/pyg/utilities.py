@@ -1,0 +1,159 @@
+"""opdock's forms of PyG's `scatter`, `softmax` and `spmm`, and how a method comes to call them.
+
+The method's own code runs, over globals in which those names lead here. PyG's modules and the user's are not changed.
+"""
+
+import dis
+import functools
+import math
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+import torch_geometric
+from torch import Tensor
+
+from opdock.integrations.pyg import coverage, cutoffs, originals
+from opdock.ops import graph as ops
+from opdock.ops.graph.edge_index import Edges, Layout, apply
+from opdock.runtime.base import torch_private
+
+_REDUCERS: dict[Any, Any] = {"add": "sum", "amax": "max", "amin": "min"} | {r: r for r in coverage.REDUCERS.values()}
+# Code that does these would notice that its globals are not its module's.
+_WRITES_GLOBALS = ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME", "LOAD_NAME")
+_READS_GLOBALS = frozenset({"globals", "eval", "exec"})
+
+
+def scatter(
+    module: Any, src: Any, index: Any, dim: Any = 0, dim_size: Any = None, reduce: Any = "sum"
+) -> Tensor | None:
+    if reduce not in _REDUCERS or (edges := _grouping(module, "scatter", src, index, dim)) is None:
+        return None
+    layout = _layout(edges, dim_size)
+    return layout and apply(lambda g: ops.spmm(g, "copy_rhs", _REDUCERS[reduce], w=src, ties="split"), edges, layout)
+
+
+def softmax(
+    module: Any, src: Any, index: Any = None, ptr: Any = None, num_nodes: Any = None, dim: Any = 0
+) -> Tensor | None:
+    if (edges := _grouping(module, "softmax", src, index, dim)) is None:
+        return None
+    if ptr is not None:  # PyG then reads that, and not the index
+        ptr = _plain(ptr)
+        if not coverage.is_ids(ptr) or ptr.ndim != 1 or ptr.device != src.device:
+            return None
+        edges, num_nodes = Edges((ptr, *edges.ids), ptr.untyped_storage(), 0), len(ptr) - 1
+    if (layout := _layout(edges, num_nodes)) is None:
+        return None
+    logits = src.to(softmax_dtype(src, src.dtype))
+    weights = apply(lambda graph: ops.edge_softmax(graph, logits), edges, layout)
+    return weights.clone() if weights.requires_grad else weights  # backward reads them, and the caller may write
+
+
+def softmax_dtype(like: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """Of PyG's softmax of logits with that dtype. Some devices' autocast takes an exponential in fp32."""
+    return like.new_empty(0, dtype=dtype).exp().dtype if dtype.itemsize < 4 else dtype
+
+
+def spmm(module: Any, src: Any, other: Any, reduce: Any = "sum") -> Tensor | None:
+    edges, reduce = coverage.entries_of(src), _REDUCERS.get(reduce) if reduce not in ("amax", "amin") else None
+    if edges is None or reduce is None or not coverage.is_rows(other, edges) or torch_private.any_autocast():
+        return None
+    if other.ndim != 2 or other.shape[0] != src.shape[1] or other.dtype != src.dtype:
+        return None
+    if reduce != "sum" and (src.layout != torch.sparse_csr or (reduce == "mean" and src.requires_grad)):
+        return None
+    if cutoffs.is_slower(module, "messages", other, coverage.count_of(edges), other.shape[1]):
+        return None
+    layout = Layout(src.shape[1], src.shape[0], src.layout != torch.sparse_csc, False)
+    weight = src.values()[:, None]
+    return apply(lambda graph: ops.spmm(graph, "mul", reduce, other, weight), edges, layout)
+
+
+def _plain(ids: Any) -> Any:
+    return ids.as_tensor() if type(ids) is torch_geometric.Index else ids
+
+
+def _grouping(module: Any, work: cutoffs.Work, src: Any, index: Any, dim: Any) -> Edges | None:
+    """The index is a new view on every call, so its graph is kept with its memory."""
+    index = _plain(index)
+    if not coverage.is_ids(index) or index.ndim != 1 or not coverage.is_rows(src, Edges((index,), None)):
+        return None
+    if dim not in (0, -src.ndim) or src.shape[0] != index.shape[0]:
+        return None
+    if cutoffs.is_slower(module, work, src, src.shape[0], math.prod(src.shape[1:])):
+        return None
+    return Edges((index,), index.untyped_storage(), 0)
+
+
+def _layout(edges: Edges, size: Any) -> Layout | None:
+    size = int(edges.ids[0].max()) + 1 if size is None else size
+    return Layout(size, size, True, False) if type(size) is int and size > 0 else None
+
+
+REPLACEMENTS: dict[str, Callable[..., Tensor | None]] = {"scatter": scatter, "softmax": softmax, "spmm": spmm}
+
+
+def utility_named(value: Any) -> str:
+    """Which of PyG's functions this is, or an empty string."""
+    if type(value) is FunctionType:
+        for name, watch in originals.utilities.items():
+            if value is watch.others[0].function:
+                return name
+    return ""
+
+
+def replacement(module: Any, name: str, stock: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    out = None
+    if coverage.accepted.get(name) and not originals.replaced(None, originals.utilities[name]):
+        out = REPLACEMENTS[name](module, *args, **kwargs)
+    return stock(*args, **kwargs) if out is None else out
+
+
+class _Globals(dict[str, Any]):
+    """Reads another module's globals as they are at the time."""
+
+    __slots__ = ("module", "real")
+    module: Any
+    real: dict[str, Any]
+
+    def __missing__(self, name: str) -> Any:
+        value = self.real[name]
+        utility = utility_named(value)
+        return functools.partial(replacement, self.module, utility, value) if utility else value
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+@functools.lru_cache(1024)
+def _globals_read_by(code: CodeType) -> frozenset[str]:
+    """None at all for code that must keep its own globals."""
+    instructions = [instruction for each in _codes(code) for instruction in dis.get_instructions(each)]
+    names = frozenset(each.argval for each in instructions if each.opname == "LOAD_GLOBAL")
+    return frozenset() if names & _READS_GLOBALS or any(each.opname in _WRITES_GLOBALS for each in instructions) else names
+
+
+def called_by(function: Any) -> set[str]:
+    """The utilities that it calls by a global name."""
+    if type(function) is not FunctionType:
+        return set()
+    return {utility_named(function.__globals__.get(name)) for name in _globals_read_by(function.__code__)} - {""}
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def run(function: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`function(module, ...)`, with opdock's utilities."""
+    if type(function) is FunctionType and _globals_read_by(function.__code__):
+        real = function.__globals__
+        scope = _Globals(__name__=real.get("__name__"), __builtins__=function.__builtins__)  # type: ignore[attr-defined]
+        scope.module, scope.real = module, real
+        copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+        copy.__kwdefaults__ = function.__kwdefaults__
+        return copy(module, *args, **kwargs)
+    return function(module, *args, **kwargs)
