@@ -1,5 +1,6 @@
 """The graph ops one node at a time, written apart from their references. They take fp64 CPU tensors and id lists."""
 
+import math
 import operator
 
 import torch
@@ -70,6 +71,37 @@ def sddmm(src, dst, op, lhs=None, rhs=None, lhs_target="u", rhs_target="v"):
     return _combined(op, rows(lhs, lhs_target), rows(rhs, rhs_target))
 
 
+def _leaky(x, slope):
+    return torch.where(x > 0, x, x * slope)
+
+
+def _plus(rows, edge_data):
+    return rows if edge_data is None else rows + edge_data
+
+
+def _attended(dst, num_dst, scores, values, keep, dropout):
+    """The result and the weights."""
+    weights = softmax_at(dst, num_dst, scores)
+    kept = weights if keep is None else weights * (keep.double() / (1 - dropout)).nan_to_num(0, 0)
+    return reduce_at(dst, num_dst, kept[:, :, None] * values, "sum"), weights
+
+
+def gat_attention(src, dst, src_score, dst_score, value, edge_score=None, negative_slope=0.2, keep=None, dropout=0):
+    scores = _leaky(_plus(_picked(src_score, src) + _picked(dst_score, dst), edge_score), negative_slope)
+    return _attended(dst, len(dst_score), scores, _picked(value, src), keep, dropout)
+
+
+def gatv2_attention(src, dst, sent, received, att, edge=None, negative_slope=0.2, keep=None, dropout=0):
+    hidden = _leaky(_plus(_picked(sent, src) + _picked(received, dst), edge), negative_slope)
+    return _attended(dst, len(received), torch.einsum("ehd,hd->eh", hidden, att), _picked(sent, src), keep, dropout)
+
+
+def dot_attention(src, dst, query, key, value, edge_key=None, edge_value=None, scale=None, keep=None, dropout=0):
+    scores = torch.einsum("ehd,ehd->eh", _picked(query, dst), _plus(_picked(key, src), edge_key))
+    scores = scores / math.sqrt(query.shape[2] or 1) if scale is None else scores * scale
+    return _attended(dst, len(query), scores, _plus(_picked(value, src), edge_value), keep, dropout)
+
+
 def _ends(table):
     """Each edge's other end and its owner, by edge id."""
     columns = sorted(table.T.tolist(), key=lambda column: column[2])
@@ -90,6 +122,15 @@ def _sddmm(lhs, rhs, edges, op, lhs_target, rhs_target, **unused):
 
 def _edge_softmax(logits, edges, grouped, offsets, norm_by):
     return (softmax_at(edges[int(norm_by == "dst")].tolist(), len(offsets) - 1, logits),)
+
+
+def _on_tensors(oracle, *names):
+    def run(by_dst, dst_offsets, by_src, src_offsets, num_src, return_weights=False, **arguments):
+        operands = [arguments.pop(name) for name in names]
+        out, weights = oracle(*_ends(by_dst), *operands, **arguments)
+        return (out, weights) if return_weights else (out,)
+
+    return run
 
 
 def _segment_reduce(lengths, values, reduce="sum", ties="first"):
@@ -127,4 +168,9 @@ def coo_sort(row, col, data, sort_column=False):
 
 
 ON_FLOATS = {f"graph.{f.__name__[1:]}": f for f in (_spmm, _sddmm, _edge_softmax, _segment_reduce, _segment_softmax)}
+ON_FLOATS |= {
+    "graph.gat_attention": _on_tensors(gat_attention, "src_score", "dst_score", "value", "edge_score"),
+    "graph.gatv2_attention": _on_tensors(gatv2_attention, "src", "dst", "att", "edge"),
+    "graph.dot_attention": _on_tensors(dot_attention, "query", "key", "value", "edge_key", "edge_value"),
+}
 ON_INTEGERS = {f"graph.{f.__name__}": f for f in (in_edges, coo_row_nnz, coo_slice_rows, coo_sort)}

@@ -97,7 +97,7 @@ class EdgeChunks:
         """For each owner, its terms combined; with no term, the identity. The order is the same on every run."""
         assert self.offsets is not None
         size, total = self.offsets.shape[0] - 1, None
-        for part in self._parts(features):
+        for part in self.parts(features):
             values, owners = term(part), self.ids(self.owner, part).long()
             dtype = values.dtype
             if self.device.type == "cpu" and how == "sum" and dtype.is_floating_point:
@@ -116,7 +116,7 @@ class EdgeChunks:
     def each(self, term: Term, features: Sequence[int], dtype: torch.dtype) -> Tensor:
         """The terms, in the order of the edge ids."""
         out, ids = None, self.rows["e"]
-        for part in self._parts(features):
+        for part in self.parts(features):
             values = self.checked(term(part)).to(dtype)
             if out is None:
                 out = values.new_empty(self.count, *values.shape[1:])
@@ -127,7 +127,7 @@ class EdgeChunks:
         assert out is not None
         return out
 
-    def _parts(self, features: Sequence[int]) -> Iterator[slice]:
+    def parts(self, features: Sequence[int]) -> Iterator[slice]:
         """At least one, so that a result gets its shape, its dtype and its place in the autograd graph."""
         if not self.in_parts:
             yield slice(0, self.count)

@@ -13,6 +13,7 @@ Samples = Iterator[tuple[str, dict[str, Any]]]
 Features = tuple[int, ...] | None
 
 _HUB = 350  # edges at one node: more than one program of a kernel takes
+_ATTENTION_HUB = 140  # the same for attention, whose kernels take long in Triton's interpreter
 
 
 class _Graph(NamedTuple):
@@ -109,6 +110,77 @@ def edge_softmax(make: Make) -> Samples:
 
 def edge_softmax_workload(make: Make, rows: int, width: int = 4) -> dict[str, Any]:
     return _softmax(_graph(make, rows, rows, 4 * rows), make(4 * rows, width))
+
+
+def _attention(make: Make, g: _Graph, heads: int, dropout: float = 0.0, **arguments: Any) -> dict[str, Any]:
+    keep = make(g.rows("e"), heads, dtype=torch.int32, high=4) > 0 if dropout else None
+    return {**arguments, "keep": keep, **g.tensors(), "dropout": dropout}
+
+
+def _attention_graph(make: Make, rows: int) -> _Graph:
+    """With several sources however few the rows. Over copies of one source, the scores' true gradient is 0."""
+    return _graph(make, rows + 8, rows, 4 * rows + 8)
+
+
+def _gat(make: Make, g: _Graph, heads: int, width: int, edges: bool = False, **options: Any) -> dict[str, Any]:
+    """The sums have both signs even if `make` gives one. With one sign, the destinations' true gradient is 0."""
+    scores: dict[str, Any] = {"src_score": make(g.num_src, heads), "dst_score": -make(g.num_dst, heads)}
+    scores["edge_score"] = make(g.rows("e"), heads) if edges else None
+    return _attention(make, g, heads, value=make(g.num_src, heads, width), **scores, **options)
+
+
+def gat_attention(make: Make) -> Samples:
+    g = _graph(make)
+    yield "heads", _gat(make, g, 2, 8)
+    yield "edges-dropout-weights", _gat(make, g, 3, 5, True, negative_slope=0.1, dropout=0.25, return_weights=True)
+    yield "hub", _gat(make, _graph(make, 14, 12, 70, _ATTENTION_HUB), 1, 41, True)
+    yield "float32-scores", {**_gat(make, g, 2, 4), "src_score": make(g.num_src, 2, dtype=torch.float32)}
+    yield "no-edges", _gat(make, _graph(make, count=0), 2, 8, return_weights=True)
+
+
+def gat_attention_workload(make: Make, rows: int, width: int = 64) -> dict[str, Any]:
+    return _gat(make, _attention_graph(make, rows), 4, width)
+
+
+def _gatv2(make: Make, g: _Graph, heads: int, width: int, edges: bool = False, **options: Any) -> dict[str, Any]:
+    rows: dict[str, Any] = {"src": make(g.num_src, heads, width), "dst": -make(g.num_dst, heads, width)}
+    edge = _data(make, g.rows("e"), (heads, width) if edges else None)
+    return _attention(make, g, heads, **rows, att=make(heads, width) * width**-0.5, edge=edge, **options)
+
+
+def gatv2_attention(make: Make) -> Samples:
+    g = _graph(make)
+    yield "heads", _gatv2(make, g, 2, 8)
+    yield "edges-dropout-weights", _gatv2(make, g, 3, 5, True, negative_slope=0.1, dropout=0.25, return_weights=True)
+    yield "hub", _gatv2(make, _graph(make, 14, 12, 70, _ATTENTION_HUB), 1, 41)
+    yield "float32-att", {**_gatv2(make, g, 2, 4), "att": make(2, 4, dtype=torch.float32) / 2}
+    yield "no-edges", _gatv2(make, _graph(make, count=0), 2, 8, return_weights=True)
+
+
+def gatv2_attention_workload(make: Make, rows: int, width: int = 64) -> dict[str, Any]:
+    return _gatv2(make, _attention_graph(make, rows), 4, width)
+
+
+def _dot(
+    make: Make, g: _Graph, heads: int, width: int, value_width: int, edges: str = "", **options: Any
+) -> dict[str, Any]:
+    rows: dict[str, Any] = {"query": make(g.num_dst, heads, width), "key": make(g.num_src, heads, width)}
+    rows["value"] = make(g.num_src, heads, value_width)
+    rows["edge_key"] = _data(make, g.rows("e"), (heads, width) if "k" in edges else None)
+    rows["edge_value"] = _data(make, g.rows("e"), (heads, value_width) if "v" in edges else None)
+    return _attention(make, g, heads, **rows, **options)
+
+
+def dot_attention(make: Make) -> Samples:
+    g = _graph(make)
+    yield "heads", _dot(make, g, 2, 8, 8)
+    yield "edges-dropout-weights", _dot(make, g, 3, 5, 12, "kv", scale=0.3, dropout=0.25, return_weights=True)
+    yield "hub", _dot(make, _graph(make, 14, 12, 70, _ATTENTION_HUB), 1, 41, 6, "v")
+    yield "no-edges", _dot(make, _graph(make, count=0), 2, 8, 8, return_weights=True)
+
+
+def dot_attention_workload(make: Make, rows: int, width: int = 64) -> dict[str, Any]:
+    return _dot(make, _attention_graph(make, rows), 4, width, width)
 
 
 def _segments(make: Make, lengths: list[int], *features: int, dtype: torch.dtype = torch.int64) -> dict[str, Any]:
