@@ -60,9 +60,10 @@ def test_the_suite_expects_of_half_inputs_what_the_oracle_does(op):
     results = as_tuple(function_of(op)(**arguments))
     grads = [torch.randn_like(output) for output in floats_of(results)]
     given = frozenset(name for name in spec.gradient_of if arguments.get(name) is not None)
-    expected = exact_results(spec, in_order(spec, arguments), given, grads + [None] * (len(results) - len(grads)))
+    absent = [None] * (len(spec.output_names) - len(grads))
+    expected = exact_results(spec, in_order(spec, arguments), given, grads + absent)
     outputs, gradients = run_oracle(op, with_grad(op, arguments), grads)
-    named = [*zip(spec.output_names, outputs, strict=True)]
+    named = [*zip(filter(expected.__contains__, spec.output_names), outputs, strict=True)]
     named += [(spec.gradient_names[spec.gradient_of[name]], gradient) for name, gradient in gradients.items()]
     for name, tensor in named:
         torch.testing.assert_close(expected[name], tensor, rtol=1e-12, atol=1e-12)

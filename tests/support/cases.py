@@ -47,7 +47,8 @@ def layer(device, dtype, tokens, hidden, inner, experts, top_k, biases=False):
 
 
 def as_tuple(result):
-    return result if isinstance(result, tuple) else (result,)
+    """The outputs that are there."""
+    return tuple(output for output in result if output is not None) if isinstance(result, tuple) else (result,)
 
 
 def poison_free_memory(tensors):
