@@ -12,6 +12,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import opdock
 from opdock.integrations import dgl as ours
@@ -385,6 +386,17 @@ def test_dgls_kernels_run_until_a_plugin_has_one_or_the_user_chooses(dgl, g, scr
         assert kernels_run() == ["reference"]
     register("mine/spmm", 0)
     assert kernels_run() == ["mine"]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_is_recomputed_outside_the_block_that_chose(dgl, g, in_fp64, scratch_registry, reentrant):
+    layer, x = dgl.nn.GATConv(4, 3, 2), floats(NODES, WIDTH)
+    (expected,) = torch.autograd.grad(layer(g, x).sum(), x)
+    ours.install()
+    with opdock.use("reference"):
+        out = checkpoint(layer, g, x, use_reentrant=reentrant)
+    out.sum().backward()
+    torch.testing.assert_close(x.grad, expected, rtol=1e-10, atol=1e-10)
 
 
 def test_operands_follow_autocast_on_cuda_alone():

@@ -4,8 +4,9 @@ A conversion is cached on the graph's index, the C++ structure that copies and `
 new index when it adds or removes anything, but an index shares memory with the id tensors of its user.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from opdock.ops.graph.stream_cache import is_keepable, is_readable
 from opdock.ops.indices import INT32_MAX
 from opdock.runtime.schema.call import argument_error
 from opdock.runtime.schema.signature import check_choice
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,12 @@ def as_graph(where: str, name: str, g: Any) -> Graph:
 def from_index(index: Any) -> Graph:
     if isinstance(index, GraphIndex):
         return index.structure
-    converted: Graph = (torch.compiler.disable(_converted) if torch.compiler.is_compiling() else _converted)(index)
-    return converted
+    return eagerly(_converted)(index)
+
+
+def eagerly(function: Callable[..., T]) -> Callable[..., T]:
+    """Kept from torch.compile, which cannot trace DGL's index anyway. As a decorator, `disable` would import Dynamo."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 def chosen_ids(where: str, name: str, which: ids.Ids | str, count: int, device: torch.device) -> Tensor | None:

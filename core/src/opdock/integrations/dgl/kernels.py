@@ -4,24 +4,22 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from opdock.integrations.dgl import graphs, matmuls, ops
 from opdock.integrations.dgl.function import ALL
 from opdock.ops import graph
 from opdock.ops.graph.messages import used
+from opdock.ops.graph.served import has_kernel
 from opdock.ops.indices import INT32_MAX
-from opdock.runtime import query
-from opdock.runtime.base import caches, environment
+from opdock.runtime.base import environment, torch_private
 from opdock.runtime.dispatch.function import autocast_operand
-from opdock.runtime.plugins.registry import REFERENCE
 from opdock.runtime.schema.call import dtype_name
 from opdock.runtime.selection import policy
 
 Stock = Callable[..., Any]
 _TARGETS: dict[str, Any] = {"src": "u", "dst": "v", "edge": "e"}
-_served = caches.new_cache()
+_checkpointed: dict[str, str] = {}
 
 
 def gspmm(stock: Stock, index: Any, op: Any, reduce: Any, lhs: Any, rhs: Any) -> Any:
@@ -53,7 +51,7 @@ def edge_softmax(stock: Stock, index: Any, logits: Any, eids: Any = ALL, norm_by
 
 def segment_reduce(stock: Stock, reduce: Any, values: Any, offsets: Tensor) -> Any:
     operands = _cast(values)
-    if not _is_for_opdock("graph.segment_reduce", operands) or len(values) >= INT32_MAX:
+    if not graphs.eagerly(_is_for_opdock)("graph.segment_reduce", operands) or len(values) >= INT32_MAX:
         return stock(reduce, values, offsets)
     return graph.segment_reduce(offsets.diff(), operands[0], reduce)
 
@@ -98,7 +96,7 @@ def _graph_for(op: str, index: Any, operands: list[Any]) -> graph.Graph | None:
     """None where DGL's kernel is to run. It cannot run on opdock's own DGLGraph."""
     if isinstance(index, graphs.GraphIndex):
         return index.structure
-    if not _is_for_opdock(op, operands) or not graphs.is_convertible(index):
+    if not graphs.eagerly(_is_for_opdock)(op, operands) or not graphs.is_convertible(index):
         return None
     return graphs.from_index(index)
 
@@ -108,19 +106,20 @@ def _is_for_opdock(op: str, operands: list[Any]) -> bool:
     given = [each for each in operands if each is not None]
     if not _are_floating(given):
         return False
-    chosen = policy.Policy.decode(policy.ambient.policy)
-    if chosen.strict or chosen.backend_for(op) != policy.AUTO:
+    text, device, dtype = _policy_for(op), given[0].device.type, given[0].dtype
+    chosen = policy.Policy.decode(text)
+    if chosen.strict or chosen.backend_for(op) != policy.AUTO or has_kernel(op, device, dtype, text):
         return True
-    key = op, given[0].device, given[0].dtype
-    if (is_served := _served.get(key)) is None:
-        is_served = _served[key] = _has_kernel(*key)
-    return is_served
-
-
-def _has_kernel(op: str, device: torch.device, dtype: torch.dtype) -> bool:
-    found = query.capabilities(op, device=device, dtype=dtype)
-    if any(each.plugin != REFERENCE and each.priority >= 0 for each in found) and query.supports(op, device, dtype):
-        return True
-    why = f"no plugin has {op} for {dtype_name(dtype)} on {device.type}"
-    environment.warn_once(("dgl", op, device.type, dtype), f"DGL's own kernel runs: {why}")
+    why = f"no plugin has {op} for {dtype_name(dtype)} on {device}"
+    environment.warn_once(why, f"DGL's own kernel runs: {why}")
     return False
+
+
+def _policy_for(op: str) -> str:
+    """A checkpoint must take the same path when backward runs it again, where `use` may not reach."""
+    text = policy.current()
+    if torch_private.may_hook_saved_tensors():
+        if torch_private.in_backward():
+            return _checkpointed.get(op, text)
+        _checkpointed[op] = text
+    return text
