@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks import report
 from opdock.runtime.plugins import discovery, registry
+from support import dgl
 from support.megablocks import own_imports
 from support.pages import ROOT, blocks
 from tools import reference
@@ -29,6 +30,8 @@ EXAMPLES = [
 def test_example_runs(scratch_registry, code):
     if "torch_geometric" in code:
         pytest.importorskip("torch_geometric")
+    if "dgl.install()" in code:
+        dgl.load()
     registry.installed.extend(discovery.discover())
     with own_imports():
         exec(code, {"__name__": "example"})
