@@ -14,6 +14,7 @@ EDGES = 40
 BINARY = ["add", "sub", "mul", "div", "copy_lhs", "copy_rhs"]
 REDUCERS = ["sum", "mean", "max", "min"]
 FEATURES = [((), ()), ((3,), (3,)), ((2, 3), (2, 1)), ((3,), (2, 3)), ((2, 1, 3), (1, 4, 3))]
+one_shape_on_every_run = pytest.mark.thorough(only=r"^(?!.*bipartite.*\(\(3,\), \(2, 3\)\))")
 
 
 @pytest.fixture
@@ -54,6 +55,7 @@ def dgl_gspmm(dgl, g, op, reducer, x, w):
     return out.masked_fill((g.in_degrees() == 0).view(-1, *[1] * (out.ndim - 1)), 0)
 
 
+@one_shape_on_every_run
 @pytest.mark.parametrize("features", FEATURES, ids=str)
 @pytest.mark.parametrize("reducer", REDUCERS)
 @pytest.mark.parametrize("op", BINARY)
@@ -71,6 +73,7 @@ def test_ties_and_nodes_without_edges_as_in_update_all(dgl, g, name, target, red
     assert_agree(getattr(ops, f"{name}_{reducer}")(g, x), g.dstdata["out"], x)
 
 
+@one_shape_on_every_run
 @pytest.mark.parametrize("targets", ["".join(pair) for pair in itertools.product("uve", repeat=2)])
 @pytest.mark.parametrize(
     ("op", "features"),
