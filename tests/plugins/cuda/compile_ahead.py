@@ -165,6 +165,42 @@ def other_graph_cases(nodes):
     yield "graph.segment_reduce", "max", (lengths, make(count, 4), "max")
 
 
+def attention_cases(nodes):
+    """The benchmarks' shape."""
+    _, groupings = graph_tensors(nodes, 14 * nodes)
+    rows, att = make(nodes, 4, 64, dtype=torch.float32), make(4, 64, dtype=torch.float32)
+    yield "graph.gatv2_attention", "plain", (rows, rows, att, None, None, *groupings)
+
+
+def other_attention_cases(nodes):
+    """With fewer edges than a chunk has, so that each case compiles one kernel for each walk."""
+    count, wide = 60, partial(make, dtype=torch.float32)
+    (_, groupings), keep = graph_tensors(nodes, count), make(count, 3, dtype=torch.bool)
+    scores = wide(nodes, 8), wide(nodes, 8), wide(count, 8)
+    yield "graph.gat_attention", "narrow", (make(nodes, 8, 8), *scores, None, *groupings)
+    rows = make(nodes, 3, 41), make(nodes, 3, 41), make(nodes, 3, 24), make(count, 3, 41), make(count, 3, 24)
+    yield "graph.dot_attention", "every option", (*rows, keep, *groupings, None, 0.5, True)
+
+
+def rare_attention_cases(nodes):
+    count = 14 * nodes
+    _, groupings = graph_tensors(nodes, count)
+    for label, dtype, heads, width in (
+        ("plain", torch.float32, 4, 64),
+        ("half", torch.bfloat16, 4, 64),
+        ("one column", torch.float32, 1, 1),
+        ("widest", torch.float32, 2, 4096),
+    ):
+        rows, scores = make(nodes, heads, width, dtype=dtype), make(nodes, heads, dtype=torch.float32)
+        yield "graph.gat_attention", label, (rows, scores, scores, None, None, *groupings)
+        yield (
+            "graph.gatv2_attention",
+            label,
+            (rows, rows, make(heads, width, dtype=torch.float32), None, None, *groupings),
+        )
+        yield "graph.dot_attention", label, (rows, rows, rows, None, None, None, *groupings)
+
+
 BY_HAND = {
     "llm": llm_cases,
     "losses": loss_cases,
@@ -173,6 +209,9 @@ BY_HAND = {
     "rare-moe": rare_moe_cases,
     "graph": graph_cases,
     "other-graph": other_graph_cases,
+    "attention": attention_cases,
+    "other-attention": other_attention_cases,
+    "rare-attention": rare_attention_cases,
 }
 
 
@@ -200,9 +239,7 @@ def launch_all(cases, kernels, chip, gluon=None):
         results = kernel.forward(plan, *args)
         saved = [(*args, *results)[position] for position in spec.saved_positions]
         if kernel.backward:
-            kernel.backward(
-                plan, *[out for out in results[: len(spec.output_names)] if out.is_floating_point()], *saved
-            )
+            kernel.backward(plan, *[results[position] for position in spec.graded(call)], *saved)
 
 
 def main(families, backend, arch, warp_size, shared_memory, *token_counts):

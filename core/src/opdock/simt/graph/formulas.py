@@ -10,7 +10,7 @@ from opdock.simt.graph.terms import BY_COLUMN, BY_HEAD, EDGE, OTHER, OWNER, POSI
 
 LHS, RHS = 0, 1
 IN_ORDER = "position"  # the target of edge data that lies in the order of a grouping's table
-_MOST = 2**31 - 2**17  # positions are int32, and run a little past the end
+MOST = 2**31 - 2**17  # positions are int32, and run a little past the end
 
 # By op, for each side: the term of its gradient, and which of the operands that reads.
 _GRADIENTS = {
@@ -98,8 +98,8 @@ def message(
     if len(groups) > 2:
         return Refusal("the features broadcast in more than two runs of dimensions")
     heads, columns = [(1, 1, 1)] * (2 - len(groups)) + groups
-    if max(*sizes, max(heads) * max(columns)) > _MOST:
-        return Refusal(f"it takes at most {_MOST} nodes, edges or features")
+    if max(*sizes, max(heads) * max(columns)) > MOST:
+        return Refusal(f"it takes at most {MOST} nodes, edges or features")
     a, b, result = (
         Operand(at, height, width, meta.dtype.itemsize) if meta else None
         for meta, at, height, width in zip(metas, targets, heads, columns, strict=True)

@@ -134,7 +134,7 @@ def _sole_owner(
 
 
 @triton.jit
-def _whole_pieces(start: tl.tensor, end: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def whole_pieces(start: tl.tensor, end: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The first piece of SIZE positions that lies wholly between `start` and `end`, and how many do."""
     piece = (start + SIZE - 1) // SIZE
     return piece, tl.maximum(end // SIZE - piece, 0)
@@ -206,7 +206,7 @@ def reduce_nodes(
     live, is_sound = owner < owners, spans(OFFSETS, owners, count)
     start = tl.minimum(tl.maximum(tl.load(OFFSETS + owner, live, other=0), 0), count)
     end = tl.minimum(tl.maximum(tl.load(OFFSETS + 1 + owner, live, other=0), start), count)
-    chunk, chunks = _whole_pieces(start, end, CHUNK)
+    chunk, chunks = whole_pieces(start, end, CHUNK)
     a, b = _empty(KIND, ROWS * HEADS, STEP, BLOCK)
     has_chunks = tl.max(chunks) > 0
     for side in range(1 + has_chunks.to(tl.int32)):
@@ -216,7 +216,7 @@ def reduce_nodes(
             KIND, NEGATED, FORM, OP, A_IS, B_IS, G_IS, IDS, H, D, STEP, DEPTH,
         )  # fmt: skip
     if has_chunks:
-        bundle, bundles = _whole_pieces(chunk, chunk + chunks, BUNDLE)
+        bundle, bundles = whole_pieces(chunk, chunk + chunks, BUNDLE)
         for side in range(3):
             slot, slots = _beside(chunk, chunk + chunks, bundle, bundles, side, BUNDLE)
             slot, slots = tl.where(side < 2, slot, count // CHUNK + bundle), tl.where(side < 2, slots, bundles)

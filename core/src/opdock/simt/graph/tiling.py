@@ -7,9 +7,9 @@ from opdock.simt.common.launch import Profile, ceil_div, power_of_two
 from opdock.simt.graph.formulas import Sizes, Term
 
 _CACHE = 32 * 2**20  # bytes of a table that stay in the L2 cache of a data-centre GPU
-_LINE, _VECTOR = 128, 16  # bytes
+_LINE, VECTOR = 128, 16  # bytes
 _REUSE = 64  # reads of each row, from which narrow blocks that fit the cache pay for reading the ids again
-_MANY_EDGES = 2**24
+MANY_EDGES = 2**24
 _SHORT, _LONG = 8, 32  # mean degrees from which another tile is better
 
 Cached = Literal["a line of each row", "the hubs"] | None
@@ -42,7 +42,7 @@ def cached_part(term: Term, owner: str, sizes: Sizes) -> Cached:
 
 def chunk_for(sizes: Sizes, cached: Cached) -> int:
     """A node reduces up to twice this many edges on its own, which must be brief beside the whole launch."""
-    return 64 if sizes.e <= _MANY_EDGES else 512 if cached == "the hubs" else 256
+    return 64 if sizes.e <= MANY_EDGES else 512 if cached == "the hubs" else 256
 
 
 def node_tile(term: Term, kind: str, degree: int, cached: Cached, profile: Profile) -> Tile:
@@ -51,12 +51,12 @@ def node_tile(term: Term, kind: str, degree: int, cached: Cached, profile: Profi
         heads, block = _features(term, 2048)
         return Tile(1, heads, 1, 1, block, profile.warps(heads * block, 16))
     itemsize = _itemsize(term)
-    vector = math.gcd(term.columns, _VECTOR // itemsize)
+    vector = math.gcd(term.columns, VECTOR // itemsize)
     if cached:
         features = _LINE // itemsize
     elif term.heads > 1:
         features = 256
-    elif vector * itemsize < _VECTOR or kind in ("first", "split"):
+    elif vector * itemsize < VECTOR or kind in ("first", "split"):
         features = 128  # cuts, or idle rows, cost more
     else:
         features = 2 * _LINE // itemsize
