@@ -97,6 +97,7 @@ class BoundKernel:
         self._assumed = planned.assumed if planned else ()
         kernel = self._candidate.implementation.kernel if self._candidate else None
         self.check_indices = index_checks.for_call(spec, call, kernel)
+        self._guard = index_checks.if_refused if index_checks.raises_itself(call, kernel) else after
         forward, backward = self._steps(kernel, *bind(spec, call, planned))
         if assertions.is_deferred(call.device):
             backward = partial(assertions.unless_failed, call.device, backward)
@@ -107,7 +108,7 @@ class BoundKernel:
 
     def _prepared(self, forward: Step) -> Step:
         if self.check_indices:
-            forward = partial(after, self.check_indices, forward)
+            forward = partial(self._guard, self.check_indices, forward)
         if assertions.is_deferred(self.call.device):
             forward = partial(assertions.unless_failed, self.call.device, forward)
         return partial(without_autocast, forward) if self._autocast else forward

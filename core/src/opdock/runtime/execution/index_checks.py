@@ -20,6 +20,20 @@ def for_call(spec: OpSpec, call: Call, kernel: Kernel | None) -> Callable[..., N
     return partial(_assert, spec) if spec.index_rules and not (kernel and kernel.checks_indices) else None
 
 
+def raises_itself(call: Call, kernel: Kernel | None) -> bool:
+    return bool(kernel and kernel.checks_indices) and call.device.type == "cpu" and not call.debug
+
+
+def if_refused(check: Callable[..., None], step: Callable[..., Any], *args: Any) -> Any:
+    """Run a kernel that raises for a bad index. Only if it does is the check run, to name the argument and the value."""
+    try:
+        return step(*args)
+    except IndexError as error:
+        refusal = error
+    check(*args)
+    raise refusal
+
+
 def _read(spec: OpSpec, call: Call, *args: Any) -> None:
     for rule in spec.index_rules(dict(zip(spec.names, args, strict=True))) if spec.index_rules else ():
         rule.require(spec.name)

@@ -24,7 +24,8 @@ class Kernel:
     `forward(plan, *arguments)` returns a tuple of the op's outputs, then its residuals.
     `backward(plan, *output_gradients, *saved)` returns a tuple of input gradients. Without it, the reference's runs.
     It gets the saved tensors that its parameters name, in any order.
-    `checks_indices` says that these assert on the device that indices are valid, so that core need not.
+    `checks_indices` says that these check every index before they use it, so that core need not: on an accelerator by a
+    device-side assertion, and on the CPU by raising IndexError.
     """
 
     plan: Callable[[Call, Chip], Any]
