@@ -364,7 +364,9 @@ def test_compiled_code_converts_once_and_sees_changes(dgl, g, installed, convers
     assert not torch.allclose(compiled(g, x), before)
 
 
-def test_dgls_kernels_run_until_a_plugin_has_one_or_the_user_chooses(dgl, g, scratch_registry, logged_warnings):
+def test_dgls_kernels_run_until_a_plugin_has_one_or_the_user_chooses(
+    dgl, g, scratch_registry, logged_warnings, monkeypatch
+):
     def kernels_run():
         with opdock.record() as calls:
             dgl.ops.copy_u_sum(g, torch.ones(NODES, 2))
@@ -378,6 +380,7 @@ def test_dgls_kernels_run_until_a_plugin_has_one_or_the_user_chooses(dgl, g, scr
         options = {"device_type": "cpu", "dtypes": [torch.float32], "evidence": "hardware", "priority": priority}
         opdock.register_kernel(SPMM, kernel, name=name, **options)
 
+    monkeypatch.setattr(kernels, "_LEAST_ROWS", 0)
     ours.install()
     register("opt_in/spmm", -1)
     assert kernels_run() == kernels_run() == []
@@ -386,6 +389,22 @@ def test_dgls_kernels_run_until_a_plugin_has_one_or_the_user_chooses(dgl, g, scr
         assert kernels_run() == ["reference"]
     register("mine/spmm", 0)
     assert kernels_run() == ["mine"]
+
+
+def test_by_default_a_large_graph_runs_on_the_cpu_plugin_and_a_small_one_on_dgl(dgl, g, caplog, monkeypatch):
+    if not opdock.supports(SPMM, "cpu", torch.float32):
+        pytest.skip("needs the cpu plugin, and a C++ compiler for it")
+    large, layer = dgl.graph(ring_with_chords(2000, kernels._LEAST_ROWS - 2000)), dgl.nn.GATConv(4, 3, 2)
+    x = torch.randn(2000, 4, requires_grad=True)
+    expected = with_gradients(lambda: layer(large, x), [x])
+    monkeypatch.setattr(kernels, "_logged", set())
+    ours.install()
+    with opdock.record() as calls, caplog.at_level("INFO", "opdock"):
+        torch.testing.assert_close(with_gradients(lambda: layer(large, x), [x]), expected)
+        for _ in range(2):
+            layer(g, x[:NODES])
+    assert [(call.op, call.plugin) for call in calls] == [(SDDMM, "cpu"), (SOFTMAX, "cpu"), (SPMM, "cpu")]
+    assert caplog.text.count("DGL's own kernel runs for graph.spmm: it is faster below 16384 edges") == 1
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

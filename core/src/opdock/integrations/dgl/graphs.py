@@ -91,8 +91,8 @@ def edge_subset(g: Graph, chosen: Tensor) -> Graph:
 
 
 def is_convertible(index: Any) -> bool:
-    """A Graph's ids are int32."""
-    return _slot(index, 0).conversion is not None or max(index.num_edges(0), *_sizes(index)) < INT32_MAX
+    """A Graph's node ids are int32."""
+    return _slot(index, 0).conversion is not None or max(_sizes(index)) < INT32_MAX
 
 
 def share_conversion(index: Any, etype: int, relation: Any) -> None:

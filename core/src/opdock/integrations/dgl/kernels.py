@@ -1,5 +1,6 @@
 """What `install` puts in the place of DGL's kernels. Each takes DGL's own function, then that function's arguments."""
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +20,10 @@ from opdock.runtime.selection import policy
 
 Stock = Callable[..., Any]
 _TARGETS: dict[str, Any] = {"src": "u", "dst": "v", "edge": "e"}
+# On fewer edges or rows the host's work decides, and DGL's is less. On a CPU, layers of 64 features broke even near here.
+_LEAST_ROWS = 2**14
 _checkpointed: dict[str, str] = {}
+_logged: set[str] = set()
 
 
 def gspmm(stock: Stock, index: Any, op: Any, reduce: Any, lhs: Any, rhs: Any) -> Any:
@@ -51,7 +55,7 @@ def edge_softmax(stock: Stock, index: Any, logits: Any, eids: Any = ALL, norm_by
 
 def segment_reduce(stock: Stock, reduce: Any, values: Any, offsets: Tensor) -> Any:
     operands = _cast(values)
-    if not graphs.eagerly(_is_for_opdock)("graph.segment_reduce", operands) or len(values) >= INT32_MAX:
+    if not graphs.eagerly(_is_for_opdock)("graph.segment_reduce", operands, len(values)):
         return stock(reduce, values, offsets)
     return graph.segment_reduce(offsets.diff(), operands[0], reduce)
 
@@ -96,19 +100,26 @@ def _graph_for(op: str, index: Any, operands: list[Any]) -> graph.Graph | None:
     """None where DGL's kernel is to run. It cannot run on opdock's own DGLGraph."""
     if isinstance(index, graphs.GraphIndex):
         return index.structure
-    if not graphs.eagerly(_is_for_opdock)(op, operands) or not graphs.is_convertible(index):
+    if not graphs.eagerly(_is_for_opdock)(op, operands, index.num_edges(0)) or not graphs.is_convertible(index):
         return None
     return graphs.from_index(index)
 
 
-def _is_for_opdock(op: str, operands: list[Any]) -> bool:
-    """The references are mostly slower than DGL's kernels, so they run only if the user has chosen."""
+def _is_for_opdock(op: str, operands: list[Any], rows: int) -> bool:
+    """DGL's kernels mostly beat the references, and any kernel on few rows. A user's choice overrides both."""
     given = [each for each in operands if each is not None]
-    if not _are_floating(given):
+    if not _are_floating(given) or rows >= INT32_MAX:
         return False
     text, device, dtype = _policy_for(op), given[0].device.type, given[0].dtype
     chosen = policy.Policy.decode(text)
-    if chosen.strict or chosen.backend_for(op) != policy.AUTO or has_kernel(op, device, dtype, text):
+    if chosen.strict or chosen.backend_for(op) != policy.AUTO:
+        return True
+    if rows < _LEAST_ROWS:
+        if op not in _logged and environment.log.isEnabledFor(logging.INFO):
+            _logged.add(op)
+            environment.log.info("DGL's own kernel runs for %s: it is faster below %d edges or rows", op, _LEAST_ROWS)
+        return False
+    if has_kernel(op, device, dtype, text):
         return True
     why = f"no plugin has {op} for {dtype_name(dtype)} on {device}"
     environment.warn_once(why, f"DGL's own kernel runs: {why}")
