@@ -5,6 +5,7 @@ import contextlib
 import fnmatch
 import gc
 import importlib.metadata
+import os
 import platform
 import sys
 import traceback
@@ -16,6 +17,8 @@ import torch
 
 import opdock
 from benchmarks import (
+    cpu_graph,
+    cpu_llm,
     distillation,
     gnn,
     graph,
@@ -38,7 +41,7 @@ from benchmarks.results import Group, Result
 
 Benchmarks = Mapping[str, Callable[[], Iterator[Result]]]
 _LIBRARIES = "torch", "triton", "transformers", "torch_geometric"
-_PEERS = "liger-kernel", "quack-kernels", "sonic-moe", "trl"
+_PEERS = "liger-kernel", "quack-kernels", "sonic-moe", "trl", "dgl"
 
 
 def on_a_gpu() -> dict[str, Benchmarks]:
@@ -63,6 +66,8 @@ def on_a_gpu() -> dict[str, Benchmarks]:
 
 def on_the_cpu() -> dict[str, Benchmarks]:
     return {
+        "Transformer ops": cpu_llm.rows(),
+        "Graph ops": cpu_graph.ROWS,
         "Graphs": {**graph.ON_ANY_MACHINE, **gnn.ON_ANY_MACHINE},
         "Host costs": host.ON_ANY_MACHINE,
         "New sizes": new_sizes.rows("cpu"),
@@ -78,6 +83,10 @@ def _machine(has_gpu: bool) -> dict[str, Any]:
     if has_gpu:
         machine["copy"] = f"{timing.copy_bytes_per_ms() / 1e9:.2f} TB/s"
         machine["bf16 products"] = f"{timing.product_flops_per_ms() / 1e9:.0f} TFLOP/s"
+    else:
+        machine["instruction set"] = torch.backends.cpu.get_cpu_capability()
+        machine["THP_MEM_ALLOC_ENABLE"] = os.environ.get("THP_MEM_ALLOC_ENABLE", "0")
+        machine["copy"] = f"{timing.host_copy_bytes_per_ms() / 1e6:.0f} GB/s"
     return machine
 
 

@@ -49,7 +49,7 @@ def with_backward(function: Callable[..., Tensor], x: Tensor, grad: Tensor) -> S
 
 def time_ms(steps: Mapping[str, Step], device: str, repeats: int = 5) -> dict[str, float]:
     if device == "cpu":
-        return {name: time / 1e3 for name, time in timing.wall_us(steps, rounds=5, repeats=1).items()}
+        return timing.host_ms(steps)
     rounds = [{name: timing.device_times_ms(step, repeats) for name, step in steps.items()} for _ in range(3)]
     return {name: statistics.median(time for times in rounds for time in times[name]) for name in steps}
 
@@ -73,7 +73,9 @@ def compare(
             unable[peer] = type(error).__name__
     del ours
     times, peak = time_ms(working, device, repeats), timing.host_peak_bytes if device == "cpu" else timing.peak_bytes
-    floor = timing.floor_ms(least_bytes) if least_bytes and device != "cpu" else None
+    floor = None
+    if least_bytes:
+        floor = least_bytes / timing.host_copy_bytes_per_ms() if device == "cpu" else timing.floor_ms(least_bytes)
     return Comparison(name, times, {who: peak(step) for who, step in working.items()}, {}, floor, targets or {}, unable)
 
 

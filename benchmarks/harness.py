@@ -114,11 +114,18 @@ def _measure(workload: Workload) -> Iterator[Comparison]:
             unable[name] = why_unable(name, error)
     del exact
 
+    targets = ({BEST: workload.target} if workload.target else {}) | dict(workload.other_targets)
+    if inputs[0].is_cpu:
+        made = {name: make() for name, make in steps.items()}
+        times, peaks = timing.host_ms(made), {name: timing.host_peak_bytes(step) for name, step in made.items()}
+        least_ms = workload.least_bytes / timing.host_copy_bytes_per_ms()
+        yield Comparison(workload.name, times, peaks, {}, least_ms, targets, unable)
+        return
+
     floor = timing.floor_ms(workload.least_bytes, workload.flops)
     repeats = max(3, min(30, round(_ROUND_MS / floor)))
     eager = timing.device_ms(steps, 7 if repeats > 8 else 3, repeats)
     graphs = {name: partial(timing.as_graph, make) for name, make in steps.items() if name not in workload.eager_only}
     replayed = timing.device_ms(graphs, 2, repeats)
     peaks = {name: timing.peak_bytes(make()) for name, make in steps.items()}
-    targets = ({BEST: workload.target} if workload.target else {}) | dict(workload.other_targets)
     yield Comparison(workload.name, eager, peaks, replayed, floor, targets, unable)

@@ -43,7 +43,7 @@ def aten_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return F.rms_norm(x, weight.shape, weight, EPS)
 
 
-def _after_add(norm: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
+def after_add(norm: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
     def fused(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         total = x + residual
         return norm(total, weight), total
@@ -51,15 +51,15 @@ def _after_add(norm: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., tuple[
     return fused
 
 
-def _plain_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+def plain_swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def _plain_geglu(gate: Tensor, up: Tensor) -> Tensor:
+def plain_geglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.gelu(gate, approximate="tanh") * up
 
 
-def _plain_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def plain_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     def turn(x: Tensor) -> Tensor:
         first, second = x.chunk(2, dim=-1)
         return x * cos[:, None] + torch.cat((-second, first), dim=-1) * sin[:, None]
@@ -82,19 +82,19 @@ def _rms_norm(rows: int, width: int, target: float | None = None) -> Workload:
 
 
 def _fused_add_rms_norm(rows: int, width: int, target: float) -> Workload:
-    inputs, plain = partial(_leaves, (rows, width), (rows, width), (width,)), _after_add(plain_rms_norm)
-    others = peers(plain, "fused_add_rms_norm", EPS, aten=_after_add(aten_rms_norm))
+    inputs, plain = partial(_leaves, (rows, width), (rows, width), (width,)), after_add(plain_rms_norm)
+    others = peers(plain, "fused_add_rms_norm", EPS, aten=after_add(aten_rms_norm))
     others |= optional("quack", "quack:rmsnorm", lambda f, x, r, w: f(x, w, residual=r, eps=EPS, prenorm=True))
     least = 8 * rows * width * _BYTES
     return Workload(f"fused_add_rms_norm {rows}x{width}", inputs, llm.fused_add_rms_norm, plain, others, least, target)
 
 
-def _plain_gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+def plain_gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
     return (plain_rms_norm(x, weight) * F.silu(widened(gate))).to(x.dtype)
 
 
 def _gated_rms_norm(rows: int, width: int) -> Workload:
-    inputs, plain = partial(_leaves, (rows, width), (rows, width), (width,)), _plain_gated_rms_norm
+    inputs, plain = partial(_leaves, (rows, width), (rows, width), (width,)), plain_gated_rms_norm
     others: Peers = {
         "aten": lambda x, gate, weight: aten_rms_norm(x, weight) * F.silu(gate),
         "compile": torch.compile(plain, dynamic=False, fullgraph=True),
@@ -121,10 +121,10 @@ def _rope(batch: int, tokens: int, q_heads: int, k_heads: int, dim: int, target:
         f"rope {batch}x{tokens}, {q_heads}+{k_heads} heads of {dim}",
         4 * batch * tokens * (q_heads + k_heads) * dim * _BYTES,
     )
-    others = peers(_plain_rope, "rope")
+    others = peers(plain_rope, "rope")
     if target:
         others |= optional("liger cute", f"{LIGER_CUTE}:LigerRopeFunction.apply")
-    return Workload(name, inputs, llm.rope, _plain_rope, others, least, target)
+    return Workload(name, inputs, llm.rope, plain_rope, others, least, target)
 
 
 def _plain_llama4_rope(q: Tensor, k: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
@@ -142,7 +142,7 @@ def _plain_mrope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
     def mixed(tables: Tensor) -> Tensor:
         return torch.cat([part[i % 3] for i, part in enumerate(tables.split(2 * _SECTIONS, -1))], -1)
 
-    return _plain_rope(q, k, mixed(cos), mixed(sin))
+    return plain_rope(q, k, mixed(cos), mixed(sin))
 
 
 def _other_rotary_ops(batch: int, tokens: int, target: float) -> Iterator[Workload]:
@@ -167,7 +167,7 @@ def workloads() -> Iterator[Workload]:
     """The ops of a Llama's layer, which QuACK and Liger's CuTe kernels have too."""
     yield _rms_norm(16384, 4096, target=1.3)
     yield _fused_add_rms_norm(16384, 4096, target=1.2)
-    yield _glu("swiglu", _plain_swiglu, 16384, 14336, target=0.98)
+    yield _glu("swiglu", plain_swiglu, 16384, 14336, target=0.98)
     yield _rope(4, 4096, 32, 8, 128, target=1.3)
 
 
@@ -176,7 +176,7 @@ def family_workloads() -> Iterator[Workload]:
 
 
 def more_workloads() -> Iterator[Workload]:
-    yield _glu("geglu", _plain_geglu, 16384, 14336, target=0.98)
+    yield _glu("geglu", plain_geglu, 16384, 14336, target=0.98)
     yield from _other_rotary_ops(4, 4096, target=1.2)
     # Other shapes, to show that the above are no lucky points.
     yield _rms_norm(524288, 128)

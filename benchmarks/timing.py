@@ -75,6 +75,11 @@ def wall_us(steps: Mapping[str, Step], rounds: int = 41, repeats: int = 300) -> 
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
+def host_ms(steps: Mapping[str, Step]) -> dict[str, float]:
+    """For steps on the CPU: the median of 9 interleaved calls."""
+    return {name: time / 1e3 for name, time in wall_us(steps, rounds=9, repeats=1).items()}
+
+
 def peak_bytes(step: Step) -> int:
     """The most memory that a step holds beyond its inputs."""
     torch.cuda.reset_peak_memory_stats()
@@ -105,6 +110,13 @@ def product_flops_per_ms() -> float:
     """The rate of a large bf16 matrix product on random data, in a burst too short to meet the power limit."""
     a, b = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
     return 2 * 8192**3 / statistics.median(device_times_ms(lambda: a @ b, 10))
+
+
+@functools.cache
+def host_copy_bytes_per_ms() -> float:
+    """On all of torch's threads, into memory that is already mapped, counting bytes read and written."""
+    source, target = torch.ones(2, 2**26)
+    return 2 * source.nbytes / host_ms({"copy": lambda: target.copy_(source)})["copy"]
 
 
 def floor_ms(least_bytes: int, flops: int = 0) -> float:
