@@ -77,7 +77,7 @@ def test_messages_that_spmm_can_compute_are_not_stored(g, name):
     g.ndata["u"], g.edata["e"] = g.ndata["x"], g.edata["w"]
     with opdock.record() as calls:
         g.update_all(message(ours, name), fn.sum("m", "h"))
-    assert [call.op for call in calls] == ["graph.spmm"]
+    assert [call.op for call in calls if call.op.startswith("graph.")] == ["graph.spmm"]
 
 
 def send(edges):

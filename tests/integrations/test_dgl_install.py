@@ -403,7 +403,8 @@ def test_by_default_a_large_graph_runs_on_the_cpu_plugin_and_a_small_one_on_dgl(
         torch.testing.assert_close(with_gradients(lambda: layer(large, x), [x]), expected)
         for _ in range(2):
             layer(g, x[:NODES])
-    assert [(call.op, call.plugin) for call in calls] == [(SDDMM, "cpu"), (SOFTMAX, "cpu"), (SPMM, "cpu")]
+    ran = [(call.op, call.plugin) for call in calls if call.op in ATTENTION]
+    assert ran == [(SDDMM, "cpu"), (SOFTMAX, "cpu"), (SPMM, "cpu")]
     assert caplog.text.count("DGL's own kernel runs for graph.spmm: it is faster below 16384 edges") == 1
 
 

@@ -20,7 +20,7 @@ from opdock.runtime.selection import policy
 
 Stock = Callable[..., Any]
 _TARGETS: dict[str, Any] = {"src": "u", "dst": "v", "edge": "e"}
-# On fewer edges or rows the host's work decides, and DGL's is less. On a CPU, layers of 64 features broke even near here.
+# On fewer edges or rows the host's work decides, and DGL's is less. On a CPU, layers 64 wide broke even near here.
 _LEAST_ROWS = 2**14
 _checkpointed: dict[str, str] = {}
 _logged: set[str] = set()
