@@ -35,6 +35,7 @@ MODULES = (
     "opdock",
     *(f"opdock.ops.{family}" for family in FAMILIES),
     *(f"opdock.integrations.{name}" for name in ("dgl", "dgl.ops", "megablocks", "pyg", "transformers", "trl")),
+    "opdock.integrations.dgl.function",
     *(f"opdock.{name}" for name in ("parallel", "plugin", "simt", "streams", "testing")),
     "opdock_musa.extension",
     "opdock_musa.port",
