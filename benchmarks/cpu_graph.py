@@ -89,6 +89,8 @@ class Rows:
             "PyG": pyg,
             "aten": partial(torch.segment_reduce, reduce="sum", lengths=lengths, unsafe=True),
         }
+        if self.dtype != torch.float32:
+            del functions["DGL"]  # it has no such kernel
         return self._compare(f"segment_reduce sum {width}", functions, [(self.edges, width), (self.nodes, width)])
 
 

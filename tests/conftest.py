@@ -12,6 +12,7 @@ from pathlib import Path
 
 for variable in [name for name in os.environ if name.startswith("OPDOCK_")]:
     del os.environ[variable]
+os.environ.setdefault("DGLBACKEND", "pytorch")  # or DGL's first import writes a file in the home folder
 
 import pytest
 import torch
@@ -63,6 +64,16 @@ def pytest_ignore_collect(collection_path, config):
     return (elsewhere and collection_path.match("test_*.py")) or None
 
 
+def pytest_collection_modifyitems(items):
+    def is_native(item):
+        return hasattr(item, "callspec") and item.callspec.params.get("backend") is backends.NATIVE
+
+    def suits_native(item):  # those kernels raise for a bad index, whatever core checks
+        return item.path.is_relative_to(TESTS / "ops") and "unchecked_indices" not in item.fixturenames
+
+    items[:] = [item for item in items if not is_native(item) or suits_native(item)]
+
+
 def pytest_terminal_summary(terminalreporter, config):
     if not config.getoption("--simulator"):
         terminalreporter.line(f"each simulated device needs a process of its own: --simulator {'|'.join(SIMULATED)}")
@@ -97,10 +108,13 @@ def simulator(pytestconfig):
         assertions.raise_if_failed(device, wait=True)
 
 
-@pytest.fixture(params=[backends.REFERENCE, backends.TRITON], ids=lambda backend: backend.plugin)
+@pytest.fixture(params=[backends.REFERENCE, backends.TRITON, backends.NATIVE], ids=lambda backend: backend.plugin)
 def backend(request):
-    """Runs the test on the reference and on the Triton kernels. Strict, so that a fallback cannot pass."""
-    opdock.set_default(request.param.plugin, strict=True)
+    """Runs the test on the reference and on the Triton kernels. Strict, so that a fallback cannot pass.
+
+    The ops' own tests also run on the C++ kernels, which leave fp16 and some ops to the reference.
+    """
+    opdock.set_default(request.param.plugin, strict=request.param is not backends.NATIVE)
     return request.param
 
 

@@ -18,6 +18,7 @@ class Backend(NamedTuple):
 
 REFERENCE = Backend("reference", "cuda" if HAS_GPU else "cpu")
 TRITON = Backend("cuda", "cuda") if HAS_GPU else Backend("interpreter", "cpu")
+NATIVE = Backend("cpu", "cpu")
 
 
 def runs_gluon():

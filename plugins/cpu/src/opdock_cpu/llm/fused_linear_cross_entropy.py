@@ -25,6 +25,18 @@ def _add_matmul(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
         total.addmm_(a, b, beta=0 if first else 1)
 
 
+def _without_ignored(x: Tensor, ignored: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows to compute, and which of them gives each row's results.
+
+    An ignored row's zero gradient still carries a NaN between x and the weight, as in torch. So one such row stands for
+    the others, and any that is not finite stays.
+    """
+    first = ignored.int().argmax()
+    stays = (~ignored | ~x.sum(1).isfinite()).index_fill_(0, first, True)
+    places = stays.cumsum(0) - 1
+    return stays.nonzero()[:, 0], torch.where(stays, places, places[first])
+
+
 def _sweep(
     plan: Plan,
     x: Tensor,
@@ -37,8 +49,9 @@ def _sweep(
 ) -> tuple[Any, ...]:
     """Each row's loss, then the wanted gradients of x, weight and bias in fp32."""
     count, classes = x.shape[0], weight.shape[0]
-    kept = (target.long() != plan.call["ignore_index"]).nonzero()[:, 0]
-    if drops := kept.shape[0] < count:
+    ignored, sources = target.long() == plan.call["ignore_index"], None
+    if int(ignored.sum()) > 1:
+        kept, sources = _without_ignored(x, ignored)
         x, target, upstream = x[kept], target[kept], None if upstream is None else upstream[kept]
     targets, losses = Targets(plan, target, class_weight), empty(target.shape, torch.float32)
 
@@ -48,9 +61,7 @@ def _sweep(
         return logits
 
     def spread(values: Tensor | None) -> Tensor | None:
-        if values is None or not drops:
-            return values
-        return values.new_zeros(count, *values.shape[1:]).index_copy_(0, kept, values)
+        return values if values is None or sources is None else values.index_select(0, sources)
 
     chunk = max(1, min(_CHUNK // classes, _MOST_ROWS, (count + 1) // 2, x.shape[0]))
     buffer = empty((chunk, classes), x.dtype)
