@@ -54,9 +54,11 @@ struct Floats {
   INLINE float* singles() const { return reinterpret_cast<float*>(data); }
   INLINE BFloat16* halves() const { return reinterpret_cast<BFloat16*>(data); }
   INLINE float operator[](int64_t at) const { return is_half ? widen(halves()[at]) : singles()[at]; }
-  INLINE void set(int64_t at, float value) const { store(at, splat(value), int64_t{1}); }
+  INLINE void set(int64_t at, float value) const {
+    is_half ? void(halves()[at] = BFloat16(rounding_bits(splat(value))[0] >> 16)) : void(singles()[at] = value);
+  }
   INLINE void prefetch(int64_t at, int64_t count) const {
-    ::prefetch(data + (at << (2 - is_half)), count << (2 - is_half));
+    is_half ? ::prefetch(halves() + at, 2 * count) : ::prefetch(singles() + at, 4 * count);
   }
 
   template <class Count>

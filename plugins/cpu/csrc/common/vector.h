@@ -216,6 +216,10 @@ INLINE float sum_over(int64_t size, Term term) {
 
 INLINE void prefetch(const void* start, int64_t bytes) {
   const char* first = static_cast<const char*>(start);
-  UNROLL for (int64_t at = 0; at < bytes; at += 64)
-    __builtin_prefetch(first + at);
+  if (__builtin_constant_p(bytes)) {
+    UNROLL for (int64_t at = 0; at < bytes; at += 64)
+      __builtin_prefetch(first + at);
+  } else {
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(first + at);
+  }
 }

@@ -40,11 +40,15 @@ struct Values {
   double kept_factor;
 };
 
-template <class Count>
+constexpr int64_t MOST_PREFETCHED = 256;  // elements of a row. The hardware follows a longer one by itself
+
+// Every operand with a width has the type T. GAT's scores, which have none, may be of either.
+template <class T, class Count>
 INLINE Vec load_row(const Placed& rows, int64_t position, int64_t head, int64_t i, Count n) {
-  return rows.floats.load(rows.start(position, head) + i, n);
+  return load(rows.row<T>(position, head) + i, n);
 }
 
+template <class T>
 class Scores {
  public:
   Scores(const Scoring& s, const Walk& walk)
@@ -54,13 +58,13 @@ class Scores {
         src(s.src, walk),
         dst(s.dst, walk),
         edge(s.edge, walk),
-        att(s.att) {}
+        att(s.att.as<float>()) {}
 
   // What the leaky ReLU is applied to.
   template <class Count>
   INLINE Vec sum(int64_t position, int64_t head, int64_t i, Count n) const {
-    Vec ends = load_row(src, position, head, i, n) + load_row(dst, position, head, i, n);
-    return edge.floats.data ? ends + load_row(edge, position, head, i, n) : ends;
+    Vec ends = load_row<T>(src, position, head, i, n) + load_row<T>(dst, position, head, i, n);
+    return edge.floats.data ? ends + load_row<T>(edge, position, head, i, n) : ends;
   }
 
   INLINE float scalar_sum(int64_t position, int64_t head) const {
@@ -89,15 +93,15 @@ class Scores {
       each([&](int64_t position) ALWAYS {
         return sum_over(self.width, [&](int64_t i, auto n) ALWAYS {
           Vec sums = self.sum(position, head, i, n);
-          return sums * self.slope(sums) * self.att.load(head * self.width + i, n);
+          return sums * self.slope(sums) * load(self.att + head * self.width + i, n);
         });
       });
     } else {
       each([&](int64_t position) ALWAYS {
         return self.option * sum_over(self.width, [&](int64_t i, auto n) ALWAYS {
-                 Vec key = load_row(self.src, position, head, i, n);
-                 if (self.edge.floats.data) key += load_row(self.edge, position, head, i, n);
-                 return key * load_row(self.dst, position, head, i, n);
+                 Vec key = load_row<T>(self.src, position, head, i, n);
+                 if (self.edge.floats.data) key += load_row<T>(self.edge, position, head, i, n);
+                 return key * load_row<T>(self.dst, position, head, i, n);
                });
       });
     }
@@ -114,17 +118,18 @@ class Scores {
   int64_t width;
   float option;
   Placed src, dst, edge;
-  Floats att;
+  const float* att;
 };
 
+template <class T>
 struct Value {
   static constexpr int TILE = 8;
   Placed src, edge;
 
   template <class Count>
   INLINE Vec load(int64_t position, int64_t head, int64_t i, Count n) const {
-    Vec value = load_row(src, position, head, i, n);
-    return edge.floats.data ? value + load_row(edge, position, head, i, n) : value;
+    Vec value = load_row<T>(src, position, head, i, n);
+    return edge.floats.data ? value + load_row<T>(edge, position, head, i, n) : value;
   }
 
   INLINE void prefetch(int64_t position, int64_t head, int64_t i, int64_t count) const {
@@ -133,6 +138,7 @@ struct Value {
 };
 
 // What both directions need. The walk is by destination.
+template <class T>
 struct Attention {
   Attention(const Scoring& scoring, const Values& values, const Walk& walk)
       : scores(scoring, walk),
@@ -151,8 +157,8 @@ struct Attention {
     return keep ? keep[element(position, head)] * kept_factor : 1;
   }
 
-  Scores scores;
-  Value value;
+  Scores<T> scores;
+  Value<T> value;
   const int32_t *edges, *offsets;
   const bool* keep;
   float kept_factor;
@@ -160,12 +166,13 @@ struct Attention {
 };
 
 // `weights` is fp32.
-void attend(Scoring scoring, Values values, Walk walk, Array out, Array weights, Array stats) {
-  const Attention a(scoring, values, walk);
+template <class T>
+void attend_as(Scoring scoring, Values values, Walk walk, Array out, Array weights, Array stats) {
+  const Attention<T> a(scoring, values, walk);
   const int64_t heads = a.heads, width = a.width, pairs = heads * width + LANES;  // the sums, then (top, total) by head
   float *all_weights = weights.as<float>(), *all_stats = stats.as<float>();
   auto piece = [&](int64_t begin, int64_t end, float* state) {
-    const Value value = a.value;
+    const Value<T> value = a.value;
     for (int64_t head = 0; head < heads; ++head) {
       alignas(64) float powers[PIECE];
       const float top = a.scores.of_piece(begin, end, a.last, head, powers);
@@ -209,15 +216,16 @@ void attend(Scoring scoring, Values values, Walk walk, Array out, Array weights,
 
 // Writes two fp32 [edges, heads]: the weights after dropout, and the gradient of the scores. For GAT that is taken back
 // through the leaky ReLU, and for dot through the scale.
-void attend_backward(Scoring scoring, Values values, Walk walk, Operand grad_out, Operand stats, Array grad_weights,
-                     Array kept, Array grad_scores) {
-  const Attention a(scoring, values, walk);
+template <class T>
+void attend_backward_as(Scoring scoring, Values values, Walk walk, Operand grad_out, Operand stats, Array grad_weights,
+                        Array kept, Array grad_scores) {
+  const Attention<T> a(scoring, values, walk);
   const Placed shared_grads(grad_out, walk), saved(stats, walk);
   const Floats more(grad_weights);
   const int64_t heads = a.heads;
   float *weights = kept.as<float>(), *pulls = grad_scores.as<float>();
   auto piece = [&](int64_t begin, int64_t end, float* state) {  // by head, the sums of weight * pull and of the weights
-    const Value value = a.value;
+    const Value<T> value = a.value;
     const Placed grads = shared_grads;
     for (int64_t head = 0; begin < end && head < heads; ++head) {
       alignas(64) float own[PIECE];
@@ -230,7 +238,7 @@ void attend_backward(Scoring scoring, Values values, Walk walk, Operand grad_out
         value.prefetch(later, head, 0, std::min(a.width, MOST_PREFETCHED));
         __builtin_prefetch(weights + a.element(later, head), 1), __builtin_prefetch(pulls + a.element(later, head), 1);
         float pull = a.dropout(p, head) * sum_over(a.width, [&](int64_t i, auto n) ALWAYS {
-                       return value.load(p, head, i, n) * load_row(grads, p, head, i, n);
+                       return value.load(p, head, i, n) * load_row<T>(grads, p, head, i, n);
                      });
         if (grad_weights) pull += more[at];
         weights[at] = own[p - begin], pulls[at] = pull;
@@ -241,7 +249,7 @@ void attend_backward(Scoring scoring, Values values, Walk walk, Operand grad_out
   };
   auto merge = [&](float* state, const float* later) { add_row(state, later, 2 * heads); };
   auto finish = [&](int64_t node, float* state) {
-    const Scores& scores = a.scores;
+    const Scores<T>& scores = a.scores;
     const int64_t begin = a.offsets[node], end = a.offsets[node + 1];
     for (int64_t head = 0; begin < end && head < heads; ++head) state[2 * head] /= state[2 * head + 1];
     for (int64_t p = begin; p < end; ++p) {
@@ -258,12 +266,25 @@ void attend_backward(Scoring scoring, Values values, Walk walk, Operand grad_out
   fold_owners(walk, {2 * heads, a.cost, piece, merge}, finish);
 }
 
+void attend(Scoring scoring, Values values, Walk walk, Array out, Array weights, Array stats) {
+  with_float(values.src.array,
+             [&](auto type) { attend_as<decltype(type)>(scoring, values, walk, out, weights, stats); });
+}
+
+void attend_backward(Scoring scoring, Values values, Walk walk, Operand grad_out, Operand stats, Array grad_weights,
+                     Array kept, Array grad_scores) {
+  with_float(values.src.array, [&](auto type) {
+    attend_backward_as<decltype(type)>(scoring, values, walk, grad_out, stats, grad_weights, kept, grad_scores);
+  });
+}
+
 enum class Gatv2Gradient : int64_t { src, dst, att, edge };
 
 // An edge's share of one of GATv2's gradients. That of `src` includes what it gets as the value.
+template <class T>
 struct Gatv2Term {
   static constexpr int TILE = 4;
-  Scores scores;
+  Scores<T> scores;
   Placed grad_scores, kept, grad_out;
   Gatv2Gradient wanted;
 
@@ -271,23 +292,26 @@ struct Gatv2Term {
   INLINE Vec load(int64_t position, int64_t head, int64_t i, Count n) const {
     Vec sums = scores.sum(position, head, i, n), grad = *grad_scores.row<float>(position, head) * scores.slope(sums);
     if (wanted == Gatv2Gradient::att) return grad * sums;
-    grad *= scores.att.load(head * scores.width + i, n);
+    grad *= ::load(scores.att + head * scores.width + i, n);
     if (wanted != Gatv2Gradient::src) return grad;
-    return grad + *kept.row<float>(position, head) * load_row(grad_out, position, head, i, n);
+    return grad + *kept.row<float>(position, head) * load_row<T>(grad_out, position, head, i, n);
   }
 
   INLINE void prefetch(int64_t position, int64_t head, int64_t i, int64_t count) const {
     grad_scores.prefetch(position, head, 0, 1);
     if (wanted != Gatv2Gradient::src) return scores.prefetch(position, head, i, count);
-    for (const Placed* rows : {&scores.dst, &scores.edge, &kept, &grad_out}) rows->prefetch(position, head, i, count);
+    scores.dst.prefetch(position, head, i, count), scores.edge.prefetch(position, head, i, count);
+    kept.prefetch(position, head, 0, 1), grad_out.prefetch(position, head, i, count);
   }
 };
 
 void gatv2_gradient(Gatv2Gradient wanted, Scoring scoring, Walk walk, Operand grad_scores, Operand kept,
                     Operand grad_out, Operand out) {
-  const Gatv2Term term{{scoring, walk}, {grad_scores, walk}, {kept, walk}, {grad_out, walk}, wanted};
-  if (wanted == Gatv2Gradient::edge) return store_terms(term, walk, scoring.features, out);
-  sum_terms(term, walk, scoring.features, out, false);
+  with_float(scoring.src.array, [&](auto type) {
+    const Gatv2Term<decltype(type)> term{{scoring, walk}, {grad_scores, walk}, {kept, walk}, {grad_out, walk}, wanted};
+    if (wanted == Gatv2Gradient::edge) return store_terms(term, walk, scoring.features, out);
+    sum_terms(term, walk, scoring.features, out, false);
+  });
 }
 
 }  // namespace

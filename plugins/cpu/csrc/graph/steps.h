@@ -42,32 +42,46 @@ void sum_terms(const Term& shared, const Walk& walk, Features features, const Op
   fold_owners(walk, {size + LANES, size + LANES, piece, merge}, finish);
 }
 
+// A block of positions at a time, and within it a tile of features at a time, so that the inner loop has few branches.
 template <class Term>
 void store_terms(const Term& shared, const Walk& walk, Features features, const Operand& out) {
+  constexpr int64_t BLOCK = 32;
   const Placed place(out, walk);
-  const bool sums_outer = features.outer > 1 && !out.outer_stride;
-  parallel_for(walk.count, features.size() + LANES, [&](int64_t begin, int64_t end) {
+  const bool sums_outer = features.outer > 1 && !out.outer_stride;  // then each edge goes through `row`
+  parallel_for(walk.count, features.size() + LANES, [&](int64_t first, int64_t stop) {
     const Term term = shared;
-    const Placed to = place;
-    const auto [outers, inners] = features;
-    const int64_t last = walk.count - 1, ahead = inners * outers > 32 ? AHEAD / 2 : 2 * AHEAD;
-    auto row = scratch<float>(sums_outer ? features.size() + LANES : 0);
-    for (int64_t position = begin; position < end; ++position) {
-      const int64_t later = std::min(position + ahead, last);
-      to.prefetch(later, 0, 0, 1);
-      for (int64_t outer = 0; outer < outers; ++outer) {
-        term.prefetch(later, outer, 0, std::min(inners, MOST_PREFETCHED));
-        auto value = [&](int64_t i, auto n) ALWAYS { return term.load(position, outer, i, n); };
-        const int64_t at = to.start(position, outer);
-        if (sums_outer) {
-          for_vectors(inners, [&](int64_t i, auto n) ALWAYS { store(&row[outer * inners + i], value(i, n)); });
-        } else if (to.inner_stride) {
-          for_vectors(inners, [&](int64_t i, auto n) ALWAYS { to.floats.store(at + i, value(i, n), n); });
-        } else {
-          to.floats.set(at, sum_over(inners, value));
+    const int64_t last = walk.count - 1, step = sums_outer ? 1 : BLOCK;
+    auto row = scratch<float>(sums_outer ? features.size() : 0);
+    const Placed to =
+        sums_outer ? Placed({{row.get(), Dtype::float32}, walk.count, -1, 0, features.inner, 1}, walk) : place;
+    for (int64_t begin = first; begin < stop; begin += step) {
+      const int64_t end = std::min(stop, begin + step);
+      for (int64_t position = begin; to.ids && position < end; ++position) to.prefetch(position, 0, 0, 1);
+      for (int64_t outer = 0; outer < features.outer; ++outer) {
+        double sums[BLOCK];
+        if (!to.inner_stride) std::fill_n(sums, BLOCK, 0);
+        for_tiles<Term::TILE>(features.inner, [&](auto vectors, int64_t inner, auto n) ALWAYS {
+          for (int64_t position = begin; position < end; ++position) {
+            term.prefetch(std::min(position + AHEAD, last), outer, inner, vectors * LANES);
+            Vec tile[vectors];
+            UNROLL for (int v = 0; v < vectors.value; ++v)
+              tile[v] = term.load(position, outer, inner + v * LANES, n);
+            if (to.inner_stride) {
+              const int64_t at = to.start(position, outer) + inner;
+              UNROLL for (int v = 0; v < vectors.value; ++v)
+                to.floats.store(at + v * LANES, tile[v], n);
+            } else {
+              UNROLL for (int v = 1; v < vectors.value; ++v)
+                tile[0] += tile[v];
+              sums[position - begin] += sum_lanes(first_lanes(tile[0], n));
+            }
+          }
+        });
+        for (int64_t position = begin; !to.inner_stride && position < end; ++position) {
+          to.floats.set(to.start(position, outer), sums[position - begin]);
         }
       }
-      if (sums_outer) store_sums(row.get(), features, out, to.start(position, 0));
+      if (sums_outer) store_sums(row.get(), features, out, place.start(begin, 0));
     }
   });
 }

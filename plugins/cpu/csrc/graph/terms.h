@@ -56,7 +56,7 @@ struct Scaled : Copy<T> {
 
 template <class T, class Combine>
 struct Pair {
-  static constexpr int TILE = 4;
+  static constexpr int TILE = 8;
   Copy<T> lhs, rhs;
 
   template <class Count>
@@ -71,7 +71,7 @@ struct Pair {
 
 class AnyTerm {
  public:
-  static constexpr int TILE = 1;
+  static constexpr int TILE = 2;
 
   AnyTerm(const Formula& f, const Walk& walk)
       : op_(f.op),
@@ -98,7 +98,8 @@ class AnyTerm {
   }
 
   INLINE void prefetch(int64_t position, int64_t outer, int64_t inner, int64_t count) const {
-    for (const Placed* operand : {&lhs_, &rhs_, &grad_, &best_}) operand->prefetch(position, outer, inner, count);
+    lhs_.prefetch(position, outer, inner, count), rhs_.prefetch(position, outer, inner, count);
+    grad_.prefetch(position, outer, inner, count), best_.prefetch(position, outer, inner, count);
   }
 
  private:

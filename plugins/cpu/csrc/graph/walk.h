@@ -3,8 +3,7 @@
 
 #include "common/fold.h"
 
-constexpr int64_t AHEAD = 8;              // edges between a row's prefetch and its use
-constexpr int64_t MOST_PREFETCHED = 256;  // elements of a row. The hardware follows a longer one by itself
+constexpr int64_t AHEAD = 8;  // edges between a row's prefetch and its use
 
 struct Walk {
   static constexpr const char* FORMAT = "PqqqPqq";
@@ -63,7 +62,8 @@ struct Placed {
   }
 
   INLINE void prefetch(int64_t position, int64_t outer, int64_t inner, int64_t count) const {
-    if (ids) floats.prefetch(start(position, outer) + inner * inner_stride, inner_stride ? count : 1);
+    if (!ids) return;
+    inner_stride ? floats.prefetch(start(position, outer) + inner, count) : floats.prefetch(start(position, outer), 1);
   }
 };
 

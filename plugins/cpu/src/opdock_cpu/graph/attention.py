@@ -29,6 +29,13 @@ class Operands(NamedTuple):
     value: Tensor
     edge_value: Tensor | None = None
 
+    def alike(self) -> "Operands":
+        """The kernels take one dtype for all that is [rows, heads, width], and `att` in fp32."""
+        tensors: list[Any] = [*self._replace(att=None if self.att is None else self.att.float())[1:]]
+        if len({t.dtype for t in tensors if t is not None and t.ndim == 3}) > 1:
+            tensors = [None if t is None else t.float() for t in tensors]
+        return Operands(self.kind, *tensors)
+
 
 def _strides(tensor: Tensor) -> Strides:
     """Of [rows, heads, width], or of [rows, heads] as a factor for each head."""
@@ -68,7 +75,7 @@ class _Backward:
         self, call: Call, operands: Operands, grad_out: Tensor, grad_weights: Tensor | None, *saved: Any
     ) -> None:
         keep, by_dst, dst_offsets, by_src, src_offsets, stats = saved
-        self.call, self.operands, self.grad_out = call, operands, grad_out.contiguous()
+        self.call, self.operands, self.grad_out = call, operands, grad_out.to(operands.value.dtype).contiguous()
         self.inward, self.outward = Walk.grouped(by_dst, dst_offsets), Walk.grouped(by_src, src_offsets)
         self.kept, self.grad_scores = (empty((self.inward.size, grad_out.shape[1]), torch.float32) for _ in range(2))
         at_nodes = fields_of((_operand(self.grad_out, OWNER), _operand(stats, OWNER)))
@@ -148,10 +155,10 @@ def _kernel(
     count, graph = len(names), ("keep", "by_dst", "dst_offsets", "by_src", "src_offsets")
 
     def forward(call: Call, *arguments: Any) -> Any:
-        return _forward(call, operands(*arguments[:count]), *arguments[count : count + 3])
+        return _forward(call, operands(*arguments[:count]).alike(), *arguments[count : count + 3])
 
     def backward(call: Call, grad_out: Tensor, grad_weights: Tensor | None, *saved: Any) -> Any:
-        return gradients(_Backward(call, operands(*saved[:count]), grad_out, grad_weights, *saved[count:]))
+        return gradients(_Backward(call, operands(*saved[:count]).alike(), grad_out, grad_weights, *saved[count:]))
 
     for function, taken in (
         (forward, (*names, *graph, "num_src", option, "dropout", "return_weights")),
