@@ -43,7 +43,7 @@ def resources(compiled):
     if "amdgcn" in compiled.asm:
         text = compiled.asm["amdgcn"]
         spilled = int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", text)[1])
-        return found | {"spilled_bytes": spilled, "wide_stores": "store_dwordx4" in text}
+        return found | {"spilled_bytes": spilled, "wide_stores": bool(re.search("store_(dwordx4|b128)", text))}
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         Path(cubin.name).write_bytes(compiled.asm["cubin"])
         tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
