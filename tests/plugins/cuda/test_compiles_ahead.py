@@ -14,7 +14,7 @@ from opdock_cuda import triton_compat
 from support.pages import ROOT
 
 SCRIPT = Path(__file__).with_name("compile_ahead.py")
-CHIPS = {"sm_90": ("cuda", 90, 32, 232448), "sm_86": ("cuda", 86, 32, 101376), "gfx942": ("hip", "gfx942", 64, 65536)}
+CHIPS = {"sm_90": ("cuda", 90, 32, 232448), "sm_86": ("cuda", 86, 32, 101376)}
 ENDS = {"oldest": triton_compat.C_LAUNCHER_RELEASES[0], "newest": triton_compat.C_LAUNCHER_RELEASES[-1]}
 TOKENS = {"llm": 64, "losses": 64, "moe": 2048, "other-moe": 2048, "rare-moe": 2048, "graph": 3000, "other-graph": 3000}
 TOKENS["remaining"] = 2048
@@ -36,12 +36,12 @@ def with_triton(end):
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
-def must_store_16_bytes(launch, backend):
+def must_store_16_bytes(launch):
     kernel, case = launch["kernel"].rpartition(".")[2], launch["case"]
-    if case.startswith("moe."):  # on AMD a product stores straight from its matrix unit's layout, 8 bytes at a time
-        return kernel in ("take", "combine") or (kernel.endswith("_product") and backend == "cuda")
-    if case.startswith("graph."):  # a row of 128 floats gives each of AMD's 64 lanes only 8 bytes to store
-        return "plain" in case and backend == "cuda"
+    if case.startswith("moe."):
+        return kernel in ("take", "combine") or kernel.endswith("_product")
+    if case.startswith("graph."):
+        return "plain" in case
     return is_row_op(case) and "odd" not in case and kernel != "sum_rows"
 
 
@@ -55,7 +55,7 @@ def assert_fit(launches, chip):
     for launch in launches:
         assert launch["arguments_in_order"], launch  # the cached launcher passes constants by position
         assert launch["shared_bytes"] <= chip[-1], launch
-        assert launch["wide_stores"] or not must_store_16_bytes(launch, chip[0]), launch
+        assert launch["wide_stores"] or not must_store_16_bytes(launch), launch
         if launch["triton"] in triton_compat.C_LAUNCHER_RELEASES:  # others allocate registers differently
             # At most a few values, outside the inner loops.
             assert launch["spilled_bytes"] <= (0 if is_row_op(launch["case"]) else 64), launch
@@ -85,12 +85,10 @@ def test_every_kernel_compiles_for_hopper(end):
     assert_fit(launches, CHIPS["sm_90"])
 
 
-@pytest.mark.thorough(only="sm_90|rare|remaining|sm_86-(other|losses)|gfx942-(moe|other-graph)")
+@pytest.mark.thorough(only="sm_90|rare|remaining|sm_86-(other|losses)")
 @pytest.mark.parametrize("family", TOKENS)
 @pytest.mark.parametrize("chip", CHIPS)
 def test_kernels_fit_the_chip_with_this_triton(chip, family):
-    if chip == "gfx942" and triton_compat.RELEASE < (3, 5):
-        pytest.skip("this Triton needs ROCm's linker to compile for AMD")
     assert_fit(compile_for(family, *CHIPS[chip], TOKENS[family]), CHIPS[chip])
 
 

@@ -22,17 +22,15 @@ known_triton = pytest.mark.skipif(
 
 @known_triton
 @pytest.mark.parametrize(
-    ("version", "hip", "expected"),
+    ("version", "expected"),
     [
-        *[(version, None, launcher.CachedLaunch) for version in ("3.6.0", "3.7.0", "3.7.1", "3.8.0", "3.9.0")],
-        *[(version, None, CheckedLaunch) for version in ("3.3.0", "3.9.1", "3.10.0", "a fork")],
-        ("3.9.0", "7.1", simt.Launch),
+        *[(version, launcher.CachedLaunch) for version in ("3.6.0", "3.7.0", "3.7.1", "3.8.0", "3.9.0")],
+        *[(version, CheckedLaunch) for version in ("3.3.0", "3.9.1", "3.10.0", "a fork")],
     ],
 )
-def test_only_a_tried_triton_on_nvidia_gets_the_c_launcher(monkeypatch, version, hip, expected):
+def test_only_a_tried_triton_gets_the_c_launcher(monkeypatch, version, expected):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(triton_compat, "VERSION", version)
-    monkeypatch.setattr(torch.version, "hip", hip)
     assert kernels.launch_type() is expected
     assert len(kernels.notes()) == (expected is not launcher.CachedLaunch)
 

@@ -19,13 +19,9 @@ from support.cases import samples
 CLAIMS = next(plugin for plugin in registry.installed if plugin.name == "cuda").manifest.entries
 
 
-def chip_of(monkeypatch, capability, hip_name=None, triton="3.9.0"):
+def chip_of(monkeypatch, capability, triton="3.9.0"):
     facts = SimpleNamespace(name="", major=capability // 10, minor=capability % 10, multi_processor_count=100)
-    if hip_name:  # as before torch 2.10, with no size of shared memory
-        facts.gcnArchName, facts.warp_size = hip_name, 64
-    else:
-        facts.shared_memory_per_block, facts.shared_memory_per_block_optin, facts.warp_size = 49152, 101376, 32
-    monkeypatch.setattr(torch.version, "hip", hip_name and "6.4")
+    facts.shared_memory_per_block_optin, facts.warp_size = 101376, 32
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: facts)
     monkeypatch.setattr(triton_compat, "VERSION", triton)
     return opdock_cuda.opdock_chip(torch.device("cuda", 0))
@@ -34,23 +30,17 @@ def chip_of(monkeypatch, capability, hip_name=None, triton="3.9.0"):
 @pytest.mark.parametrize(
     ("machine", "evidence", "has_gluon"),
     [
-        ((90, None, "3.6.0"), "hardware", True),
-        ((90, None, "3.9.0"), "hardware", True),
-        ((90, None, "3.10.0"), "untried", True),
-        ((80, None, "3.9.0"), "untried", False),
-        ((100, None, "3.9.0"), "untried", False),
-        ((90, "gfx90a:sramecc+:xnack-", "3.9.0"), "untried", False),
+        ((90, "3.6.0"), "hardware", True),
+        ((90, "3.9.0"), "hardware", True),
+        ((90, "3.10.0"), "untried", True),
+        ((80, "3.9.0"), "untried", False),
+        ((100, "3.9.0"), "untried", False),
     ],
 )
 def test_hardware_evidence_is_for_hopper_and_the_tritons_that_ran(monkeypatch, machine, evidence, has_gluon):
     chip = chip_of(monkeypatch, *machine)
     assert {entry.evidence_on(chip) for entry in CLAIMS if entry.evidence != "simulated"} == {evidence}
     assert {entry.name for entry in CLAIMS if not entry.why_unfit(chip)} == {"triton", *["gluon"] * has_gluon}
-
-
-def test_a_rocm_device_is_planned_for_by_its_own_facts(monkeypatch):
-    expected = {"architecture": "gfx942", "warp_size": 64, "shared_memory": 65536, "mixed_products": False}
-    assert chip_of(monkeypatch, 94, "gfx942:xnack-").items() >= expected.items()
 
 
 @pytest.mark.parametrize(
@@ -81,7 +71,7 @@ def test_without_gluon_the_reason_is_given_and_the_launcher_stays(monkeypatch, h
     monkeypatch.setitem(sys.modules, "opdock_cuda.hopper", None)
     found = opdock_cuda.opdock_kernels()
     assert found["gluon"].reason.startswith(why) and "moe.experts" in found["triton"]
-    assert torch.version.hip or issubclass(kernels.launch_type(), kernels.CachedLaunch)
+    assert issubclass(kernels.launch_type(), kernels.CachedLaunch)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Triton kernels for any warp-based GPU. Plugins register them; core never imports this package.
 
 The kernels keep to the language of Triton 3.2. Their plans read `warp_size`, `cores` and `shared_memory` from the chip,
-and `mixed_products` if it has that.
+and `mixed_products` and `max_threads` if it has those.
 """
 
 import importlib
@@ -11,10 +11,11 @@ from typing import Any
 
 from opdock.plugin import Call, Chip, Kernel
 from opdock.runtime.plugins.simt_ops import simt_ops
-from opdock.simt.common.launch import Launch, Profile
+from opdock.simt.common.driver import why_unavailable
+from opdock.simt.common.launch import MAX_THREADS, Launch, Profile
 from opdock.simt.moe.products import OuterProduct, Products, RowProduct
 
-__all__ = ["Launch", "OuterProduct", "Products", "RowProduct", "kernels"]
+__all__ = ["Launch", "OuterProduct", "Products", "RowProduct", "kernels", "why_unavailable"]
 
 
 def _functions(op: str, module: str, *names: str) -> list[Any]:
@@ -40,7 +41,8 @@ def kernels(
 
     def profile_of(chip: Chip) -> Profile:
         sizes = chip["warp_size"], chip["cores"], chip["shared_memory"]
-        return Profile(*sizes, launch, bool(chip.get("mixed_products")), device_asserts)
+        threads = 1 << min(chip.get("max_threads", MAX_THREADS), MAX_THREADS).bit_length() - 1
+        return Profile(*sizes, launch, bool(chip.get("mixed_products")), device_asserts, threads)
 
     def on_chip(plan: Callable[..., Any]) -> Callable[[Call, Chip], Any]:
         if "engine" in inspect.signature(plan).parameters:

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from opdock import simt
 from opdock.plugin import Call, Chip, Kernel, Refusal
 from opdock_cuda import checked_launcher, precompile, triton_compat
@@ -21,15 +19,13 @@ class _SplitProducts(simt.Products):
 
 
 def launch_type() -> type[simt.Launch]:
-    if torch.version.hip or triton_compat.is_interpreting():
+    if triton_compat.is_interpreting():
         return simt.Launch
     is_tried = triton_compat.VERSION in triton_compat.C_LAUNCHER_RELEASES
     return CachedLaunch if is_tried else checked_launcher.CheckedLaunch
 
 
 def notes() -> list[str]:
-    if torch.version.hip:
-        return ["cached launches are off, so small calls are slower: they are for NVIDIA, and this torch is for ROCm"]
     return [checked_launcher.note()] if launch_type() is checked_launcher.CheckedLaunch else []
 
 
@@ -37,7 +33,7 @@ def portable(launch: type[simt.Launch]) -> dict[str, Kernel]:
     def products(chip: Chip) -> type[simt.Products]:
         return _SplitProducts if chip.get("architecture") == "sm_90" and triton_compat.HAS_BF16X6 else simt.Products
 
-    kernels = simt.kernels(launch, products, device_asserts=not torch.version.hip)
+    kernels = simt.kernels(launch, products, device_asserts=True)
     kernels |= {op: _unless(_too_old, kernels[op]) for op in _GROUPED_PRODUCTS}
     return _precompiled(kernels, launch)
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-import torch
 import triton
 
 Start = Callable[[tuple[int, int, int], Sequence[Any], Sequence[Any]], None]  # takes a grid, tensors and scalars
@@ -34,11 +33,6 @@ def has_launch_hooks() -> bool:
     runtime = triton.knobs.runtime
     enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
     return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
-
-
-def build_driver() -> None:
-    """Compile the C module through which Triton loads kernels, unless it is cached. It initialises no device."""
-    triton.backends.backends["amd" if torch.version.hip else "nvidia"].driver()
 
 
 def build_launcher(compiled: Any) -> None:

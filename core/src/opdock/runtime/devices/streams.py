@@ -58,10 +58,13 @@ class Streams:
 
 
 class DeviceModuleStreams(Streams):
-    """The wrapper over a module that is modelled on torch.cuda, such as `torch.npu` for the device type "npu"."""
+    """The wrapper over a module that is modelled on torch.cuda, such as `torch.npu` for the device type "npu".
 
-    def __init__(self, device_type: str) -> None:
-        self._module, self._handle = torch.get_device_module(device_type), f"{device_type}_stream"
+    `handle` names the attribute of its streams that holds the raw handle, if that is not `npu_stream` or the like.
+    """
+
+    def __init__(self, device_type: str, *, handle: str | None = None) -> None:
+        self._module, self._handle = torch.get_device_module(device_type), handle or f"{device_type}_stream"
 
     def device_count(self) -> int:
         return int(self._module.device_count())

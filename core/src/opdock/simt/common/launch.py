@@ -75,6 +75,7 @@ class Profile:
     launch: type[Launch]
     mixed_products: bool = False  # torch.addmm can add a product of half types into fp32
     device_asserts: bool = False  # a failed `tl.device_assert` stops the program
+    max_threads: int = MAX_THREADS  # in one program, a power of two
 
     @property
     def asserting(self) -> dict[str, bool]:
@@ -83,7 +84,7 @@ class Profile:
 
     def warps(self, elements: int, per_thread: int) -> int:
         """The warps that give each thread about `per_thread` of a tile's elements, both powers of two."""
-        return max(1, min(elements // per_thread, MAX_THREADS) // self.warp_size)
+        return max(1, min(elements // per_thread, self.max_threads) // self.warp_size)
 
 
 def ceil_div(count: int, step: int) -> int:

@@ -123,7 +123,7 @@ class Products:
     ) -> Launch:
         constants |= {"ROWS": tile.rows, "BLOCK": tile.columns, "STEP": tile.step, "BAND": _BAND}
         constants["PRECISION"] = self._precision
-        warps = max(1, tile.threads // self.profile.warp_size)
+        warps = self.profile.warps(tile.threads, 1)
         return self.profile.launch(kernel, grid, scalars, constants, warps, options={"num_stages": tile.stages})
 
 
