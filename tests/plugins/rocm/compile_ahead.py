@@ -8,8 +8,8 @@ import sys
 import triton
 from triton.backends.compiler import GPUTarget
 
-from opdock import simt
 from opdock.runtime.plugins import registry
+from opdock_rocm.kernels import kernels
 from plugins.cuda import compile_ahead
 
 MANIFEST = next(plugin for plugin in registry.installed if plugin.name == "rocm").manifest
@@ -22,7 +22,7 @@ def main(table, *families):
     for family in families:
         name, tokens = family.split(":")
         cases = compile_ahead.FAMILIES[name](int(tokens))
-        compile_ahead.launch_all(cases, simt.kernels(compile_ahead.CompileOnly), chip)
+        compile_ahead.launch_all(cases, kernels(compile_ahead.CompileOnly), chip)
 
 
 if __name__ == "__main__":

@@ -33,9 +33,9 @@ def opdock_simulate() -> str | None:
 
 @hookimpl
 def opdock_kernels() -> dict[str, dict[str, Kernel]]:
-    from opdock import simt
+    from opdock_rocm.kernels import kernels
 
-    return {"triton": simt.kernels()}
+    return {"triton": kernels()}
 
 
 @hookimpl
