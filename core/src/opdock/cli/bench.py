@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from opdock.cli.shared import AsJson, OpPattern, plugin_names, stop, table
+from opdock.cli.waiting import load
 from opdock.runtime.plugins.registry import REFERENCE
 
 
@@ -24,6 +25,7 @@ def bench(
     targets, notes = [], []
     with contextlib.redirect_stdout(sys.stderr):  # vendor runtimes print banners when they load
         for name in plugin_names(plugin, op):
+            load(name)
             try:
                 targets += find_targets(name, op)
             except NothingToCheck as reason:

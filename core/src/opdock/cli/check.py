@@ -7,7 +7,7 @@ import json
 import shlex
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -71,20 +71,26 @@ def check(
 
 
 def _with_progress(request: Request) -> Iterator[Result]:
-    """A bar on a terminal, and otherwise a line for each op and dtype."""
+    """A bar on a terminal, and otherwise a line for each op and dtype. Both count the failures so far."""
+    from rich import progress as bars
     from rich.console import Console
-    from rich.progress import Progress
 
     from opdock.testing.conformance.isolated import run_isolated
 
-    console, last = Console(stderr=True), ""
-    with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as progress:
+    console, last, failures = Console(stderr=True), "", 0
+    columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.MofNCompleteColumn()
+    options: dict[str, Any] = {"transient": True, "disable": not console.is_terminal, "redirect_stdout": False}
+    with bars.Progress(*columns, bars.TimeElapsedColumn(), console=console, **options) as progress:
         task = progress.add_task(f"loading {request.plugin}", total=None)
+        if not console.is_terminal:
+            typer.echo(f"loading {request.plugin}", err=True)
         for done, (result, total) in enumerate(run_isolated(request), start=1):
             group = f"{result.plugin} {result.op} {result.dtype}"
-            progress.update(task, description=group, completed=done, total=total)
+            failures += result.outcome == "failed"
+            state = group + f", {failures} failed so far" * bool(failures)
+            progress.update(task, description=state, completed=done, total=total)
             if group != last and not console.is_terminal:
-                typer.echo(f"[{done}/{total}] {group}", err=True)
+                typer.echo(f"[{done}/{total}] {state}", err=True)
             last = group
             yield result
 

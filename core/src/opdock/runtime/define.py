@@ -9,6 +9,7 @@ import torch
 
 from opdock.runtime.base.errors import unknown_name
 from opdock.runtime.dispatch.function import build_function
+from opdock.runtime.plugins import registry
 from opdock.runtime.schema.call import Call, RowAccess, TensorMeta
 from opdock.runtime.schema.signature import TENSOR, read_parameters, read_results
 from opdock.runtime.schema.spec import (
@@ -66,6 +67,9 @@ def define_op(
     The function must be pure. The first call raises RuntimeError if it draws from a generator, writes to a tensor that
     it did not make, or uses a tensor that requires a gradient and is not an argument. A random op declares a `seed`.
 
+    The same module may define an op again, as a notebook's cell does. That drops the kernels which `register_kernel`
+    gave it, and the old function raises RuntimeError from then on.
+
     Args:
         name: "family.name", in lower case.
         check: raises `call.error(...)` for bad shapes, dtypes and values. Types and devices are checked already.
@@ -119,8 +123,9 @@ def define_op(
         )
 
     def declare(reference: _Function) -> _Function:
-        if name in CATALOGUE:
-            raise ValueError(f"define_op: {name} is already defined")
+        earlier = CATALOGUE.get(name)
+        if earlier and (earlier.is_built_in or earlier.reference.__module__ != reference.__module__):
+            raise ValueError(f"define_op: {name} is already defined, in {earlier.reference.__module__}")
         parameters = read_parameters(name, reference)
         optional, output_type = read_results(name, reference)
         output_names = tuple(outputs or (f"output{i}" for i in range(len(optional))))
@@ -164,6 +169,8 @@ def define_op(
         _check_spec(spec, len(optional))
         function = build_function(spec)
         CATALOGUE[name] = spec
+        if earlier:
+            registry.forget_op(name)
         return cast(_Function, function)
 
     return declare

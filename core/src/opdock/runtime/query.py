@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from opdock.runtime.base.environment import warn_once
 from opdock.runtime.base.errors import unknown_name
 from opdock.runtime.dispatch.function import autocast_dtype
 from opdock.runtime.plugins import registry
@@ -16,10 +17,10 @@ from opdock.runtime.plugins.kernel import Chip
 from opdock.runtime.plugins.loading import ABSENT, Plugin, Status
 from opdock.runtime.plugins.manifest import DROPPED, ManifestEntry
 from opdock.runtime.plugins.registry import REFERENCE
-from opdock.runtime.plugins.targets import NOWHERE, Target, planner_for
-from opdock.runtime.schema import nested, wrappers
+from opdock.runtime.plugins.targets import NOWHERE, Target, implementation_for_planning, planner_for
+from opdock.runtime.schema import libraries, nested, wrappers
 from opdock.runtime.schema.call import TensorMeta, metas_of
-from opdock.runtime.schema.spec import CATALOGUE, Op, find_spec
+from opdock.runtime.schema.spec import CATALOGUE, Op, find_spec, why_unknown
 from opdock.runtime.selection import policy
 from opdock.runtime.selection.decision import Decision
 from opdock.runtime.selection.selector import select
@@ -54,6 +55,20 @@ class Capability:
     ran_on: Mapping[str, Sequence[Any]] = field(default_factory=dict, hash=False)  # the chips that `hardware` is for
     argument_dtypes: Mapping[str, tuple[torch.dtype, ...]] = field(default_factory=dict, hash=False)
 
+    @property
+    def has_backward(self) -> bool | None:
+        """Whether it computes gradients itself, rather than leave them to the reference. Asking imports its plugin.
+
+        None if this machine cannot load the kernel, even to plan.
+        """
+        if self.plugin == REFERENCE:
+            return bool(CATALOGUE[self.op].differentiable)
+        for owner, entry in registry.entries_for(self.op):
+            if (owner.name, entry.name, entry.device_type) == (self.plugin, self.kernel, self.device_type):
+                found = owner.implementation(entry) or implementation_for_planning(owner, entry)
+                return None if found is None else found.kernel.backward is not None
+        return None
+
 
 def core_version() -> str:
     try:
@@ -64,18 +79,18 @@ def core_version() -> str:
 
 def plugins() -> list[PluginInfo]:
     """Every installed plugin, then the reference. The first call imports and probes them."""
-    return [*map(info, registry.installed), PluginInfo(REFERENCE, core_version(), ANY_DEVICE, "ready", "")]
+    return [*map(info, registry.installed), reference_info()]
+
+
+def reference_info() -> PluginInfo:
+    return PluginInfo(REFERENCE, core_version(), ANY_DEVICE, "ready", "")
 
 
 def info(plugin: Plugin) -> PluginInfo:
     turned_off, status, manifest = plugin.notes(), plugin.status, plugin.manifest
     notes = [
         *manifest.notes,
-        *(
-            f"{c.name}: {DROPPED} for an {unknown_name('op', c.op, CATALOGUE)}"
-            for c in manifest.entries
-            if c.op not in CATALOGUE
-        ),
+        *(f"{c.name}: {DROPPED} for an {why}" for c in manifest.entries if (why := why_unknown(c.op))),
         *(
             f"{c.name}: {DROPPED}, as {why}"
             for c in manifest.entries
@@ -97,13 +112,16 @@ def capabilities(
 ) -> list[Capability]:
     """The kernels that match, whether or not their hardware is present.
 
-    With a `device` that is present, `evidence` is that device's. Otherwise it is the manifest's, for `ran_on`.
+    Without `op`, this imports the packages that define ops of their own. With a `device` that is present,
+    `evidence` is that device's. Otherwise it is the manifest's, for `ran_on`.
     """
     device_type = None if device is None else _device_type(device)
     _check_dtype(dtype)
     known = [REFERENCE, *(installed.name for installed in registry.installed)]
     if plugin is not None and plugin not in known:
         raise ValueError(unknown_name("plugin", plugin, known))
+    for problem in libraries.load("*") if op is None else ():
+        warn_once(problem, problem)
     found = []
     for name in sorted(CATALOGUE) if op is None else [find_spec(op).name]:
         found += [
@@ -157,11 +175,11 @@ def _chip(plugin: Plugin, device: str | torch.device) -> Chip | None:
     kind = _device_type(device)
     streams = registry.streams_for(kind) if plugin.status == "ready" else None
     if streams is None or kind == "cpu":
-        return plugin.chip(torch.device(kind)) if plugin.status == "ready" else None
+        return registry.chip_for(plugin, torch.device(kind)) if plugin.status == "ready" else None
     index, count = torch.device(str(device).strip().lower()).index, streams.device_count()
     if index is not None and index >= count:  # asking the plugin for it would break the plugin
         raise ValueError(f"`device` is {device!r}; expected an index below {count}, the number of {kind} devices")
-    return plugin.chip(torch.device(kind, streams.current_device() if index is None else index))
+    return registry.chip_for(plugin, torch.device(kind, streams.current_device() if index is None else index))
 
 
 def chip_notes(entry: ManifestEntry, chip: Chip) -> list[str]:

@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._library import autograd as _library_autograd
+from torch._library import fake_impl, simple_registry
+from torch._library import utils as _library_utils
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 from torch.nn.modules import module as _module
@@ -31,6 +34,7 @@ without_transforms = torch._C._DisableFuncTorch
 _functorch_active = torch._C._are_functorch_transforms_active
 _fx_tracing = getattr(_symbolic_trace, "is_fx_symbolic_tracing", None) or _symbolic_trace.is_fx_tracing
 _has_storage = torch._C._has_storage
+_FAKE_TAKES_A_LIBRARY = "lib" in inspect.signature(fake_impl.FakeImplHolder.register).parameters
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -110,16 +114,44 @@ def outside_inference() -> contextlib.AbstractContextManager[Any]:
     return torch.inference_mode(False) if inside else contextlib.nullcontext()
 
 
+def find_op(library: torch.library.Library, name: str) -> Any:
+    """The library's op "name" or "name.overload". torch builds it at the first such request."""
+    return _library_utils.lookup_op(f"{library.ns}::{name}")
+
+
 def register_autograd(
-    library: torch.library.Library, op: Any, backward: Callable[..., Any], setup_context: Callable[..., None]
+    library: torch.library.Library, name: str, backward: Callable[..., Any], setup_context: Callable[..., None]
 ) -> None:
     """`torch.library.register_autograd`, with its kernel built at the first call: that takes a millisecond an op."""
 
     @functools.cache
     def kernel() -> Callable[..., Any]:
-        return _library_autograd.make_autograd_impl(op, _library_autograd.Info(backward, setup_context))
+        info = _library_autograd.Info(backward, setup_context)
+        return _library_autograd.make_autograd_impl(find_op(library, name), info)
 
-    library.impl(op, lambda keyset, *args: kernel()(keyset, *args), "Autograd", with_keyset=True)
+    library.impl(name, lambda keyset, *args: kernel()(keyset, *args), "Autograd", with_keyset=True)
+
+
+def register_fake(library: torch.library.Library, name: str, fake: Callable[..., Any]) -> None:
+    """`torch.library.register_fake`, without its slow search for the caller's source."""
+    qualified = f"{library.ns}::{name}"
+    if _FAKE_TAKES_A_LIBRARY:
+        simple_registry.singleton.find(qualified).fake_impl.register(fake, __file__, lib=library)
+    else:
+        torch.library.register_fake(qualified, fake, lib=library)
+
+
+def schemas(function: object) -> list[Any] | None:
+    """One for each overload of an op in `torch.ops` or from `torch.library.custom_op`. None for anything else."""
+    function = function._opoverload if isinstance(function, torch.library.CustomOpDef) else function
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return list(function._schemas.values())
+    return [function._schema] if isinstance(function, torch._ops.OpOverload) else None
+
+
+def context_class(function: type[torch.autograd.Function]) -> Any:
+    """The class of the `ctx` that this Function's forward and backward get."""
+    return function._backward_cls  # type: ignore[attr-defined]
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

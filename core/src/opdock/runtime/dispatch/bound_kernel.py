@@ -12,6 +12,7 @@ from opdock.runtime.base.errors import CompileError
 from opdock.runtime.execution import assertions, index_checks
 from opdock.runtime.execution.binding import Step, bind, unexpected_strides
 from opdock.runtime.plugins.kernel import Kernel
+from opdock.runtime.plugins.wrapped import Tape
 from opdock.runtime.schema.call import Call, Strides, strides_of
 from opdock.runtime.schema.results import Results, conform
 from opdock.runtime.schema.spec import OpSpec
@@ -80,6 +81,18 @@ class BoundKernel:
             return self.backward(*tensors)
         return results
 
+    def forward_on(self, tape: Tape, *args: Any) -> Results:
+        """Where it `wraps_backward`. If the function fills the tape, the residuals may hold no values."""
+        tape.step = self._backward  # this kernel's, even if another has replaced it by then
+        with tape:
+            return self.forward(*args)
+
+    def backward_on(self, tape: Tape, *tensors: Any) -> Results:
+        spec, call = self.spec, self.call
+        with tape:
+            returned = without_autocast(tape.step, *tensors)
+        return conform(returned, spec.gradient_names, call.gradients, tensors, call.device, self._who[1])
+
     def backward_as_declared(self, *tensors: Any) -> Results:
         """The same, checked every time: gradients come in any layout, and a graph relies on the declared one."""
         spec, call = self.spec, self.call
@@ -101,6 +114,7 @@ class BoundKernel:
         if assertions.is_deferred(call.device):
             backward = partial(assertions.unless_failed, call.device, backward)
         self._forward, self._backward = self._prepared(forward), backward
+        self.wraps_backward = bool(self._candidate and self._candidate.implementation.wraps_backward)
 
     def _steps(self, kernel: Kernel | None, forward: Step, backward: Step) -> tuple[Step, Step]:
         return forward, backward

@@ -83,6 +83,8 @@ class KernelCache:
             by_size = self.layouts[layout] = _BySize()  # before binding, so that a change of kernels meanwhile drops it
         bound: BoundKernel | None = by_size[sizes]
         if bound is None:
+            if CACHES[self.spec.name] is not self:
+                raise replaced_error(self.spec.name)
             bind = partial(self._bind, policy, describe, {})
             bound = bind(sizes)
             bound.announce()
@@ -125,6 +127,13 @@ class KernelCache:
             if meta != meta.dense():
                 _ = meta == meta.dense(keep_order=True)  # it leaves guards
         return self._kind(self.spec, call, policy, self.find_for, trusted, strides)
+
+
+def replaced_error(op: str) -> RuntimeError:
+    return RuntimeError(
+        f"{op} has been defined again, and this function or graph is from before that; use the new function, and "
+        "rebuild whatever holds the old one"
+    )
 
 
 def describe_call(

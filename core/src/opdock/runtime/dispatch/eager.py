@@ -11,6 +11,7 @@ from opdock.runtime.base import torch_private
 from opdock.runtime.dispatch.bound_kernel import BoundKernel
 from opdock.runtime.dispatch.user_kernel import BoundUserKernel
 from opdock.runtime.execution import reference
+from opdock.runtime.plugins import wrapped
 from opdock.runtime.schema import nested
 from opdock.runtime.schema.results import Results
 from opdock.runtime.schema.spec import OpSpec
@@ -55,6 +56,20 @@ def _leave_out(ctx: Any, outputs: Results, positions: Sequence[int]) -> None:
     ctx.set_materialize_grads(False)  # or each of them would get a gradient of zeros
 
 
+def _taped_forward(ctx: Any, bound: BoundKernel, args: tuple[Any, ...]) -> Results:
+    """Keep an existing function's own graph, so that backward need not run it again.
+
+    Under a checkpoint or a user's hook, the spec alone must say what is saved.
+    """
+    if torch_private.may_hook_saved_tensors():
+        return bound.forward(*args)
+    tape = wrapped.Tape(bound.spec.name)
+    results = bound.forward_on(tape, *args)
+    if tape.is_fresh():
+        ctx.tape = tape
+    return results
+
+
 def _autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
     """A Function whose `apply(bound, *arguments)` returns the op's outputs as a tuple."""
     count, taken = len(spec.output_names), len(spec.backward_names)
@@ -64,7 +79,7 @@ def _autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
 
     # In the ctx style: with `setup_context`, every `apply` would inspect a signature.
     def forward(ctx: Any, bound: BoundKernel, *args: Any) -> Results:
-        results = bound.forward(*args)
+        results = _taped_forward(ctx, bound, args) if bound.wraps_backward else bound.forward(*args)
         ctx.save_for_backward(*spec.saved(args + results, bound.unread) if bound.unread else pick(args + results))
         ctx.bound = bound  # backward may run on a thread that `use` does not reach
         if bound.ungraded:
@@ -75,7 +90,7 @@ def _autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
         """It also takes flattened lists, and keeps the outputs for a backward that recomputes them."""
         if has_lists:
             args = nested.grouped(args, nested.lengths(bound.call.args.values()))
-        results = bound.forward(*args)
+        results = _taped_forward(ctx, bound, args) if bound.wraps_backward else bound.forward(*args)
         saved = spec.saved(args + results, bound.unread)
         if keeps_outputs and (bound.recomputes or torch_private.may_hook_saved_tensors()):
             saved += [None if output is None else output.clone() for output in results[:count]]
@@ -92,12 +107,17 @@ def _autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
         if bound.ungraded:
             grads = spec.output_gradients(bound.call, grads)
         tensors = grads + (nested.grouped(ctx.saved_tensors, ctx.lengths) if has_lists else ctx.saved_tensors)
+        tape = ctx.tape
+        if tape is not None and not tape.is_fresh():
+            tape.empty()
+            tape, tensors = None, wrapped.with_residuals(spec, bound.call, tensors)
         if torch.is_grad_enabled():
             guarded = purity.for_recomputing(spec, tensors[taken:])
             gradients = reference.backward_with_graph(guarded, bound.call, tensors[:taken])
         elif _kernel_can_read(nested.flat(tensors) if has_lists else tensors):
-            gradients = bound.backward(*tensors)
+            gradients = bound.backward(*tensors) if tape is None else bound.backward_on(tape, *tensors)
         else:  # batched or traced gradients
+            tensors = tensors if tape is None else wrapped.with_residuals(spec, bound.call, tensors)
             guarded = purity.for_recomputing(spec, tensors[taken:])
             with torch_private.without_autocast():
                 gradients = reference.backward(guarded, bound.call, *tensors[:taken])
@@ -112,4 +132,6 @@ def _autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
         "forward": general_forward if has_lists or keeps_outputs else forward,
         "backward": backward,
     }
-    return type(name, (torch.autograd.Function,), {key: staticmethod(step) for key, step in steps.items()})
+    function: Any = type(name, (torch.autograd.Function,), {key: staticmethod(step) for key, step in steps.items()})
+    torch_private.context_class(function).tape = None  # so that the usual forward need not set it
+    return function  # type: ignore[no-any-return]

@@ -6,7 +6,7 @@ Only parameter names, which Python has already accepted as identifiers, are writ
 import functools
 import linecache
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from opdock.runtime.base import torch_private
 from opdock.runtime.base.errors import CompileError
 from opdock.runtime.dispatch import sharded
-from opdock.runtime.dispatch.cache import CACHES, KernelCache, describe_call
+from opdock.runtime.dispatch.cache import CACHES, KernelCache, describe_call, replaced_error
 from opdock.runtime.dispatch.eager import applier
 from opdock.runtime.dispatch.template import Sizes
 from opdock.runtime.dispatch.traced import Key, TracedOp
@@ -154,9 +154,10 @@ class _Dispatcher:
 
     def __init__(self, spec: OpSpec, key: Key) -> None:
         self.spec, self.key = spec, key
-        self.cache = CACHES[spec.name] = KernelCache(spec)
+        self.cache = KernelCache(spec)
         self.apply = applier(spec)
         self.traced = TracedOp(spec, self.cache, key).op
+        CACHES[spec.name] = self.cache
 
     def miss(self, *given: Any) -> Any:
         spec, policy_text = self.spec, policy.current()
@@ -208,6 +209,15 @@ def _key_function(spec: OpSpec, scope: dict[str, Any]) -> Key:
     return key
 
 
+def _retire(function: Any, op: str) -> None:
+    """Kernels and graphs go by an op's name, so an old function would mix the two definitions."""
+
+    def refuse(*args: Any) -> NoReturn:
+        raise replaced_error(op)
+
+    function.__globals__.update(_layouts={}, _miss=refuse, _traced=refuse, _transformed=refuse, _on_shards=refuse)
+
+
 def build_function(spec: OpSpec) -> Callable[..., Any]:
     # No `__name__`: Dynamo would look these globals up in the module of that name.
     scope: dict[str, Any] = {
@@ -248,5 +258,7 @@ def build_function(spec: OpSpec) -> Callable[..., Any]:
     functools.update_wrapper(function, spec.reference)
     del function.__wrapped__  # tools that unwrap a function would run the reference instead
     function.opdock_name = spec.name
+    if spec.name in FUNCTIONS:
+        _retire(FUNCTIONS[spec.name], spec.name)
     FUNCTIONS[spec.name] = function
     return function  # type: ignore[no-any-return]

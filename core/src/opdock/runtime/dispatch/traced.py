@@ -6,15 +6,17 @@ constant, so that a graph's backward and its recomputation follow the policy of 
 """
 
 import functools
+import zlib
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opdock.runtime.base import torch_private
-from opdock.runtime.dispatch.cache import KernelCache, describe_call
+from opdock.runtime.dispatch.cache import KernelCache, describe_call, replaced_error
 from opdock.runtime.dispatch.template import Sizes
 from opdock.runtime.execution import reference
 from opdock.runtime.schema import nested
@@ -29,28 +31,40 @@ _library = torch.library.Library("opdock", "FRAGMENT")  # the ops last only whil
 _KEEP_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
 
 
+_current: dict[str, "TracedOp"] = {}  # by op name
+_fronts: dict[tuple[str, str], Any] = {}  # what graphs hold, by op name and schema
+
+
 class TracedOp:
-    """Registers an op with torch.library. `op(policy, *arguments)` is the result."""
+    """Registers an op with torch.library. `op(policy, *arguments)` is the result.
+
+    An op that is defined again gets new overloads, as removing the old ones would leave graphs with dangling pointers.
+    Only the op that exported programs hold is shared, where its schema is the same.
+    """
 
     def __init__(self, spec: OpSpec, cache: KernelCache, key: Key) -> None:
         self._spec, self._cache, self._key = spec, cache, key
         self._needed = functools.cache(self._names_in)
         self._options = [parameter for parameter in spec.parameters if not parameter.is_tensor]
-        name, arguments = spec.name.replace(".", "__"), _schema_arguments(spec)
+        self._revision: int = _current[spec.name]._revision + 1 if spec.name in _current else 0
+        arguments = _schema_arguments(spec)
         outputs, results = len(spec.output_names), len(spec.output_names) + len(spec.residuals)
 
         returns = ["Tensor" + "?" * (output in spec.optional_outputs) for output in spec.output_names]
-        self.op = _define(name, f"str opdock_policy, {arguments}", returns)
-        _library.impl(name, self._composite, "CompositeImplicitAutograd")
+        self._front = spec.name, _schema(f"str opdock_policy, {arguments}", returns)
+        if self._front not in _fronts:
+            _library.impl(self._define("", self._front[1]), partial(_enter, self._front), "CompositeImplicitAutograd")
+            _fronts[self._front] = self._find("")
+        self.op = _fronts[self._front] if spec.is_built_in else _stamped(_fronts[self._front], spec, self._revision)
 
         header = "str opdock_policy, int opdock_needs"
-        self._forward_op = _define(f"{name}__forward", f"{header}, {arguments}", ["Tensor"] * results)
-        _implement(self._forward_op, self._forward, self._fake_forward)
-        torch_private.register_autograd(_library, self._forward_op, self._gradients, self._save)
+        name = self._define("__forward", _schema(f"{header}, {arguments}", ["Tensor"] * results))
+        _implement(name, self._forward, self._fake_forward)
+        torch_private.register_autograd(_library, name, self._gradients, self._save)
         if spec.outputs and not spec.is_built_in:
             # Only a real call may show that this op writes, so one with unused results must not be dropped.
-            torch.fx.node.has_side_effect(self.op)
-            torch.fx.node.has_side_effect(self._forward_op)
+            torch.fx.node.has_side_effect(_fronts[self._front])
+            torch.fx.node.has_side_effect(self.forward_op)
 
         if spec.differentiable:
             saved = ["Tensor[]?" if name in spec.list_names else "Tensor?" for name in spec.saves]
@@ -59,8 +73,27 @@ class TracedOp:
             fields = [header, "str opdock_kinds", "SymInt[] opdock_sizes", *tensors, *(p.schema for p in self._options)]
             # With lists, all the gradients come in one.
             returns = ["Tensor[]"] if spec.list_names else ["Tensor"] * len(spec.differentiable)
-            self._backward_op = _define(f"{name}__backward", ", ".join(fields), returns)
-            _implement(self._backward_op, self._backward, self._fake_backward)
+            name = self._define("__backward", _schema(", ".join(fields), returns))
+            _implement(name, self._backward, self._fake_backward)
+        _current[spec.name] = self
+
+    @functools.cached_property
+    def forward_op(self) -> Any:
+        return self._find("__forward")
+
+    @functools.cached_property
+    def backward_op(self) -> Any:
+        return self._find("__backward")
+
+    def _name(self, suffix: str) -> str:
+        return self._spec.name.replace(".", "__") + suffix + f".revision{self._revision}" * bool(self._revision)
+
+    def _define(self, suffix: str, schema: str) -> str:
+        _library.define(self._name(suffix) + schema, tags=(_KEEP_STRIDES, torch.Tag.pt2_compliant_tag))
+        return self._name(suffix)
+
+    def _find(self, suffix: str) -> Any:
+        return torch_private.find_op(_library, self._name(suffix))
 
     def _composite(self, policy: str, *args: Any) -> Any:
         spec = self._spec
@@ -70,7 +103,7 @@ class TracedOp:
             return _one_or_all(present(reference.run_transformed(spec, args), call.outputs))
         needs_grad = spec.needs_grad(args)
         call = spec.call(args, needs_grad)  # a subclass would report a bad argument in its own words
-        return _one_or_all(present(as_tuple(self._forward_op(policy, _needs(spec, needs_grad), *args)), call.outputs))
+        return _one_or_all(present(as_tuple(self.forward_op(policy, _needs(spec, needs_grad), *args)), call.outputs))
 
     def _names_in(self, needs: int) -> frozenset[str]:
         return frozenset(name for position, name in enumerate(self._spec.names) if needs >> position & 1)
@@ -120,7 +153,7 @@ class TracedOp:
         else:
             layouts = _flatten([call[name] for name in spec.tensor_names])
             options = [call[parameter.name] for parameter in self._options]
-            gradients = as_tuple(self._backward_op(ctx.policy, ctx.needs, *layouts, *tensors, *options))
+            gradients = as_tuple(self.backward_op(ctx.policy, ctx.needs, *layouts, *tensors, *options))
             if spec.list_names:
                 gradients = nested.grouped(gradients, nested.lengths(call.gradients))
         spread = [gradients[spec.gradient_of[name]] if name in call.needs_grad else None for name in spec.names]
@@ -162,7 +195,7 @@ class TracedOp:
 
 def forward(op: str, policy: str, needs_grad: Collection[str], *args: Any) -> Any:
     """The outputs and the residuals of an op with several, for a caller that runs `backward` itself."""
-    return _step(op, "forward")(policy, _needs(CATALOGUE[op], needs_grad), *args)
+    return step(op, "forward")(policy, _needs(CATALOGUE[op], needs_grad), *args)
 
 
 def backward(
@@ -175,11 +208,12 @@ def backward(
 ) -> Any:
     """`inputs` are forward's tensors. `tensors` are a gradient or None for each output, then what the op saves."""
     layouts = _flatten([None if tensor is None else TensorMeta.of(tensor) for tensor in inputs])
-    return _step(op, "backward")(policy, _needs(CATALOGUE[op], needs_grad), *layouts, *tensors, *options)
+    return step(op, "backward")(policy, _needs(CATALOGUE[op], needs_grad), *layouts, *tensors, *options)
 
 
-def _step(op: str, direction: str) -> Any:
-    return getattr(torch.ops.opdock, f"{op.replace('.', '__')}__{direction}").default
+def step(op: str, direction: str) -> Any:
+    """The torch.library op for the "forward" or "backward" of the op of this name."""
+    return getattr(_current[op], f"{direction}_op")
 
 
 def _needs(spec: OpSpec, needs_grad: Collection[str]) -> int:
@@ -206,15 +240,45 @@ def _schema_arguments(spec: OpSpec) -> str:
     return ", ".join(reversed(fields))
 
 
-def _define(name: str, arguments: str, results: Sequence[str]) -> Any:
+def _schema(arguments: str, results: Sequence[str]) -> str:
     returns = results[0] if len(results) == 1 else f"({', '.join(results)})"
-    _library.define(f"{name}({arguments}) -> {returns}", tags=(_KEEP_STRIDES, torch.Tag.pt2_compliant_tag))
-    return getattr(torch.ops.opdock, name).default
+    return f"({arguments}) -> {returns}"
 
 
-def _implement(op: Any, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    _library.impl(op, real, "CompositeExplicitAutograd")  # one key for every device type
-    torch.library.register_fake(op, fake, lib=_library)
+def _implement(name: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    _library.impl(name, real, "CompositeExplicitAutograd")  # one key for every device type
+    torch_private.register_fake(_library, name, fake)
+
+
+def _enter(front: tuple[str, str], policy: str, *args: Any) -> Any:
+    traced = _current[front[0]]
+    if traced._front != front:
+        raise replaced_error(front[0])
+    return traced._composite(policy, *args)
+
+
+def _stamped(op: Any, spec: OpSpec, revision: int) -> Callable[..., Any]:
+    """torch's caches on disk know an op by its name alone, and would serve an edited op the old one's graphs.
+
+    So the policy, which is a constant of the graph, gets a field that changes with what those graphs rest on.
+    """
+    functions = spec.reference, *(spec.outputs or {}).values(), *spec.residuals.values(), spec.unread
+    declared = spec.result_names, spec.saves, spec.differentiable, spec.non_differentiable, spec.gradients_keep_order
+    facts = revision, declared, spec.backward is None, [_code_of(function) for function in functions]
+    field = f'"definition": {zlib.crc32(repr(facts).encode())}}}'
+
+    def call(policy: str, *args: Any) -> Any:
+        return op(policy[:-1] + ("" if policy == "{}" else ", ") + field, *args)
+
+    return call
+
+
+def _code_of(value: Any) -> Any:
+    """What a function does, without the file and the addresses that differ from run to run."""
+    code = getattr(value, "__code__", value)
+    if isinstance(code, CodeType):
+        return code.co_code, code.co_names, [_code_of(constant) for constant in code.co_consts]
+    return value if isinstance(value, int | float | str | tuple) else None
 
 
 def _one_or_all(results: Sequence[Tensor]) -> Any:

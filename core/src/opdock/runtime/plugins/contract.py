@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from opdock.runtime.base.errors import PluginError
-from opdock.runtime.plugins.kernel import Kernel
+from opdock.runtime.plugins import wrapped
+from opdock.runtime.plugins.kernel import FunctionKernel, Kernel
 from opdock.runtime.schema.call import Call
 from opdock.runtime.schema.signature import REQUIRED
 from opdock.runtime.schema.spec import OpSpec
+
+_HINT = "`Kernel.from_function` makes a kernel of an existing function, with its own backward"
 
 
 @dataclass(frozen=True)
@@ -19,15 +22,18 @@ class Implementation:
     kernel: Kernel
     forward_arity: int
     backward_parameters: tuple[str, ...]  # after the plan: output gradients under any names, then saved tensors
+    wraps_backward: bool = False  # its backward is autograd's, through an existing function
 
     def backward_takes(self, spec: OpSpec, call: Call) -> tuple[int, ...]:
         """Positions in `spec.backward_names`."""
+        if self.wraps_backward:
+            return tuple(range(len(spec.backward_names)))
         graded = spec.graded(call)
         return *graded, *map(spec.backward_names.index, self.backward_parameters[len(graded) :])
 
     def backward_problem(self, spec: OpSpec, call: Call) -> str:
         """Only a call's dtypes say which outputs have gradients, so registration cannot rule this out."""
-        if not (self.kernel.backward and call.needs_grad):
+        if self.wraps_backward or not (self.kernel.backward and call.needs_grad):
             return ""
         outputs = [spec.output_names[position] for position in spec.graded(call)]
         found = self.backward_parameters
@@ -37,9 +43,15 @@ class Implementation:
 def check_kernel(spec: OpSpec, kernel: object, label: str) -> Implementation:
     where = f"{label} for {spec.name}"
     if not isinstance(kernel, Kernel):
-        raise PluginError(f"{where} has type {type(kernel).__name__}; expected an opdock.plugin.Kernel")
+        hint = f". {_HINT}" * callable(kernel)
+        raise PluginError(f"{where} has type {type(kernel).__name__}; expected an opdock.plugin.Kernel{hint}")
     if not callable(kernel.plan):
         raise PluginError(f"{where}: plan is {kernel.plan!r}; expected a function (call, chip)")
+    if isinstance(kernel, FunctionKernel):
+        fitted, arity = wrapped.fit(spec, kernel, where)
+        return Implementation(fitted, arity, (), wraps_backward=fitted.backward is not None)
+    if wrapped.is_existing(kernel.forward):
+        raise PluginError(f"{where}: forward is {kernel.forward!r}, which takes no plan. {_HINT}")
 
     taken = _positional_names(kernel.forward, f"{where}: forward")[1:]
     later = spec.parameters[len(taken) :]

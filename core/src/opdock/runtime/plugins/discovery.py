@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import importlib.util
 import os
 import pkgutil
-import re
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from opdock.runtime.base import environment
+from opdock.runtime.base.entry_points import entry_points
 from opdock.runtime.base.errors import PluginError, unknown_name
 from opdock.runtime.plugins.loading import Plugin
 from opdock.runtime.plugins.manifest import NAME, Manifest, read_manifest
@@ -26,7 +24,8 @@ def discover() -> list[Plugin]:
     plugins: list[Plugin] = []
     owners: dict[str, str] = {}
     # Of two distributions that want the name X, opdock-X keeps it; otherwise the first on sys.path.
-    for name, package, distribution, version in sorted(_entry_points(), key=lambda e: (e[0], e[2] != f"opdock-{e[0]}")):
+    points = sorted(entry_points(GROUP), key=lambda point: (point.name, point.distribution != f"opdock-{point.name}"))
+    for name, package, distribution, version in points:
         try:
             if name in owners:
                 raise PluginError(f"duplicate name: {owners[name]} and {distribution} both register {name!r}")
@@ -51,24 +50,6 @@ def check_plugin_name(name: str) -> None:
             f"the plugin name is {name!r}; expected lower-case letters, digits, '_', '.' and '-', "
             f"and none of {', '.join(RESERVED)}"
         )
-
-
-def _entry_points() -> Iterator[tuple[str, str, str, str]]:
-    # `entry_points()` parses every distribution's file and raises if any is damaged, so each is read on its own.
-    seen = set()
-    for distribution in importlib.metadata.distributions():
-        try:
-            if GROUP not in (distribution.read_text("entry_points.txt") or ""):
-                continue
-            metadata = distribution.metadata
-            name, version = re.sub(r"[-_.]+", "-", metadata["Name"]).lower(), metadata["Version"]
-            points = distribution.entry_points.select(group=GROUP)
-        except Exception as error:
-            environment.log.warning("skipped damaged package metadata in %s: %r", distribution.locate_file(""), error)
-            continue
-        if name not in seen:  # the same distribution further down sys.path is shadowed, as its package is
-            seen.add(name)
-            yield from ((point.name.lower(), point.value, name, version) for point in points)
 
 
 def _manifest_path(package: str) -> Traversable:

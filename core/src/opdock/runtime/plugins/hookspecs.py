@@ -1,6 +1,8 @@
 """The hooks that a plugin's package may implement, each marked with `opdock.plugin.hookimpl`."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import pluggy
@@ -11,6 +13,15 @@ from opdock.runtime.plugins.kernel import Chip, Kernel, Refusal
 
 hookspec = pluggy.HookspecMarker("opdock")
 hookimpl = pluggy.HookimplMarker("opdock")
+
+
+def manager_for(package: ModuleType, name: str) -> pluggy.PluginManager:
+    """Each plugin has its own, so one that fails halfway through registering leaves nothing behind."""
+    manager = pluggy.PluginManager("opdock")
+    manager.add_hookspecs(sys.modules[__name__])
+    manager.register(package, name)
+    manager.check_pending()
+    return manager
 
 
 @hookspec(firstresult=True)

@@ -31,3 +31,23 @@ class Kernel:
     forward: Callable[..., Any]
     backward: Callable[..., Any] | None = None
     checks_indices: bool = False
+
+    @staticmethod
+    def from_function(
+        function: Callable[..., Any], *, plan: Callable[[Call, Chip], Any] | None = None, backward: bool = True
+    ) -> "Kernel":
+        """A kernel from an `autograd.Function`, an op in `torch.ops` or any function that autograd can differentiate.
+
+        `function` takes the op's arguments by position and returns its outputs, which its residuals may follow.
+        `plan` may return a Refusal. With `backward=False` the function is never differentiated, and the reference's
+        backward runs.
+        """
+        return FunctionKernel(plan or _accept, function, function if backward else None)
+
+
+class FunctionKernel(Kernel):
+    """Its `forward` is an existing function, which wrapped.py fits to the op when the kernel is registered."""
+
+
+def _accept(call: Call, chip: Chip) -> None:
+    return None

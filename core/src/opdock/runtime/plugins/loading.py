@@ -6,14 +6,12 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
-import pluggy
 import torch
 
 from opdock.runtime.base import caches
 from opdock.runtime.base.environment import log
 from opdock.runtime.base.errors import PluginError, unknown_name
 from opdock.runtime.devices.streams import Streams
-from opdock.runtime.plugins import hookspecs
 from opdock.runtime.plugins.contract import Implementation, check_kernel
 from opdock.runtime.plugins.kernel import Chip, Refusal
 from opdock.runtime.plugins.manifest import Manifest, ManifestEntry
@@ -53,7 +51,7 @@ class Plugin:
         self._package = package
         self._status: Status | None = None if package else "ready"
         self._lock = threading.RLock()
-        self._manager: pluggy.PluginManager | None = None
+        self._manager: Any = None
         self._kernels: Mapping[str, Mapping[str, object]] = {}
         self._chips: dict[torch.device, Chip] = {}
         self._streams: Streams | None = None
@@ -87,6 +85,20 @@ class Plugin:
             self._status, self.reason, self._chips, self._streams = None, "", {}, None
             caches.invalidate()
 
+    def forget(self, op: str, kernel: str | None = None) -> None:
+        """Drop the verdicts on this op's kernels, or on one of them, as its code has changed."""
+
+        def is_stale(variant: Variant) -> bool:
+            return variant.op == op and kernel in (None, variant.kernel)
+
+        self.self_tested = {variant for variant in self.self_tested.copy() if not is_stale(variant)}
+        self.disabled = {variant: why for variant, why in self.disabled.copy().items() if not is_stale(variant)}
+
+    @property
+    def is_installed(self) -> bool:
+        """False for one that `register_kernel` made."""
+        return self._package is not None
+
     @property
     def is_ruled_out(self) -> bool:
         """Whether it is known to be broken or disabled, so that none of its code may run. Asking loads nothing."""
@@ -117,7 +129,7 @@ class Plugin:
             return None
 
     def chip(self, device: torch.device) -> Chip | None:
-        """The properties that plans get for `device`; None if asking for them broke the plugin."""
+        """What this plugin knows of `device`; None if asking for that broke it. Plans get `registry.chip_for`."""
         with self._lock, self.isolated("opdock_chip"):
             if device not in self._chips:
                 chips = self.manifest.chips
@@ -200,12 +212,9 @@ class Plugin:
 
     def _hook(self, name: str) -> Any:
         if self._manager is None:
-            # A manager for each plugin: one that fails halfway through registering leaves nothing behind.
-            manager = pluggy.PluginManager("opdock")
-            manager.add_hookspecs(hookspecs)
-            manager.register(importlib.import_module(self._package or ""), self.name)
-            manager.check_pending()
-            self._manager = manager
+            from opdock.runtime.plugins.hookspecs import manager_for  # so that `import opdock` leaves out pluggy
+
+            self._manager = manager_for(importlib.import_module(self._package or ""), self.name)
         return getattr(self._manager.hook, name)
 
     @contextlib.contextmanager

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,14 +12,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from opdock.runtime.base.errors import PluginError, unknown_name
+from opdock.runtime.base.resources import parse_toml
 from opdock.runtime.plugins.kernel import Chip
 from opdock.runtime.plugins.simt_ops import FLOATS, INTEGERS, SIMT, simt_ops
 from opdock.runtime.schema.spec import CATALOGUE
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 if TYPE_CHECKING:
     from importlib.abc import Traversable
@@ -55,7 +50,7 @@ class ManifestEntry:
 
     @cached_property
     def dtypes(self) -> tuple[torch.dtype, ...]:
-        """Found at first use, because manifests are read before any op is defined."""
+        """Found at first use, because a manifest may be read before its ops are defined."""
         spec = CATALOGUE.get(self.op) if self.follows_spec else None
         return tuple(dtype for dtype in self.listed_dtypes if spec is None or dtype in spec.dtypes)
 
@@ -91,6 +86,18 @@ class Manifest:
     entries: tuple[ManifestEntry, ...] = ()
     notes: tuple[str, ...] = ()  # what was skipped, and why
     skipped: tuple[ManifestEntry, ...] = ()  # these never run; they are kept to tell a call why
+
+    @cached_property
+    def by_op(self) -> Mapping[str, Sequence[ManifestEntry]]:
+        found: dict[str, list[ManifestEntry]] = {}
+        for entry in self.entries:
+            found.setdefault(entry.op, []).append(entry)
+        return found
+
+    @cached_property
+    def kernels_by_evidence(self) -> tuple[int, ...]:
+        """How many entries have each kind of evidence, the best first."""
+        return tuple(sum(entry.evidence == evidence for entry in self.entries) for evidence in EVIDENCE)
 
     def on(self, device_type: str) -> Manifest:
         """The same kernels, for another type of device."""
@@ -180,7 +187,7 @@ _CONDITION_KEYS = {
 
 def read_manifest(path: Traversable) -> Manifest:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = parse_toml(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise PluginError(f"cannot read the manifest {path}: {error.strerror or 'no such file'}") from error
     except UnicodeDecodeError as error:

@@ -7,8 +7,10 @@ import torch
 
 from opdock.runtime.base.errors import PluginError, unknown_name
 from opdock.runtime.plugins import registry
+from opdock.runtime.plugins.contract import Implementation
 from opdock.runtime.plugins.kernel import Chip
 from opdock.runtime.plugins.loading import Plugin
+from opdock.runtime.plugins.manifest import ManifestEntry
 
 NOWHERE = torch.device("meta")  # torch rejects a vendor's device type until its runtime is imported
 
@@ -31,10 +33,10 @@ class _Planner(Plugin):
 
     absence = "cannot be planned on this machine"
 
-    def __init__(self, plugin: Plugin, chip: str) -> None:
+    def __init__(self, plugin: Plugin, chip: str | None) -> None:
         manifest = plugin.manifest.on(NOWHERE.type)
         super().__init__(plugin.name, plugin.version, manifest, plugin._package)
-        self._facts = manifest.chips[chip]
+        self._facts = {} if chip is None else manifest.chips[chip]
 
     def chip(self, device: torch.device) -> Chip:
         return self._facts
@@ -63,6 +65,11 @@ def planner_for(target: Target) -> Plugin:
     if planner.status != "ready":
         raise PluginError(f"{plugin.name} cannot plan for {chip} on this machine: {planner.reason}")
     return planner
+
+
+def implementation_for_planning(plugin: Plugin, entry: ManifestEntry) -> Implementation | None:
+    """To look at the kernel of a plugin that lacks its hardware. It must not run."""
+    return None if plugin.is_ruled_out else _planner(plugin, None).implementation(entry)
 
 
 def _normal(name: str) -> str:

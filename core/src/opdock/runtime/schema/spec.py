@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opdock.runtime.base import environment, torch_private
 from opdock.runtime.base.errors import unknown_name
-from opdock.runtime.schema import effects, nested
+from opdock.runtime.schema import effects, libraries, nested
 from opdock.runtime.schema.call import (
     BackwardStrides,
     Call,
@@ -340,6 +340,14 @@ def find_spec(op: Op) -> OpSpec:
     name = op if isinstance(op, str) else getattr(op, "opdock_name", None)
     if name is None:
         raise TypeError(f"`op` is {op!r}; expected an opdock op or its name, such as 'llm.rms_norm'")
-    if name not in CATALOGUE:
-        raise ValueError(unknown_name("op", name, CATALOGUE))
+    if why := why_unknown(name):
+        raise ValueError(why)
     return CATALOGUE[name]
+
+
+def why_unknown(name: str) -> str:
+    """An empty string if the op is defined. If need be, this imports the package that has its family."""
+    problems = [] if name in CATALOGUE else libraries.load(name)
+    if name in CATALOGUE:
+        return ""
+    return f"unknown op {name!r}: {'; '.join(problems)}" if problems else unknown_name("op", name, CATALOGUE)

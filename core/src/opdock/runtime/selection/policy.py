@@ -16,7 +16,7 @@ from typing import Any
 from opdock.runtime.base import environment
 from opdock.runtime.base.errors import unknown_name
 from opdock.runtime.plugins import registry
-from opdock.runtime.schema.spec import CATALOGUE, Op, find_spec
+from opdock.runtime.schema.spec import CATALOGUE, Op, find_spec, why_unknown
 
 AUTO = "auto"
 
@@ -101,7 +101,9 @@ def _check_backend(where: str, backend: Any) -> str:
 def _check_pattern(where: str, op: Op) -> str:
     pattern = _normal(op) if isinstance(op, str) else find_spec(op).name
     if not fnmatch.filter(CATALOGUE, pattern):
-        raise ValueError(f"{where}: {unknown_name('op', op, CATALOGUE)}")
+        why = why_unknown(pattern)  # it imports the packages that may have a match
+        if not fnmatch.filter(CATALOGUE, pattern):
+            raise ValueError(f"{where}: {why}")
     return pattern
 
 

@@ -145,7 +145,7 @@ def plan_with(
     implementation = plugin.implementation(entry)
     if why := plugin.absent.get(entry.name):
         return Cause.UNSUPPORTED, f"{plugin.absence}: {why}"
-    chip = plugin.chip(call.device) if implementation else None
+    chip = registry.chip_for(plugin, call.device) if implementation else None
     if implementation is None or chip is None:
         return _not_ready(plugin)
     if why := entry.why_unfit(chip):

@@ -18,9 +18,10 @@ from opdock.runtime.base.errors import unknown_name
 from opdock.runtime.plugins import registry
 from opdock.runtime.plugins.manifest import DROPPED, ManifestEntry
 from opdock.runtime.plugins.registry import REFERENCE
+from opdock.runtime.schema import libraries
 from opdock.runtime.schema.call import dtype_name
 from opdock.runtime.schema.samples import draw, maker
-from opdock.runtime.schema.spec import CATALOGUE, OpSpec
+from opdock.runtime.schema.spec import CATALOGUE, OpSpec, why_unknown
 from opdock.runtime.verify import self_test
 from opdock.testing.conformance import compiled, derived, placement, sampled
 from opdock.testing.conformance.target import Target, fail
@@ -149,6 +150,10 @@ def find_targets(
     specs: Mapping[str, OpSpec] = CATALOGUE,
 ) -> list[Target]:
     """One for each op and dtype that `plugin` claims. The reference claims every op on `device`."""
+    if specs is CATALOGUE and all(installed.name != plugin for installed in registry.installed):
+        problems = libraries.load(op)  # for their ops' references, or for the kernels that they register
+        if problems and plugin == REFERENCE:
+            raise NothingToCheck("; ".join(problems))
     known = {installed.name: installed for installed in reversed(registry.installed)}
     if plugin != REFERENCE and plugin not in known:
         raise NothingToCheck(unknown_name("plugin", plugin, [*known, REFERENCE]))
@@ -171,7 +176,10 @@ def find_targets(
             raise NothingToCheck(f"it is {owner.status}: {owner.reason}", is_fault=owner.status == "broken")
         entries = [entry for entry in owner.manifest.entries if asked in ("", entry.device_type)]
     entries = [entry for entry in entries if fnmatch.fnmatchcase(entry.op, op)]
+    unknown = [why for entry in entries if (why := why_unknown(entry.op))]  # it imports other packages' ops
     if not any(entry.op in specs for entry in entries):
+        if unknown and op != "*":
+            raise NothingToCheck(unknown[0])
         if op == "*" and plugin != REFERENCE and (dropped := _dropped(plugin)):
             raise NothingToCheck(dropped)
         raise NothingToCheck(f"it has no kernel for {op!r}" + f" on {asked}" * bool(asked), is_fault=False)

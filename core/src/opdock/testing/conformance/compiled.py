@@ -7,6 +7,7 @@ from unittest import SkipTest
 
 import torch
 
+from opdock.runtime.dispatch import traced
 from opdock.runtime.dispatch.function import FUNCTIONS
 from opdock.runtime.schema import nested
 from opdock.runtime.schema.call import TensorMeta
@@ -33,7 +34,7 @@ def opcheck(target: Target) -> Variants:
         first = checker.call.outputs[0]
         can_add = not has_fp8 and not (any(trains) and first and not first.dtype.is_floating_point)
         tests += ["test_aot_dispatch_dynamic"] * (target.entry.deterministic and can_add)
-        op = getattr(torch.ops.opdock, f"{spec.name.replace('.', '__')}__forward").default
+        op = traced.step(spec.name, "forward")
         needs = sum(train << position for position, train in enumerate(trains))
         policy = Policy(target.backend, strict=True).encode()
         torch.library.opcheck(op, (policy, needs, *args), test_utils=tests)
