@@ -73,12 +73,21 @@ def test_each_machine_gets_its_own_plugin_and_no_warning(machine, logged_warning
     assert (logged_warnings(), built) == ([], [driver])
 
 
+@pytest.mark.parametrize(("gpu", "own", "other"), [(NVIDIA, "cuda", "rocm"), (amd(), "rocm", "cuda")])
+def test_a_fallback_warning_leaves_out_the_other_vendor(machine, logged_warnings, gpu, own, other):
+    machine(gpu)
+    x = torch.ones(4, 8, dtype=torch.float64)
+    assert decide("llm.swiglu", x, x).plugin == "reference"
+    (warning,) = logged_warnings()
+    assert f"{own}/triton: takes" in warning and f"{other}/" not in warning
+
+
 def test_with_only_the_cuda_plugin_an_amd_machine_is_told_what_to_install(machine, logged_warnings):
     machine(amd())
     registry.installed[:] = [plugin for plugin in registry.installed if plugin.name == "cuda"]
     assert decide("llm.swiglu", *torch.ones(2, 4, 8)).plugin == "reference"
     (warning,) = logged_warnings()
-    assert "opdock-rocm" in warning and "opdock-rocm" in opdock_cuda.opdock_probe()
+    assert "the rocm plugin is not installed" in warning and "opdock-rocm" in opdock_cuda.opdock_probe()
 
 
 @pytest.mark.parametrize(
