@@ -156,10 +156,22 @@ def test_a_size_that_triton_does_not_specialise_shares_its_code_with_any(monkeyp
         (RuntimeError("an illegal memory access was encountered"), None, RuntimeError),
     ],
 )
-def test_compiler_failures_are_told_from_device_faults(launch_error, compile_error, expected):
+def test_compiler_failures_are_told_from_device_faults(monkeypatch, launch_error, compile_error, expected):
+    fake_driver(monkeypatch, launcher_cls=lambda source, metadata: None)
     with pytest.raises(RuntimeError) as caught:
         simt.Launch(FakeKernel(launch_error, compile_error), (1, 1, 1), (), {}, 4)(torch.zeros(1))
     assert caught.type is expected
+
+
+def test_so_is_a_launcher_that_cannot_be_built(monkeypatch):
+    """Triton 3.6 compiles one in C for each signature, at its first launch."""
+
+    def build(source, metadata):
+        raise RuntimeError("Failed to find C compiler")
+
+    fake_driver(monkeypatch, launcher_cls=build)
+    with pytest.raises(CompileError, match="C compiler"):
+        simt.Launch(FakeKernel(RuntimeError("Failed to find C compiler")), (1, 1, 1), (), {}, 4)(torch.zeros(1))
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import triton
 from torch import Tensor
 from triton.errors import TritonError
 from triton.runtime.errors import InterpreterError
@@ -52,7 +53,8 @@ class Launch:
         except Exception:
             # Triton reports some compiler failures and all device faults as RuntimeError. Only the former recur here.
             try:
-                self.kernel.run(*args, grid=self.grid, warmup=True, **options)
+                compiled = self.kernel.run(*args, grid=self.grid, warmup=True, **options)
+                triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)  # C code, before Triton 3.7
             except Exception as error:
                 raise _compile_error(error) from error
             raise
