@@ -118,6 +118,7 @@ def test_a_missing_old_or_broken_triton_is_a_refusal(monkeypatch):
 def chip_of(monkeypatch):
     """The facts of a card of this architecture, under a MUSA Triton whose driver gives this target."""
     backend = SimpleNamespace(compiler=SimpleNamespace(supports_target=lambda target: target.backend == "musa"))
+    backend.driver = SimpleNamespace
     monkeypatch.setitem(backends, "mtgpu", backend)
     utils = SimpleNamespace(get_device_properties=lambda index: {"max_shared_mem": 50_000 + index})
 
@@ -139,7 +140,16 @@ def chip_of(monkeypatch):
 def test_a_card_has_its_architectures_facts_and_its_own_sizes(chip_of, arch, warp_size, native_bf16):
     chip = chip_of(arch, lambda: GPUTarget("musa", arch, warp_size))
     reported = {"name": "MTT", "arch": arch, "cores": 56, "shared_memory": 50_001}
-    assert chip == reported | {"warp_size": warp_size, "native_bf16": native_bf16}
+    assert chip == reported | {"warp_size": warp_size, "native_bf16": native_bf16, "slow_dot": arch < 30}
+    unfit = {entry.op for entry in helpers.PLUGIN.manifest.entries if entry.why_unfit(chip)}
+    assert unfit == ({"moe.grouped_mm", "moe.experts"} if arch < 30 else set())
+
+
+def test_a_triton_that_cannot_build_its_driver_gives_no_kernel(chip_of, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    assert "llm.rms_norm" in compiler.kernels()
+    backends["mtgpu"].driver = lambda: 1 / 0
+    assert "the MUSA SDK: ZeroDivisionError" in compiler.kernels().reason
 
 
 @pytest.mark.parametrize(

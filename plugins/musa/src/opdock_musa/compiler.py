@@ -33,9 +33,12 @@ def _why_unfit() -> str | None:
     from triton.backends.compiler import GPUTarget
 
     # Each build has its own name for the back end (mtgpu, mthreads), and all take this target.
-    if not any(backend.compiler.supports_target(GPUTarget("musa", 31, 32)) for backend in backends.values()):
+    names = [name for name, backend in backends.items() if backend.compiler.supports_target(GPUTarget("musa", 31, 32))]
+    if not names:
         return f"Triton {triton.__version__} has no MUSA back end; install Moore Threads' build in its place"
-    return None
+    from opdock import simt
+
+    return simt.why_unavailable(names[0], needs="a C compiler, Python's headers and the MUSA SDK")
 
 
 def facts(device: torch.device, warp_size: int) -> Chip:
@@ -48,7 +51,7 @@ def facts(device: torch.device, warp_size: int) -> Chip:
         with torch.musa.device(device):  # type: ignore[attr-defined]
             target = driver.active.get_current_target()
         shared_memory = driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
-    except Exception as error:  # it builds its driver at this first use, which needs a C compiler and the SDK
+    except Exception as error:
         return {"triton_fault": f"Triton's driver raises {type(error).__name__}: {error}"}
     # Some builds compile for the newest architecture on any card. Code for the wrong warp size can miscount silently.
     if (target.backend, target.warp_size) != ("musa", warp_size):
