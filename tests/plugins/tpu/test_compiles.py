@@ -22,7 +22,7 @@ from plugins.tpu import compiler, helpers, sweep
 pytestmark = helpers.needs_jax
 F32, BF16 = torch.float32, torch.bfloat16
 HUGE = sweep.ROWS[-1]
-TENSOR_CORE = {"one_hot", "row_dma", "slab_dma", "segments", "blocks"}
+TENSOR_CORE = {"one_hot", "one_hot_gather", "row_dma", "slab_dma", "segments", "blocks"}
 KERNELS = {"v5e": TENSOR_CORE, "v6e": TENSOR_CORE | {"sparse_core"}}
 SPACES = {"default": "vmem", "vmem": "vmem", "smem": "smem", "any": None, "semaphore_mem": None}
 LIBTPU = Path(sys.prefix, "libtpu")  # outside site-packages, so that no other process can load it

@@ -64,15 +64,23 @@ def test_the_chip_changes_the_kernel(called):
 
 
 @helpers.needs_jax
-def test_the_determinism_flag_changes_the_kernel(called):
+def test_a_short_tables_gradient_is_summed_in_a_fixed_order(called):
     ids, table = torch.arange(8), torch.ones(8, 128, requires_grad=True)
-    assert called("v6e", llm.embedding, ids, table) == ["gather_by_one_hot", "one_hot_add"]
+    assert called("v6e", llm.embedding, ids, table) == ["gather_by_one_hot", "sort", "segments_by_one_hot"]
+
+
+def test_a_one_hot_sum_is_the_last_resort(request):
+    unsortable = llm.embedding, empty(16385), f32(9, 100)
+    assert on("v6e", *unsortable).kernel == "one_hot"
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     torch.use_deterministic_algorithms(True)
-    assert called("v6e", llm.embedding, ids, table) == ["gather_by_row_dma", "sort", "segments_by_one_hot"]
+    assert on("v6e", *unsortable).plugin == "reference"
 
 
 @helpers.needs_jax
-@pytest.mark.parametrize(("tokens", "unordered"), [(8, ["one_hot_add"]), (600, ["sort", "segments_by_row_dma"])])
+@pytest.mark.parametrize(
+    ("tokens", "unordered"), [(8, ["sort", "segments_by_one_hot"]), (600, ["sort", "segments_by_row_dma"])]
+)
 def test_the_order_in_the_description_changes_the_kernel(called, monkeypatch, tokens, unordered):
     ids = torch.arange(tokens)
     args = torch.ones(tokens, 128), ids, 0 * ids, None, torch.tensor([tokens]), 1

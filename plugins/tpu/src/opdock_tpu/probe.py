@@ -35,7 +35,7 @@ def why_no_jax() -> str | None:
     try:
         version = importlib.metadata.version("jax")
     except importlib.metadata.PackageNotFoundError:
-        return f"JAX is not installed; install jax {_OLDEST_JAX} or later, without its `tpu` extra"
+        return f"JAX is not installed; install jax {_OLDEST_JAX} or later"
     return f"JAX is {version}; expected {_OLDEST_JAX} or later" if Version(version) < Version(_OLDEST_JAX) else None
 
 

@@ -29,6 +29,7 @@ def kernels() -> dict[str, dict[str, Kernel]]:
 
     return {
         "one_hot": gathers(partial(steps.gather, read="one_hot"), steps.one_hot_add) | scatter(steps.one_hot_add),
+        "one_hot_gather": gathers(partial(steps.gather, read="one_hot")),
         "row_dma": gathers(partial(steps.gather, read="row_dma")),
         "slab_dma": gathers(partial(steps.gather, read="slab_dma")),
         "sparse_core": gathers(steps.sparse_core_gather),
