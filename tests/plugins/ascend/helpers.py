@@ -15,7 +15,8 @@ from plugins.ascend import torch_npu_wheel
 from support import oracles
 
 SOURCES = [path.read_text("utf-8") for path in Path(opdock_ascend.__file__).parent.rglob("*.py")]
-FUSED_OPS = sorted({name for source in SOURCES for name in re.findall(r"torch\.ops\.npu\.(\w+)", source)})
+FORMAT_OPS = {"get_npu_format", "npu_format_cast"}
+FUSED_OPS = sorted({name for source in SOURCES for name in re.findall(r"torch\.ops\.npu\.(\w+)", source)} - FORMAT_OPS)
 
 
 def become_ascend(simulator):
@@ -52,7 +53,7 @@ def fused_calls():
 
 @contextlib.contextmanager
 def only_what_ascend_runs_well(simulator):
-    """Fails for an aten op that torch_npu would copy to the CPU, an integer sort, fp64, or a device-wide sync."""
+    """Fails for an aten op that torch_npu would copy to the CPU, an integer sort, a search, fp64 or a device sync."""
     aten, faults, known, syncs = simulator._aten, set(), torch_npu_wheel.aten_ops(), simulator.device_syncs
     device_of = aten._device_of  # every op that computes asks it
 
@@ -64,6 +65,8 @@ def only_what_ascend_runs_well(simulator):
             faults.add(f"torch_npu has no {name}")
         if name.startswith("sort") and not tensors[0].is_floating_point():
             faults.add("a sort of integers")
+        if name.startswith("searchsorted"):
+            faults.add("searchsorted, which runs on the scalar CPU")
         if name.startswith("repeat_interleave"):
             faults.add("repeat_interleave, whose output is limited")
         if torch.float64 in dtypes:

@@ -89,7 +89,8 @@ def launches(op, args, chip):
     with mock.patch.object(Launch, "__call__", record):
         results = kernel.forward(plan, *args[: len(inspect.signature(kernel.forward).parameters) - 1])
         saved = [(*args, *results)[position] for position in spec.saved_positions]
-        kernel.backward(plan, *[out for out in results[: len(spec.output_names)] if out.is_floating_point()], *saved)
+        grads = [out for out in results[: len(spec.output_names)] if out is None or out.is_floating_point()]
+        kernel.backward(plan, *grads, *saved)
     return found
 
 
@@ -100,6 +101,8 @@ def empty(*shape, dtype):
 def _norms(make, rows, width):
     yield "llm.rms_norm", (make(rows, width), make(width, dtype=torch.float32))
     yield "llm.fused_add_rms_norm", (make(rows, width), make(rows, width), None)
+    if width <= 1024:
+        yield "llm.gated_rms_norm", (make(rows, width), make(rows, width), make(width))
 
 
 def _activations(make, rows, width):
@@ -125,6 +128,9 @@ def _losses(make, rows, width):
         (make(few, 8), make(width, 8), target[:few], make(width), -100, "none", 0.1, 30),
     )
     yield "llm.fused_linear_log_probs", (make(few, 8), make(width, 8), target[:few])
+    for beta in (0.0, 0.5):
+        heads = make(few, 8), make(width, 8), make(few, 4), make(width, 4)
+        yield "llm.fused_linear_distillation", (*heads, None, None, None, beta)
     yield "llm.tvd", (make(rows, width), make(rows, width), target)
 
 
@@ -147,6 +153,9 @@ def _graphs(make, rows, width):
     yield "graph.edge_softmax", (values, ids(2, count), *groupings[:2])
     yield "graph.segment_reduce", (make(rows, dtype=torch.int64), values, "mean")
     yield "graph.segment_softmax", (make(rows, dtype=torch.int16), values)
+    heads, scores = make(rows, 2, width), make(rows, 2)
+    yield "graph.gat_attention", (heads, scores, scores, None, None, *groupings, rows)
+    yield "graph.dot_attention", (heads, heads, heads, None, None, None, *groupings, rows)
     yield "llm.embedding", (make(rows, dtype=torch.int64), make(32000, width))
 
 
@@ -159,10 +168,10 @@ def calls(shapes=SHAPES, dtypes=DTYPES):
 
 
 def samples(dtype):
-    """The ops' own sample calls, but for the empty ones."""
+    """The ops' own sample calls, but for the empty ones and the rows too wide for a gated norm."""
     for op in kernels():
         for _, args in draw(CATALOGUE[op], maker(dtype)):
-            if all(elements(CATALOGUE[op], args)):
+            if all(elements(CATALOGUE[op], args)) and not (op == "llm.gated_rms_norm" and args[0].shape[-1] > 1024):
                 yield op, [value.to("meta") if torch.is_tensor(value) else value for value in args]
 
 

@@ -4,6 +4,8 @@ import ast
 import importlib
 import pkgutil
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -25,6 +27,11 @@ def variants(chip="910b"):
     return list(dict.fromkeys(variant for _, _, variant in sweep(chip)))
 
 
+def is_spare(variant):
+    """It differs only in its dtype from one that every run compiles."""
+    return variant.name.startswith("gated_norm") and variant.dtype != "bf16"
+
+
 def faults_on_910b(chosen):
     return faults(chosen, chips()["910b"]["soc"])
 
@@ -40,7 +47,14 @@ def tilings():
 @needs_compiler
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_every_variant_compiles_and_fits_with_no_retry(shard):
-    assert faults_on_910b(variants()[shard::SHARDS]) == {}
+    assert faults_on_910b([variant for variant in variants() if not is_spare(variant)][shard::SHARDS]) == {}
+
+
+@needs_compiler
+@pytest.mark.thorough
+def test_so_do_the_spare_variants_and_the_probes_kernel():
+    probe = Variant("opdock_ascend.kernels.device.toolchain", "store_ones", ("*fp32",), ())
+    assert faults_on_910b([probe, *filter(is_spare, variants())]) == {}
 
 
 def test_the_sweep_reaches_every_op_and_every_tile_in_every_dtype():
@@ -49,7 +63,8 @@ def test_the_sweep_reaches_every_op_and_every_tile_in_every_dtype():
     possible = set()
     for tiling in tilings():
         name = tiling.kernel.fn.__name__
-        dtypes = ["fp32"] if name == "map_positions" or tiling.flags.get("THIRD") else ["fp32", "fp16", "bf16"]
+        is_wide = name in ("map_positions", "softmax_totals", "divergence") or tiling.flags.get("THIRD")
+        dtypes = ["fp32"] if is_wide else ["fp32", "fp16", "bf16"]
         for block, rows in tiling.tiles(chips()["910b"]).items():
             constants = (*tiling.flags.items(), ("ROWS", rows), ("BLOCK", block))
             possible |= {(name, constants, tiling.multibuffer, dtype) for dtype in dtypes}
@@ -125,6 +140,9 @@ class _Recorder:
     def __init__(self, error=None):
         self.fn, self.error, self.started = _Recorder, error, []
 
+    def run(self, *args, warmup, **options):
+        return SimpleNamespace(src=None, metadata=None)
+
     def __getitem__(self, grid):
         def start(*args, **options):
             self.started.append((grid, options))
@@ -149,16 +167,33 @@ def test_the_only_launch_options_are_block_sizes_and_multibuffer(monkeypatch):
         assert not [word for word in ("num_warps", "num_stages", "autotune") if word in path.read_text()], path
 
 
-def test_a_compiler_failure_sets_the_kernel_aside_and_a_device_fault_does_not():
+def test_a_compiler_failure_sets_the_kernel_aside_and_a_device_fault_does_not(monkeypatch):
+    import triton
     from triton.errors import TritonError
 
     from opdock_ascend.kernels.launch import Launch
 
+    driver, failure = SimpleNamespace(launcher_cls=mock.Mock()), RuntimeError("Failed to compile launcher.cxx")
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
     with pytest.raises(CompileError, match=r"tile=8x64.*ub overflow"):
         Launch(_Recorder(TritonError("ub overflow")), 1, 8, 64, True, {})()
     with pytest.raises(RuntimeError, match="507035") as caught:
         Launch(_Recorder(RuntimeError("507035")), 1, 8, 64, True, {})()
     assert not isinstance(caught.value, CompileError)
+    driver.launcher_cls.side_effect = failure
+    with pytest.raises(CompileError, match="Failed to compile launcher"):
+        Launch(_Recorder(failure), 1, 8, 64, True, {})()
+
+
+@needs_compiler
+@pytest.mark.thorough
+def test_every_variant_compiles_for_the_950_with_single_buffers():
+    assert faults([variant for variant in variants("950") if variant.dtype != "fp16"], chips()["950"]["soc"]) == {}
+
+
+def test_the_950_gets_single_buffers():
+    for chip, expected in (("910b", {False, True}), ("950", {False})):
+        assert {tiling.by_tiles(chips()[chip], 64, 64).multibuffer for tiling in tilings()} == expected
 
 
 def test_plans_refuse_with_a_reason():
@@ -171,6 +206,7 @@ def test_plans_refuse_with_a_reason():
 
     assert "int32" in reason("llm.rms_norm", half(2**31, 2))
     assert reason("llm.swiglu", half(2**20, 2**12), half(2**20, 2**12)) is None
+    assert "at most 1024" in reason("llm.gated_rms_norm", half(2, 1025), half(2, 1025), half(1025))
     assert "on-chip buffer" in reason("llm.rms_norm", half(4, 8), ub_bytes=4096)
     assert "copy this large table" in reason("llm.embedding", empty(8, dtype=torch.int64), half(10**7, 4))
     groupings = [empty(*shape, dtype=torch.int32) for shape in ((3, 9), (6,))] * 2

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ import opdock_ascend
 from opdock.plugin import Refusal
 from opdock_ascend import chips, probe
 from plugins.ascend import torch_npu_wheel
+from plugins.ascend.sweep import COMPILER
 
 AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 WORKING = """
@@ -84,8 +86,48 @@ def test_without_triton_ascend_the_other_kernels_remain(monkeypatch):
     assert claimed == {(name, op) for name, ops in kernels.items() for op in ops}
 
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "3.2.0")
-    monkeypatch.setitem(sys.modules, "opdock_ascend.kernels", None)
+    monkeypatch.setitem(sys.modules, "opdock_ascend.kernels.device", None)
     assert "loading it raises ModuleNotFoundError" in probe.triton_kernels().reason
+
+
+@pytest.mark.parametrize(
+    ("backend", "failing", "expected"),
+    [
+        ("npu", None, None),
+        ("cuda", None, "Triton compiles for cuda"),
+        ("npu", "get_current_target", "cannot build its driver (RuntimeError: a.h:3: error: C++20 is required)"),
+        ("npu", "compile", "cannot build a kernel"),
+        ("npu", "launcher_cls", "cannot build a launcher"),
+    ],
+)
+def test_the_triton_kernels_are_offered_only_if_one_can_be_built(monkeypatch, backend, failing, expected):
+    import triton
+
+    from opdock_ascend.kernels.device import toolchain
+
+    tools = mock.Mock(**{"get_current_target.return_value.backend": backend})
+    if failing:
+        getattr(tools, failing).side_effect = RuntimeError("Failed to build\na.h:3: error: C++20 is required\n  ^~~")
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "3.2.0")
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=tools))
+    monkeypatch.setattr(triton, "compile", tools.compile)
+    monkeypatch.setattr(toolchain, "ASTSource", tools.source)
+    found = probe.triton_kernels()
+    assert expected in found.reason if expected else "llm.rms_norm" in found
+
+
+@pytest.mark.skipif(not COMPILER.exists(), reason="needs Huawei's compiler, which `make test` installs")
+def test_the_real_triton_ascend_is_declined_without_cann(tmp_path):
+    script = "import toolchain; print(toolchain.why_it_cannot_build())"
+    folder = Path(opdock_ascend.__file__).parent / "kernels/device"
+    environment = {"PYTHONPATH": str(folder), "PYTHONDONTWRITEBYTECODE": "1", "TRITON_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([COMPILER, "-c", script], env=environment, capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1].startswith("triton-ascend cannot build its driver")
+
+
+def test_the_format_ops_are_called_as_the_wheel_declares_them():
+    assert torch_npu_wheel.schema("get_npu_format") == "get_npu_format(Tensor self) -> int"
+    assert torch_npu_wheel.schema("npu_format_cast").startswith("npu_format_cast(Tensor self, int acl_format, *")
 
 
 def test_no_kernel_claims_to_have_run():

@@ -72,7 +72,13 @@ def starts_of(bins: Tensor) -> Tensor:
 
 
 def owners_of(bins: Tensor, count: int) -> Tensor:
-    """The bin of each of `count` positions, or the number of bins for one past them all."""
+    """The bin of each of `count` positions, or the number of bins for one past them all.
+
+    A vendor's back end may search only on a slow scalar unit, so there the ends are marked and the marks added up.
+    """
+    if bins.device.type == _OUT_OF_TREE.type:
+        ends, marks = bins.long().clamp(0, count), bins.new_zeros(count + 1, dtype=torch.int32)
+        return marks.index_add(0, ends, marks.new_ones(ends.shape))[:count].cumsum(0, dtype=torch.int32).long()
     return torch.searchsorted(bins.long().contiguous(), torch.arange(count, device=bins.device), right=True)
 
 

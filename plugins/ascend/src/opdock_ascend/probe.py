@@ -63,7 +63,10 @@ def triton_kernels() -> Mapping[str, Kernel] | Refusal:
     except importlib.metadata.PackageNotFoundError:
         return Refusal("triton-ascend is not installed")
     try:
-        return _load_triton_kernels()
+        from opdock_ascend.kernels.device import toolchain
+
+        reason = toolchain.why_it_cannot_build()
+        return Refusal(reason) if reason else _load_triton_kernels()
     except Exception as error:
         return Refusal(f"triton-ascend is installed, but loading it raises {type(error).__name__}: {error}")
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from opdock import streams
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_ND = 2  # the format in which memory follows the strides
 _Results = tuple[Tensor, ...]
 _Queue = Callable[..., _Results]  # (function, its fresh results, its inputs) -> those results, filled in stream order
 
@@ -159,6 +160,11 @@ def _grouped_matmul(
     return list(queue(values, (x.new_empty(shape if by_rows else (groups, *shape)),), x, weight, group_list))
 
 
+def _format_cast(queue: _Queue, x: Tensor, acl_format: int) -> Tensor:
+    _require(acl_format == _ND, "the plain format, as the simulator has no other")
+    return x
+
+
 # Only the parameters that the plugin passes.
 _OPS: dict[str, Callable[..., Any]] = {
     "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)": _rms_norm,
@@ -171,4 +177,6 @@ _OPS: dict[str, Callable[..., Any]] = {
     "npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half') -> Tensor": _rotary_mul,
     "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor group_list, int split_item, int group_type)"
     " -> Tensor[]": _grouped_matmul,
+    "get_npu_format(Tensor self) -> int": lambda queue, x: _ND,
+    "npu_format_cast(Tensor self, int acl_format) -> Tensor": _format_cast,
 }

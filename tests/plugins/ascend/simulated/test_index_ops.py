@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import opdock
 from opdock.ops import graph, moe
-from opdock.ops.indices import sort_ids
+from opdock.ops.indices import owners_of, sort_ids
 from plugins.ascend import helpers
 from plugins.ascend.helpers import run_and_compare
 
@@ -45,6 +45,7 @@ def test_values_in_every_dtype_need_only_what_ascend_runs_well(watched, opdock_c
     [
         ("a sort of integers", lambda x: x.argsort()),
         ("repeat_interleave", lambda x: x.repeat_interleave(x)),
+        ("searchsorted", lambda x: torch.searchsorted(x, x)),
         ("in fp64", lambda x: x.double() + 1),
         ("torch_npu has no", lambda x: x.float().digamma()),
         ("a whole device", lambda x: torch.npu.synchronize()),
@@ -61,9 +62,17 @@ def test_ids_are_sorted_as_fp32_and_large_ones_stay_apart(watched):
     assert moe.sort(on_npu([2, 0, 2, 1]), 2)[1].tolist() == [1, 3, 0, 2]
     for end_bit in (25, None):
         assert moe.sort(on_npu([EXACT + 1, EXACT]), end_bit)[1].tolist() == [1, 0]
-    for op in (moe.route, moe.histogram):
-        assert opdock.explain(op, on_npu([0]), EXACT).kernel == "torch"
-        assert opdock.explain(op, on_npu([0]), EXACT + 1).plugin == "reference"
+    for op, most in ((moe.route, EXACT), (moe.histogram, 2**31 - 3)):
+        assert opdock.explain(op, on_npu([0]), most).kernel == "torch"
+        assert opdock.explain(op, on_npu([0]), most + 1).plugin == "reference"
+
+
+@given(lengths=st.lists(st.integers(0, 4), max_size=6), count=st.integers(0, 20))
+def test_core_finds_each_positions_bin_without_a_search(lengths, count):
+    ends, simulator = torch.tensor(lengths, dtype=torch.int16).cumsum(0), opdock.testing.simulate("npu")
+    with helpers.only_what_ascend_runs_well(simulator):
+        found = owners_of(ends.to("npu"), count)
+    assert (found.dtype, found.tolist()) == (torch.int64, [int((ends <= place).sum()) for place in range(count)])
 
 
 @given(data=st.data(), dtype=st.sampled_from([torch.int16, torch.int32, torch.int64]))

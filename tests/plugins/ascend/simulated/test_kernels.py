@@ -41,13 +41,17 @@ NOT_IN_CI = re.compile(
     r"|(geglu|padded_\w+|binned_\w+|mrope|segment_softmax):(\w*16|float32:(strides|frozen|sizes))"
     r"|:bfloat16:.*(wide|many|hub|ties|long|transposed$|shuffled|broadcast$)"
 )
+# In every run these have only the values and gradients of a few samples.
+BRIEFLY = re.compile(r"gated_rms_norm|distillation|_attention")
+BRIEF = re.compile(r":float32:(values|gradients):(?!.*(many|hub|wide))|:bfloat16:stream:late")
 # The CPU's code sums these 8192 terms one by one, where the chip and the interpreter sum them in a tree.
 SEQUENTIAL = "ascend/triton:llm.rms_norm:float32:sizes:width-8192"
 CASES = find_cases("ascend", case="ascend/triton:*", simulate=True)
 if LOWERED:
     CASES = [case for case in CASES if case.id != SEQUENTIAL]
 else:
-    CASES = [case for case in CASES if IN_CI.search(case.id) and not NOT_IN_CI.search(case.id)]
+    CASES = [case for case in CASES if (BRIEF if BRIEFLY.search(case.id) else IN_CI).search(case.id)]
+    CASES = [case for case in CASES if not NOT_IN_CI.search(case.id)]
 WIDTHS = st.sampled_from([1, 3, 16, 17, 96, 123, 192])
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 searches = settings(max_examples=400 if LOWERED else 20)
@@ -137,6 +141,23 @@ def test_llama4_rope_computes_nothing_on_a_complex_tensor(triton, conjugated):
     pairs = torch.view_as_complex(q.detach().cpu().double().view(1, 4, 3, 2, 2))
     exact = torch.view_as_real(pairs * (table.conj() if conjugated else table)[:, None]).flatten(-2)
     torch.testing.assert_close(found.detach().cpu().double(), exact, rtol=2**-8, atol=1e-6)
+
+
+def test_a_tensor_in_a_private_format_is_converted_before_a_kernel_reads_it(triton, monkeypatch):
+    """Its memory is in another order than its strides say, and only torch_npu's own ops know that."""
+    gate, up = randn(2, 16, 16)
+    private, fractal_nz = up.mT.contiguous(), 29
+    monkeypatch.setattr(torch.ops.npu.get_npu_format, "_op", lambda x: fractal_nz if is_private(x) else 2)
+    monkeypatch.setattr(torch.ops.npu.npu_format_cast, "_op", lambda x, wanted: x.mT.contiguous())
+
+    def is_private(tensor):
+        return tensor.data_ptr() == private.data_ptr()
+
+    gate.requires_grad_()
+    found, expected = (
+        (out, *torch.autograd.grad(out, gate, up)) for out in map(partial(llm.swiglu, gate), (private, up))
+    )
+    torch.testing.assert_close([each.cpu() for each in found], [each.cpu() for each in expected], rtol=0, atol=0)
 
 
 def test_fused_add_rms_norm_tiles_a_wide_row(triton):

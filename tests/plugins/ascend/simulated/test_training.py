@@ -37,7 +37,7 @@ def trains_alike(simulator):
 )
 def test_a_patched_transformer(trains_alike, family, mlp):
     ran = trains_alike(*training.transformer(family))
-    shared = {"llm.rms_norm": "torch_npu", "llm.rope": "torch_npu", "llm.fused_linear_cross_entropy": "triton"}
+    shared = {"llm.rms_norm": "triton", "llm.rope": "triton", "llm.fused_linear_cross_entropy": "triton"}
     assert ran.items() >= (shared | mlp).items()
 
 
@@ -48,6 +48,7 @@ def test_without_triton_ascend_the_other_kernels_and_the_references_serve(trains
     request.addfinalizer(caches.invalidate)
     ran = trains_alike(*training.transformer(), strict=False)
     assert (ran["llm.swiglu"], ran["llm.fused_linear_cross_entropy"]) == ("torch_npu", "reference")
+    assert ran["llm.rms_norm"] == ran["llm.rope"] == "torch_npu"
 
 
 @pytest.fixture(scope="module")

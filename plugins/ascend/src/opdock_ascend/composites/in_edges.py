@@ -1,4 +1,4 @@
-"""in_edges: each result searches for its node among the running degrees, in int32."""
+"""in_edges: each result finds its node among the running degrees, in int32."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""End offsets, checked and searched on the device, in int32."""
+"""End offsets, checked and expanded on the device, in int32."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,11 @@ def checked(bins: Tensor, total: int) -> tuple[Tensor, Tensor]:
     return ends.masked_fill(bad, 0).int(), bad
 
 
+def counts(ids: Tensor, size: int) -> Tensor:
+    """How many of the 1-D int32 `ids`, which must be in range, equal each of `size` values."""
+    return ids.new_zeros(size).index_add_(0, ids, torch.ones_like(ids))
+
+
 def owners(ends: Tensor, count: int) -> Tensor:
     """The bin of each of `count` positions, or the number of bins for one past them all."""
-    positions = torch.arange(count, dtype=torch.int32, device=ends.device)
-    return torch.searchsorted(ends.contiguous(), positions, right=True, out_int32=True)
+    return counts(ends.clamp(0, count), count + 1)[:count].cumsum(0, dtype=torch.int32)

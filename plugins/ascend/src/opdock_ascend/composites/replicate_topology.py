@@ -1,4 +1,4 @@
-"""replicate and topology: each position searches for its bin. Bad offsets make the result NaN, or -1."""
+"""replicate and topology: each position finds its bin. Bad offsets make the result NaN, or -1."""
 
 import torch
 from torch import Tensor

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from opdock.plugin import Call, Chip, Refusal
+from opdock_ascend.composites.offsets import counts
 from opdock_ascend.composites.sort import stable_order
 from opdock_ascend.kernels.gather_scatter import TAKE
 from opdock_ascend.kernels.graph.edge_orders import EdgeOrder
@@ -45,10 +46,8 @@ def forward(plan: Plan, indices: Tensor, weight: Tensor, padding_idx: int | None
 def backward(plan: Plan, grad_out: Tensor, indices: Tensor) -> tuple[Tensor]:
     ids = as_ids(indices, plan.rows).view(-1).clamp(-1, plan.rows)
     order = stable_order(ids + 1, (plan.rows + 1).bit_length())
-    owners, rows = ids.index_select(0, order), torch.arange(plan.rows + 1, dtype=torch.int32, device=ids.device)
-    walk = EdgeOrder(
-        ids.shape[0], {"v": owners, "e": order.int()}, "v", torch.searchsorted(owners, rows, out_int32=True)
-    )
+    offsets = counts(ids + 1, plan.rows + 2)[:-1].cumsum(0, dtype=torch.int32)
+    walk = EdgeOrder(ids.shape[0], {"v": ids.index_select(0, order), "e": order.int()}, "v", offsets)
     grad = plan.backward.sums(walk, Term(LEFT, Operand(grad_out.reshape(-1, 1, plan.width), "e")), grad_out.dtype)
     if plan.padding_idx is not None:
         grad[plan.padding_idx].zero_()

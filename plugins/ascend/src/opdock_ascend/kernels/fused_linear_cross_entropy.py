@@ -8,6 +8,7 @@ from torch import Tensor
 from opdock.plugin import Call, Chip, ChunkedHead
 from opdock_ascend.kernels import cross_entropy
 from opdock_ascend.kernels.launch import ceil_div
+from opdock_ascend.kernels.layouts import in_plain_format
 
 INPUTS = ("x", "weight", "bias")
 _CHUNK = 2**27  # logits at a time. Each chunk reads and writes the weight's whole gradient, so they must be few
@@ -43,7 +44,7 @@ def _sweep(
     dtype = torch.float32 if x.dtype == torch.float16 and any(wanted) else x.dtype
 
     def step(rows: slice, logits: Tensor) -> Tensor | None:
-        logits = logits.to(dtype).contiguous()
+        logits = in_plain_format(logits).to(dtype).contiguous()
         loss, stats = targets.losses(logits, rows)
         losses.append(loss)
         if not any(wanted):
@@ -89,5 +90,8 @@ def backward(
             plan, x, weight, bias, cross_entropy.Targets.of(plan.loss, target, class_weight), grad_loss
         )
         return tuple(None if gradient is None else gradient.to(x.dtype) for gradient in gradients)
-    units = unit_x, unit_weight, unit_bias
-    return tuple(None if unit is None else torch.mul(unit, grad_loss, out=x.new_empty(unit.shape)) for unit in units)
+    return scaled((unit_x, unit_weight, unit_bias), grad_loss, x)
+
+
+def scaled(units: _Gradients, factor: Tensor, like: Tensor) -> _Gradients:
+    return tuple(None if unit is None else torch.mul(unit, factor, out=like.new_empty(unit.shape)) for unit in units)

@@ -9,7 +9,7 @@ from opdock.plugin import Call, Chip, ChunkedHead
 from opdock_ascend.kernels.device.log_probs import log_prob_gradient, log_prob_rows
 from opdock_ascend.kernels.fused_linear_cross_entropy import INPUTS, chunk_rows
 from opdock_ascend.kernels.launch import Launch, Tiling
-from opdock_ascend.kernels.layouts import as_ids
+from opdock_ascend.kernels.layouts import as_ids, in_plain_format
 
 ROWS = Tiling(log_prob_rows, (128, 1024), 96, indexes=True)
 GRADIENT = Tiling(log_prob_gradient, (128, 2048), 96)
@@ -61,7 +61,7 @@ def forward(
 
     def step(rows: slice, logits: Tensor) -> None:
         of_rows = [each[rows] for each in (safe, *found, best)]
-        plan.rows(logits.contiguous(), *of_rows, *logits.shape, *plan.options)
+        plan.rows(in_plain_format(logits).contiguous(), *of_rows, *logits.shape, *plan.options)
 
     ChunkedHead(x, weight, bias, [False] * 3).run(step, plan.chunk)
     log_total, total = rest.log1p(), rest + 1
@@ -90,7 +90,7 @@ def backward(
     dtype = torch.float32 if x.dtype == torch.float16 else x.dtype  # a confident row's gradients are too small for fp16
 
     def step(rows: slice, logits: Tensor) -> Tensor:
-        logits = logits.contiguous()
+        logits = in_plain_format(logits).contiguous()
         out = logits if dtype == logits.dtype else torch.empty_like(logits, dtype=dtype)
         plan.gradient(logits, *[each[rows] for each in of_rows], out, *logits.shape, *plan.options)
         return out

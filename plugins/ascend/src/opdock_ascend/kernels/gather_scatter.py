@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opdock.plugin import Call, Chip, RowAccess
+from opdock_ascend.composites.offsets import owners
 from opdock_ascend.kernels.device import gather_scatter as device
 from opdock_ascend.kernels.launch import Launch, Tiling
 from opdock_ascend.kernels.layouts import as_floats, as_ids, as_table, unused
@@ -67,8 +68,7 @@ def _map(plan: Plan, given: _Bins, *, inverse: bool) -> Tensor:
     if padded_bins is not None:
         rooms = F.pad(padded_bins.long().clamp(-1, size + 1).int(), (1, 0))
     if bin_ids is None:
-        positions = torch.arange(count, dtype=torch.int32, device=ids.device)
-        bin_ids = torch.searchsorted(starts[1:], positions, right=True, out_int32=True)
+        bin_ids = owners(starts[1:], count)
     found = ids.new_full(
         ((count if inverse else size) + plan.map.programs,), (device.BAD if inverse else device.NONE).value
     )

@@ -12,6 +12,7 @@ from triton.errors import TritonError
 from triton.runtime.errors import InterpreterError
 
 from opdock.plugin import Call, Chip, CompileError, Refusal, RowAccess, TensorMeta
+from opdock_ascend.kernels.device.toolchain import build_launcher
 
 MOST = 2**31 - 2**20  # sizes and strides are int32, and a loop's counter runs a little past its end
 _MOST_ELEMENTS = 2**34  # so that the tiles can be counted in int32
@@ -45,7 +46,17 @@ class Launch:
         except InterpreterError:
             raise
         except (TritonError, subprocess.CalledProcessError) as error:
-            raise CompileError(f"{self!r}: {' '.join(str(error).split())[-400:]}") from error
+            raise self._compile_error(error) from error
+        except Exception:
+            # A failed build of the launcher is a RuntimeError, as a device's fault is. Only the former recurs here.
+            try:
+                build_launcher(self.kernel.run(*args, grid=(self.programs,), warmup=True, **self.constants, **options))
+            except Exception as error:
+                raise self._compile_error(error) from error
+            raise
+
+    def _compile_error(self, error: Exception) -> CompileError:
+        return CompileError(f"{self!r}: {' '.join(str(error).split())[-400:]}")
 
     def __repr__(self) -> str:
         tile = f"{self.rows}x{self.block}"
@@ -86,7 +97,7 @@ class Tiling:
         """`across` is how many items of work there are for each tile of rows."""
         height = self.tiles(chip)[block]
         programs = min(chip["vector_cores"], ceil_div(rows, height) * across)
-        return Launch(self.kernel, programs, height, block, self.multibuffer, self.flags)
+        return Launch(self.kernel, programs, height, block, self.multibuffer and chip["multibuffer"], self.flags)
 
     def by_tiles(self, chip: Chip, rows: int, width: int, accesses: Sequence[RowAccess] = ()) -> Launch:
         """For a kernel whose item of work is one tile."""

@@ -6,6 +6,17 @@ from torch import Tensor
 
 from opdock_ascend.kernels.launch import MOST
 
+_ND = 2
+_PLAIN_FORMATS = (-1, 0, 1, _ND, 30, 35, 47)  # torch_npu's undefined, NCHW, NHWC, ND, NCDHW, NC and NCL
+
+
+def in_plain_format(tensor: Tensor) -> Tensor:
+    """torch_npu may keep a tensor in a private format such as FRACTAL_NZ, whose memory does not follow its strides."""
+    if tensor.device.type != "npu" or tensor.is_complex() or torch.ops.npu.get_npu_format(tensor) in _PLAIN_FORMATS:
+        return tensor
+    plain: Tensor = torch.ops.npu.npu_format_cast(tensor, _ND)
+    return plain
+
 
 def as_rows(tensor: Tensor, width: int) -> tuple[Tensor, int]:
     """[rows, width] and the stride of its rows. It is copied unless each row is a run that follows the one before."""

@@ -33,6 +33,11 @@ class Plan:
     trains_weight: bool
 
 
+def weight_parts(backward: Launch, rows: int) -> int:
+    tiles = ceil_div(rows, backward.rows)
+    return min(tiles, backward.programs * ceil_div(tiles, backward.programs * _MOST_TERMS))
+
+
 def plan(call: Call, chip: Chip) -> Plan:
     width = call["x"].shape[-1]
     rows, tiling = call["x"].numel // width, FUSED_FORWARD if "residual" in call.args else FORWARD
@@ -41,8 +46,7 @@ def plan(call: Call, chip: Chip) -> Plan:
     block = tiling.block_for(chip, width, rereads=True)
     backward = tiling.launch(chip, rows, block, ceil_div(width, block))
     dots = DOTS.launch(chip, rows, DOTS.block_for(chip, width)) if width > block else None
-    tiles = ceil_div(rows, backward.rows)
-    parts = min(tiles, backward.programs * ceil_div(tiles, backward.programs * _MOST_TERMS))
+    parts = weight_parts(backward, rows)
     rounds = call["casting"] == "llama" and call["weight"] is not None and call.dtype != torch.float32
     return Plan(forward, dots, backward, rows, width, parts, call["offset"], int(rounds), "weight" in call.needs_grad)
 
