@@ -31,6 +31,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from numbers import Real
 from typing import Any
 
 import torch
@@ -219,13 +220,13 @@ def dropout_mask(g: Graph, dropout: float, scored: Sequence[Any], draw: bool) ->
     first, given = scored[0], [tensor for tensor in scored if tensor is not None]
     if not (isinstance(first, Tensor) and first.ndim > 1 and all(isinstance(tensor, Tensor) for tensor in given)):
         return None
-    if isinstance(dropout, (str, type(None))) or not 0 < dropout <= 1:
+    if not isinstance(dropout, Real) or not 0 < dropout <= 1:
         return None
     # On a GPU the stream depends on the dtype, and autocast computes a softmax in fp32.
     dtype = promoted(given)
     dtype = working_dtype(dtype) if torch_private.any_autocast() or not dtype.is_floating_point else dtype
     ones = torch.ones(g.num_edges, first.shape[1], dtype=dtype, device=first.device)
-    return (F.dropout(ones, dropout) if draw else ones) != 0
+    return (F.dropout(ones, float(dropout)) if draw else ones) != 0
 
 
 def returned(results: Results) -> Any:
