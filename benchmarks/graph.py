@@ -7,11 +7,13 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from benchmarks import attention_peers
 from benchmarks.graph_data import DENSE, LARGE, SMALL, Size, Step, compare, random_edges, with_backward
 from benchmarks.results import BEST, OURS, Comparison
 from opdock.ops import graph
 
 _HAS_PYG = importlib.util.find_spec("torch_geometric") is not None
+ATTENTION_OPS = "gat_attention", "gatv2_attention", "dot_attention"
 Targets = Mapping[str, float] | None
 
 
@@ -105,6 +107,30 @@ class Case:
         }
         return self.row("segment_reduce sum 4", steps, values.nbytes + lengths.nbytes + 16 * self.size.nodes, targets)
 
+    def attention_steps(self, op: str, peers: bool) -> dict[str, Step]:
+        """Forward and backward, for 4 heads of 64."""
+        nodes, shape = self.size.nodes, (self.size.nodes, 4, 64)
+        shapes = {
+            "gat_attention": [(nodes, 4), (nodes, 4), shape],
+            "gatv2_attention": [shape, shape, shape[1:]],
+            "dot_attention": [shape] * 3,
+        }[op]
+        *operands, grad = (torch.randn(size, device=self.device) for size in (*shapes, shape))
+        if op == "gatv2_attention":
+            operands[2] /= 8  # scores of about 1
+        leaves = [operand.requires_grad_() for operand in operands]
+
+        def step(function: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+            out = function(*leaves)
+            return out, *torch.autograd.grad(out, leaves, grad)
+
+        functions = {OURS: partial(getattr(graph, op), self.graph)}
+        functions |= attention_peers.of(op, self.graph, self.edges) if peers else {}
+        return {name: partial(step, function) for name, function in functions.items()}
+
+    def attention(self, op: str, targets: Targets = None, *, peers: bool = True) -> Comparison:
+        return self.row(f"{op} 4 x 64, forward and backward", self.attention_steps(op, peers), 0, targets)
+
     def build(self) -> Comparison:
         def prepared() -> list[Tensor]:
             graph.Graph.from_edge_index(self.edges, self.size.nodes).prepare()
@@ -124,6 +150,12 @@ def targets(size: Size, device: str = "cuda") -> Iterator[Comparison]:
     yield case.segment_reduce({BEST: 1 if is_small else 2})
 
 
+def attention(size: Size, device: str = "cuda") -> Iterator[Comparison]:
+    case, is_small = Case(size, device, shuffled=True), size.name == SMALL.name
+    for op, target in zip(ATTENTION_OPS, (None, 1.5, 1.8), strict=True):
+        yield case.attention(op, {attention_peers.TURBO: target} if target and is_small else None)
+
+
 def variations(size: Size, device: str = "cuda") -> Iterator[Comparison]:
     case = Case(size, device, shuffled=True)
     yield from (case.build(), case.spmm(), case.edge_softmax(), case.spmm(dtype=torch.bfloat16))
@@ -141,6 +173,12 @@ def growth(device: str, size: Size = SMALL) -> Iterator[Comparison]:
         yield case.row("edge_softmax 4", {OURS: _forward(graph.edge_softmax, case.graph, logits)})
 
 
+def attention_growth(device: str, size: Size = SMALL) -> Iterator[Comparison]:
+    for edges in (1, 10):
+        case = Case(Size(f"{size.name} with {edges}x the edges", size.nodes, edges * size.edges), device, shuffled=True)
+        yield case.attention("gatv2_attention", peers=False)
+
+
 def on_the_cpu(size: Size = SMALL) -> Iterator[Comparison]:
     yield Case(size, "cpu").spmm_backward({"torch.sparse": 1, "PyG": 3})
 
@@ -152,5 +190,7 @@ ON_ANY_MACHINE: dict[str, Callable[[], Iterator[Comparison]]] = {
 ON_A_GPU: dict[str, Callable[[], Iterator[Comparison]]] = {
     **{f"graph targets {size.name}": partial(targets, size) for size in (SMALL, DENSE, LARGE)},
     **{f"graph variations {size.name}": partial(variations, size) for size in (SMALL, DENSE, LARGE)},
+    **{f"graph attention {size.name}": partial(attention, size) for size in (SMALL, DENSE)},
+    "graph attention growth": partial(attention_growth, "cuda"),
     "graph growth gpu": partial(growth, "cuda"),
 }

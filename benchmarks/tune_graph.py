@@ -54,18 +54,18 @@ def sweep(case: Case, most: int | None = None) -> Iterator[str]:
         yield f"{name}, {case.name}: rule {rule:.3f}; " + ", ".join(f"{tile} {time:.3f}" for time, tile in times[:5])
 
 
-def main() -> None:
+def main(sweep: Callable[[Case], Iterator[str]], module: str, about: str | None, *, shuffled: bool = False) -> None:
     sizes = {size.name: size for size in (SMALL, DENSE, LARGE)}
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.tune_graph", description=__doc__)
+    parser = argparse.ArgumentParser(prog=f"python -m {module}", description=about)
     parser.add_argument("graphs", nargs="*", help=", ".join(sizes))
     names = parser.parse_args().graphs or list(sizes)
     if unknown := set(names) - set(sizes):
         parser.error(f"no graph is named {', '.join(sorted(unknown))}")
     opdock.set_default(strict=True)
     for name in names:
-        for line in sweep(Case(sizes[name], "cuda")):
+        for line in sweep(Case(sizes[name], "cuda", shuffled=shuffled)):
             print(line, flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(sweep, "benchmarks.tune_graph", __doc__)

@@ -372,3 +372,15 @@ def test_an_op_checks_the_tensors_that_it_is_handed(op):
     for keep, message in ((None, "is None"), (ONES(23, 2), "has dtype"), (ONES(23, 1).bool(), "has shape")):
         with pytest.raises((TypeError, ValueError), match=f"`keep` {message}"):
             function(**arguments | {"keep": keep, "dropout": 0.5})
+
+
+@pytest.mark.thorough
+def test_the_benchmarks_agree_with_their_peers_on_a_tiny_graph():
+    from benchmarks import graph as rows
+    from benchmarks import graph_data, tune_attention
+
+    tiny = graph_data.Size("small", 60, 500)
+    found = list(rows.attention(tiny, "cpu"))
+    assert len(found) == 3 and all("composed" in row.speedups and row.peak_bytes["opdock"] for row in found)
+    assert len(list(rows.attention_growth("cpu", tiny))) == 2
+    assert len(list(tune_attention.sweep(rows.Case(tiny, "cpu"), most=1))) == 9
