@@ -133,7 +133,7 @@ def gat_attention(make: Make) -> Samples:
     g = _graph(make)
     yield "heads", _gat(make, g, 2, 8)
     yield "edges-dropout-weights", _gat(make, g, 3, 5, True, negative_slope=0.1, dropout=0.25, return_weights=True)
-    yield "hub", _gat(make, _graph(make, 14, 12, 70, _ATTENTION_HUB), 1, 41, True)
+    yield "hub", _gat(make, _graph(make, 14, 12, 70, _ATTENTION_HUB), 2, 40, True)
     yield "float32-scores", {**_gat(make, g, 2, 4), "src_score": make(g.num_src, 2, dtype=torch.float32)}
     yield "no-edges", _gat(make, _graph(make, count=0), 2, 8, return_weights=True)
 
@@ -152,7 +152,7 @@ def gatv2_attention(make: Make) -> Samples:
     g = _graph(make)
     yield "heads", _gatv2(make, g, 2, 8)
     yield "edges-dropout-weights", _gatv2(make, g, 3, 5, True, negative_slope=0.1, dropout=0.25, return_weights=True)
-    yield "hub", _gatv2(make, _graph(make, 14, 12, 70, _ATTENTION_HUB), 1, 41)
+    yield "hub", _gatv2(make, _graph(make, 14, 12, 70, _ATTENTION_HUB), 2, 40)
     yield "float32-att", {**_gatv2(make, g, 2, 4), "att": make(2, 4, dtype=torch.float32) / 2}
     yield "no-edges", _gatv2(make, _graph(make, count=0), 2, 8, return_weights=True)
 
@@ -175,7 +175,7 @@ def dot_attention(make: Make) -> Samples:
     g = _graph(make)
     yield "heads", _dot(make, g, 2, 8, 8)
     yield "edges-dropout-weights", _dot(make, g, 3, 5, 12, "kv", scale=0.3, dropout=0.25, return_weights=True)
-    yield "hub", _dot(make, _graph(make, 14, 12, 70, _ATTENTION_HUB), 1, 41, 6, "v")
+    yield "hub", _dot(make, _graph(make, 14, 12, 70, _ATTENTION_HUB), 2, 40, 24, "v")
     yield "no-edges", _dot(make, _graph(make, count=0), 2, 8, 8, return_weights=True)
 
 

@@ -18,6 +18,10 @@ from opdock.simt.graph.node_kernels import BUNDLE, whole_pieces
 
 SIZES = ["tiles", "count", "owners", "others"]
 _STATE_DEPTH = tl.constexpr(2)  # states that are loaded together
+# Triton hands the threads that a row leaves over to the innermost other dimension, but before 3.7 to the outermost.
+# The lanes must get them, so there they trade places with the steps. Only speed depends on it.
+_STEP_AXIS = tl.constexpr(0 if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 7) else 2)
+_LANE_AXIS = tl.constexpr(2 - _STEP_AXIS.value)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -27,9 +31,14 @@ def state_size(a: int, b: int) -> int:
 
 
 @triton.jit
+def _along(SIZE: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, SIZE)[:, None, None, None] if AXIS == 0 else tl.arange(0, SIZE)[None, None, :, None]
+
+
+@triton.jit
 def own_lanes(tiles: tl.tensor, ROWS: tl.constexpr, HEADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each lane's row and head. All rows of some heads come before the next heads, so that those stay in the cache."""
-    lane = tl.arange(0, ROWS * HEADS)[None, None, :, None]
+    lane = _along(ROWS * HEADS, _LANE_AXIS)
     return tl.program_id(0) % tiles * ROWS + lane // HEADS, tl.program_id(0) // tiles * HEADS + lane % HEADS
 
 
@@ -80,7 +89,7 @@ def skipping(place: tl.tensor, piece: tl.tensor, pieces: tl.tensor, SIZE: tl.con
 
 @triton.jit
 def steps(DEPTH: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, DEPTH)[:, None, None, None]
+    return _along(DEPTH, _STEP_AXIS)
 
 
 @triton.jit
@@ -91,7 +100,8 @@ def columns(PARTS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
 @triton.jit
 def zero_rows(WIDTH: tl.constexpr, LANES: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """A row of one column is a number for each lane, however wide the others are."""
-    return tl.zeros([1, PARTS if WIDTH > 1 else 1, LANES, BLOCK if WIDTH > 1 else 1], tl.float32)
+    places = _along(LANES, _LANE_AXIS) + columns(PARTS if WIDTH > 1 else 1, BLOCK if WIDTH > 1 else 1)
+    return tl.zeros(places.shape, tl.float32)
 
 
 @triton.jit
@@ -106,7 +116,7 @@ def empty_state(
 
 @triton.jit
 def over_steps(terms: tl.tensor) -> tl.tensor:
-    return tl.sum(terms, 0, keep_dims=True)
+    return tl.sum(terms, _STEP_AXIS, keep_dims=True)
 
 
 @triton.jit
@@ -118,7 +128,7 @@ def exp(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def rescaling(top: tl.tensor, others: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The largest of some maxima, and the factor for the sums that were relative to each. A NaN spoils its factor."""
-    largest = tl.maximum(top, tl.max(others, 0, keep_dims=True))
+    largest = tl.maximum(top, tl.max(others, _STEP_AXIS, keep_dims=True))
     shift = tl.where(largest == float("-inf"), 0.0, largest)
     return largest, exp(top - shift), exp(others - shift)
 
@@ -147,32 +157,48 @@ def store_state(
 
 
 @triton.jit
+def _merged(
+    first: tl.tensor, total: tl.tensor, a: tl.tensor, b: tl.tensor,
+    firsts: tl.tensor, totals: tl.tensor, a_rows: tl.tensor, b_rows: tl.tensor, SOFTMAX: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """A state with others taken in, which lie along the steps."""
+    if SOFTMAX:
+        first, old, new = rescaling(first, firsts)
+    else:
+        first, old, new = first + over_steps(firsts), 1.0, 1.0
+    total = total * old + over_steps(totals * new)
+    return first, total, a * old + over_steps(a_rows * new), b * old + over_steps(b_rows * new)
+
+
+@triton.jit
 def with_states(
     STATES: tl.tensor, first: tl.tensor, total: tl.tensor, a: tl.tensor, b: tl.tensor, head: tl.tensor,
     chunk: tl.tensor, chunks: tl.tensor, count: tl.tensor,
     SOFTMAX: tl.constexpr, H: tl.constexpr, A: tl.constexpr, B: tl.constexpr, CHUNK: tl.constexpr,
     BUNDLED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """A state with `chunks` chunks taken in: if BUNDLED, by way of the whole bundles among them."""
+    """A state with `chunks` chunks taken in: if BUNDLED, by way of the whole bundles among them.
+
+    They are added up BUNDLE at a time, so that no sum is long enough to lose its later terms.
+    """
     bundle, bundles = whole_pieces(chunk, chunk + chunks, BUNDLE)
     if not BUNDLED:
         bundles = tl.zeros_like(bundles)
     loose = chunks - bundles * BUNDLE
     a_column, b_column = columns(a.shape[1], a.shape[3]), columns(b.shape[1], b.shape[3])
-    for done in range(0, tl.max(loose + bundles), _STATE_DEPTH):
-        step = done + steps(_STATE_DEPTH)
-        slot = skipping(chunk + step, bundle, bundles, BUNDLE)
-        slot, live = tl.where(step < loose, slot, count // CHUNK + bundle + step - loose), step < loose + bundles
-        numbers, a_at, b_at = _addresses(STATES, slot, head, H, A, B)
-        if SOFTMAX:
-            first, old, new = rescaling(first, tl.load(numbers, live, other=float("-inf")))
-        else:
-            first, old, new = first + over_steps(tl.load(numbers, live, other=0.0)), 1.0, 1.0
-        total = total * old + over_steps(tl.load(numbers + 1, live, other=0.0) * new)
-        if A > 0:
-            a = a * old + over_steps(tl.load(a_at + a_column, live & (a_column < A), other=0.0) * new)
-        if B > 0:
-            b = b * old + over_steps(tl.load(b_at + b_column, live & (b_column < B), other=0.0) * new)
+    most, nothing = tl.max(loose + bundles), float("-inf") if SOFTMAX else 0.0
+    for begun in range(0, most, BUNDLE):
+        w, x, y, z = tl.zeros_like(first) + nothing, tl.zeros_like(total), tl.zeros_like(a), tl.zeros_like(b)
+        for done in range(begun, tl.minimum(begun + BUNDLE, most), _STATE_DEPTH):
+            step = done + steps(_STATE_DEPTH)
+            slot, live = skipping(chunk + step, bundle, bundles, BUNDLE), step < loose + bundles
+            slot = tl.where(step < loose, slot, count // CHUNK + bundle + step - loose)
+            numbers, a_at, b_at = _addresses(STATES, slot, head, H, A, B)
+            firsts, totals = tl.load(numbers, live, other=nothing), tl.load(numbers + 1, live, other=0.0)
+            a_rows = tl.load(a_at + a_column, live & (a_column < A), other=0.0) if A > 0 else tl.zeros_like(a)
+            b_rows = tl.load(b_at + b_column, live & (b_column < B), other=0.0) if B > 0 else tl.zeros_like(b)
+            w, x, y, z = _merged(w, x, y, z, firsts, totals, a_rows, b_rows, SOFTMAX)
+        first, total, a, b = _merged(first, total, a, b, w, x, y, z, SOFTMAX)
     return first, total, a, b
 
 
