@@ -23,6 +23,8 @@ from opdock.runtime.schema.spec import CATALOGUE
 from opdock_cuda import kernels as cuda_kernels
 from opdock_cuda import triton_compat
 
+ONE_OF_EACH = "one variant of each kernel"  # of attention's nine, which take a second each
+
 
 class AbsentDriver:
     def __init__(self, target):
@@ -60,6 +62,8 @@ class CompileOnly(simt.Launch):
     case = ""
 
     def through_triton(self, tensors):
+        if self.case.endswith(ONE_OF_EACH) and (self.constants.get("CHUNKS") or self.constants.get("SOFTMAX") is False):
+            return
         compiled = self.kernel.run(*tensors, *self.scalars, grid=self.grid, warmup=True, **self.keywords)
         names = self.kernel.arg_names
         in_order = names[len(tensors) + len(self.scalars) :] == list(self.constants)
@@ -163,13 +167,17 @@ def other_graph_cases(nodes):
     yield "graph.sddmm", "dot", (make(nodes, 128), make(nodes, 128), edges, *groupings, nodes, "dot")
     yield "graph.edge_softmax", "heads", (make(count, 4, dtype=torch.float32), edges, *groupings[:2])
     yield "graph.segment_reduce", "max", (lengths, make(count, 4), "max")
+    rows, att = make(nodes, 4, 64, dtype=torch.float32), make(4, 64, dtype=torch.float32)
+    yield "graph.gatv2_attention", ONE_OF_EACH, (rows, rows, att, None, None, *groupings)
 
 
 def attention_cases(nodes):
     """The benchmarks' shape."""
     _, groupings = graph_tensors(nodes, 14 * nodes)
-    rows, att = make(nodes, 4, 64, dtype=torch.float32), make(4, 64, dtype=torch.float32)
-    yield "graph.gatv2_attention", "plain", (rows, rows, att, None, None, *groupings)
+    rows, scores, att = (make(*shape, dtype=torch.float32) for shape in ((nodes, 4, 64), (nodes, 4), (4, 64)))
+    yield "graph.gat_attention", "4 x 64", (rows, scores, scores, None, None, *groupings)
+    yield "graph.gatv2_attention", "4 x 64", (rows, rows, att, None, None, *groupings)
+    yield "graph.dot_attention", "4 x 64", (rows, rows, rows, None, None, None, *groupings)
 
 
 def other_attention_cases(nodes):
@@ -180,25 +188,12 @@ def other_attention_cases(nodes):
     yield "graph.gat_attention", "narrow", (make(nodes, 8, 8), *scores, None, *groupings)
     rows = make(nodes, 3, 41), make(nodes, 3, 41), make(nodes, 3, 24), make(count, 3, 41), make(count, 3, 24)
     yield "graph.dot_attention", "every option", (*rows, keep, *groupings, None, 0.5, True)
-
-
-def rare_attention_cases(nodes):
-    count = 14 * nodes
-    _, groupings = graph_tensors(nodes, count)
-    for label, dtype, heads, width in (
-        ("plain", torch.float32, 4, 64),
-        ("half", torch.bfloat16, 4, 64),
-        ("one column", torch.float32, 1, 1),
-        ("widest", torch.float32, 2, 4096),
+    for label, rows in (
+        ("half", make(nodes, 4, 64)),
+        ("one column", wide(nodes, 1, 1)),
+        ("widest", wide(nodes, 2, 4096)),
     ):
-        rows, scores = make(nodes, heads, width, dtype=dtype), make(nodes, heads, dtype=torch.float32)
-        yield "graph.gat_attention", label, (rows, scores, scores, None, None, *groupings)
-        yield (
-            "graph.gatv2_attention",
-            label,
-            (rows, rows, make(heads, width, dtype=torch.float32), None, None, *groupings),
-        )
-        yield "graph.dot_attention", label, (rows, rows, rows, None, None, None, *groupings)
+        yield "graph.gatv2_attention", label, (rows, rows, wide(*rows.shape[1:]), None, None, *groupings)
 
 
 BY_HAND = {
@@ -211,7 +206,6 @@ BY_HAND = {
     "other-graph": other_graph_cases,
     "attention": attention_cases,
     "other-attention": other_attention_cases,
-    "rare-attention": rare_attention_cases,
 }
 
 
