@@ -23,6 +23,9 @@ OPS = (
     "graph.edge_softmax",
     "graph.segment_reduce",
     "graph.segment_softmax",
+    "graph.gat_attention",
+    "graph.gatv2_attention",
+    "graph.dot_attention",
 )
 
 
