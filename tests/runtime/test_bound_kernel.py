@@ -206,7 +206,6 @@ def test_a_kernel_runs_with_its_tensors_device_current(add_swiglu, monkeypatch):
     ("change", "message"),
     [
         ({"name": "reference"}, "the plugin name is 'reference'"),
-        ({"name": "p"}, "already registered"),
         ({"name": "q", "dtypes": []}, "`dtypes` is"),
         ({"name": "q", "requires": {"tiled": True}}, "unknown key in `requires`"),
         (

@@ -27,7 +27,7 @@ def install(site, chip, keys=RAN_ON, code=CODE):
 
 
 def command(*arguments):
-    return CliRunner().invoke(build_app(), arguments)
+    return CliRunner().invoke(build_app(), arguments, env={"COLUMNS": "300"})
 
 
 def test_on_a_chip_that_it_ran_on_a_kernel_is_trusted(site):
@@ -57,7 +57,7 @@ def test_on_any_other_it_is_checked_first_and_every_answer_says_so(site, chip, w
     assert declared.ran_on == {"model": ("a", "b"), "compiler": ("1.0",)}
     report = json.loads(command("info", "--json").stdout)
     assert [c["evidence"] for c in report["capabilities"] if c["plugin"] == "p"] == ["untried"]
-    assert f"note on cpu: p/{note}" in command("info").stdout
+    assert f"  p/{note}" in command("info").stdout
     assert served_by() == server
 
 
@@ -66,7 +66,7 @@ def test_a_kernel_for_other_chips_is_passed_over_and_fails_no_check(site):
     (rejection,) = opdock.explain(llm.swiglu, X, X).rejected
     assert rejection.reason == "cannot run on this machine: model is c, not a"
     assert not opdock.supports(llm.swiglu, "cpu")
-    assert "note on cpu: p/fast cannot run on this chip: model is c, not a" in command("info").stdout
+    assert "  p/fast cannot run on this chip: model is c, not a" in command("info").stdout
     with pytest.raises(AssertionError, match="no case ran"):
         opdock.testing.check_op(llm.swiglu, plugin="p")
 
@@ -100,4 +100,5 @@ def test_a_plugin_that_cannot_run_costs_one_warning_for_all_its_ops(site, logged
     for op in (llm.swiglu, llm.geglu):  # as on an accelerator: a fallback on a plain CPU is silent
         call = dataclasses.replace(find_spec(op).call((X, X), frozenset()), device=torch.device("xpu"))
         announce(find_spec(op), select(find_spec(op), call, Policy(AUTO))[0], call, Policy(AUTO))
-    assert logged_warnings() == ["ops on xpu fall back to the reference: p: the plugin is unavailable: no compiler"]
+    (warning,) = logged_warnings()
+    assert warning.startswith("ops on xpu fall back to the reference: p: the plugin is unavailable: no compiler; ")

@@ -232,10 +232,11 @@ import sys, torch
 before = set(sys.modules)
 import opdock
 heavy = ["{package}", "opdock_cuda", "opdock.simt", "triton", "transformers", "rich", "typer", "torch._dynamo", "sympy"]
+print([name for name in ("pluggy", "tomllib") if name in set(sys.modules) - before], end=" ")
 opdock.ops.llm.rms_norm(torch.ones(2, 2, requires_grad=True)).sum().backward()
 print([name for name in heavy if name in set(sys.modules) - before], torch.cuda.is_initialized())
 """
-    assert site.python("-c", script).stdout.strip() == "[] False"
+    assert site.python("-c", script).stdout.strip() == "[] [] False"
 
 
 def test_a_plugins_package_may_be_imported_before_opdock(site):

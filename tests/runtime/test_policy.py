@@ -60,7 +60,7 @@ def test_strict_raises_with_every_reason_and_is_inherited(two):
             pytest.raises(opdock.FallbackError, match=r"llm\.swiglu.*low/a: takes float32, not float64"),
         ):
             served_by(x=wide)
-        with pytest.raises(opdock.FallbackError, match="no installed plugin has a kernel"):
+        with pytest.raises(opdock.FallbackError, match="the cpu plugin is not installed"):
             served_by(llm.geglu)
         with opdock.use("low"), pytest.raises(opdock.FallbackError, match="low has no kernel"):
             served_by(llm.geglu)

@@ -8,7 +8,7 @@ from opdock.ops import llm
 from opdock.plugin import Kernel, Refusal, TensorMeta
 from opdock.runtime.dispatch import cache
 from opdock.runtime.plugins.simt_ops import simt_ops
-from support.plugins import served_by
+from support.plugins import CODE, served_by
 
 
 def test_explain_gives_the_plan_and_each_rejection_and_runs_nothing(add_swiglu):
@@ -138,6 +138,17 @@ def test_capabilities_and_supports(add_swiglu):
     assert not opdock.supports(llm.swiglu, "cpu", torch.float32)
     assert not opdock.supports(llm.swiglu, "npu")
     assert not opdock.supports(llm.geglu, "cpu")
+
+
+def test_a_capability_says_whether_its_kernel_has_a_backward_with_or_without_the_device(site):
+    trains = CODE.replace("dict(chip), forward)", "0, forward, lambda plan, grad_out: None)")
+    absent = "\n@hookimpl\ndef opdock_probe():\n    return 'no card'"
+    codes = {"a": CODE, "b": trains, "c": CODE + absent, "d": trains + absent, "e": "import no_such_runtime"}
+    for name, code in codes.items():
+        site.add(name, code=code)
+    site.discover()
+    assert [c.has_backward for c in opdock.capabilities(llm.swiglu)] == [False, True, False, True, None, True]
+    assert [c.has_backward for c in opdock.capabilities("moe.sort")] == [False]
 
 
 def test_the_cuda_plugin_lists_its_kernels_on_any_machine():

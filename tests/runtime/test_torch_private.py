@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -96,8 +96,32 @@ def test_a_gradient_can_be_registered_lazily():
     library.define("triple(Tensor x) -> Tensor")
     library.impl("triple", lambda x: 3 * x, "CompositeExplicitAutograd")
     op, x = torch.ops.opdock_test_private.triple.default, torch.ones((), requires_grad=True)
-    torch_private.register_autograd(library, op, lambda ctx, grad: 5 * grad, lambda ctx, inputs, output: None)
+    torch_private.register_autograd(library, "triple", lambda ctx, grad: 5 * grad, lambda ctx, inputs, output: None)
     assert torch.autograd.grad(op(x), x)[0] == 5
+
+
+def test_a_fake_kernel_can_be_registered_by_name():
+    library = torch.library.Library("opdock_test_fake", "DEF")
+    library.define("longer.second(Tensor x) -> Tensor")
+    torch_private.register_fake(library, "longer.second", lambda x: x.new_empty(len(x) + 1))
+    op = torch_private.find_op(library, "longer.second")
+    assert op(torch.ones(2, device="meta")).shape == (3,)
+    with FakeTensorMode():
+        assert op(torch.ones(2)).shape == (3,)
+    packet = torch.ops.opdock_test_fake.longer
+    assert torch_private.schemas(op) == torch_private.schemas(packet) == [op._schema]
+
+
+def test_the_schema_of_a_custom_op_and_the_class_of_a_context():
+    @torch.library.custom_op("opdock_test_fake::copied", mutates_args=())
+    def copied(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    class Same(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * isinstance(ctx, torch_private.context_class(Same)))
+
+    assert [argument.name for argument in torch_private.schemas(copied)[0].arguments] == ["x"]
+    assert Same.apply(torch.ones(())) == 1 and torch_private.schemas(Same) is None
 
 
 def test_a_functions_forward_differs_from_no_grad():
