@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 import torch
@@ -121,7 +122,7 @@ def test_info_names_a_plugin_that_hangs_and_goes_on(site, monkeypatch):
     assert stuck["status"] == "broken" and "it had not finished after 0.5 s" in stuck["reason"]
 
 
-@pytest.mark.thorough(only="greet|new-plugin")
+@pytest.mark.thorough
 @pytest.mark.parametrize("arguments", ["--help", "greet you", "new-plugin --help"])
 def test_a_plugin_that_hangs_or_crashes_on_import_does_not_stop_the_command(site, arguments):
     site.add("a-stuck", code="import ctypes; ctypes.PyDLL(None).sleep(600)")  # it holds the GIL, as a driver may
@@ -134,6 +135,18 @@ def test_a_plugin_that_hangs_or_crashes_on_import_does_not_stop_the_command(site
         assert "the plugin a-stuck is still loading" in result.stderr and "b-crash crashes" in result.stderr
     else:
         assert ("hello you" if "greet" in arguments else "--language") in result.stdout
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere each plugin's process imports torch again")
+def test_the_search_for_commands_leaves_out_a_plugin_that_hangs(site, monkeypatch, capsys):
+    monkeypatch.setattr(waiting, "SLOW", 0.1)
+    stuck = site.add("a-stuck", code="import threading; threading.Event().wait()")
+    site.discover()
+    assert waiting.plugins_with_commands(None) == [] and stuck not in sys.modules
+    assert "the plugin a-stuck is still loading after 0.1 s, so its commands are left out" in capsys.readouterr().err
+    site.add("greeter", code=CODE + COMMANDS)
+    site.discover()
+    assert [plugin.name for plugin in waiting.plugins_with_commands("greet")] == ["greeter"]
 
 
 def test_a_plugin_adds_commands_without_its_hardware_and_bad_ones_are_skipped(site, logged_warnings):

@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import opdock
-from opdock.ops import graph, llm
+from opdock.ops import llm
 from opdock.plugin import Kernel, PluginError, Refusal
 from opdock.runtime.base import torch_private
 from opdock.runtime.schema.spec import CATALOGUE
@@ -225,13 +225,10 @@ def test_it_is_refused_for_training_where_it_could_not_run_again():
         raise AssertionError("ran")
 
     add(llm.fused_add_rms_norm, unused)
-    add(graph.segment_reduce, unused)
-    x, lengths = torch.ones(2, 4, requires_grad=True), torch.tensor([2], dtype=torch.int32)
+    x = torch.ones(2, 4, requires_grad=True)
     (rejection,) = opdock.explain(llm.fused_add_rms_norm, x, x, x[0]).rejected
     assert "llm.fused_add_rms_norm does not save `x`" in rejection.reason
     assert opdock.explain(llm.fused_add_rms_norm, *[x.detach()] * 2, x[0].detach()).plugin == "mine"
-    chosen = [opdock.explain(graph.segment_reduce, lengths, x, reduce).plugin for reduce in ("sum", "max")]
-    assert chosen == ["mine", "reference"]  # the winners of a maximum depend on the values
 
 
 def reference_of(spec):

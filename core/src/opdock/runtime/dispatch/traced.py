@@ -5,11 +5,12 @@
 constant, so that a graph's backward and its recomputation follow the policy of its forward.
 """
 
+import contextlib
 import functools
 import zlib
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -275,9 +276,14 @@ def _stamped(op: Any, spec: OpSpec, revision: int) -> Callable[..., Any]:
 
 def _code_of(value: Any) -> Any:
     """What a function does, without the file and the addresses that differ from run to run."""
-    code = getattr(value, "__code__", value)
-    if isinstance(code, CodeType):
-        return code.co_code, code.co_names, [_code_of(constant) for constant in code.co_consts]
+    if isinstance(value, FunctionType):
+        names = []  # that it closes over, as `like("x")` does
+        for cell in value.__closure__ or ():
+            with contextlib.suppress(ValueError):  # it is not assigned yet
+                names += [cell.cell_contents] * isinstance(cell.cell_contents, str)
+        return _code_of(value.__code__), names
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, [_code_of(constant) for constant in value.co_consts]
     return value if isinstance(value, int | float | str | tuple) else None
 
 

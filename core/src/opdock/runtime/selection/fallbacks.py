@@ -40,7 +40,8 @@ def announce(spec: OpSpec, decision: Decision, call: Call, policy: Policy) -> No
         raise FallbackError(f"{call.op} on {call.device} would fall back to the reference, and strict is set: {why}")
     if (down or missing) and all(r.plugin in down for r in here):  # every op would give this same reason
         why = "; ".join(filter(None, [*(f"{plugin}: {reason}" for plugin, reason in down.items()), missing]))
-        subject = "ops without a kernel" if missing and registry.plugins_for(kind) and not down else "ops"
+        has_others = not down and any(plugin.status == "ready" for plugin in registry.plugins_for(kind))
+        subject = "ops without a kernel" if has_others else "ops"
         warn_once((kind, why), f"{subject} on {kind} fall back to the reference: {why}")
     else:
         key = call.op, re.sub(r"\b\d+\b", "N", f"{kind} {why}")  # a new size is not a new reason
