@@ -15,6 +15,11 @@ def _as_ascend(simulator):
     helpers.become_ascend(simulator)
 
 
+@pytest.fixture
+def fused():
+    opdock.set_default("ascend/torch_npu")
+
+
 def half(*shape):
     return torch.randn(shape).bfloat16()
 
@@ -111,14 +116,19 @@ def test_rope_applies_both_halves_of_a_table(kernel, tokens):
         assert run_and_compare("llm.rope", **arguments).kernel == kernel
 
 
-def test_rope_keeps_away_from_jit_compile(monkeypatch, request):
+def test_the_fused_rope_gets_no_table_unless_it_is_asked_for():
+    arguments = {name: value.to("npu") for name, value in rope_arguments(1, 1, 2, 32).items() if torch.is_tensor(value)}
+    assert reason_against_fused(opdock.explain(llm.rope, **arguments)) == "runs only when asked for by name"
+
+
+def test_rope_keeps_away_from_jit_compile(fused, monkeypatch, request):
     monkeypatch.setattr(torch.npu, "is_jit_compile_false", lambda: False, raising=False)
     request.addfinalizer(caches.invalidate)
     caches.invalidate()
     assert "jit_compile" in reason_against_fused(run_and_compare("llm.rope", **rope_arguments(1, 1, 2, 32)))
 
 
-def test_rope_with_many_heads_and_few_tokens_does_not_reach_error_561002():
+def test_rope_with_many_heads_and_few_tokens_does_not_reach_error_561002(fused):
     """https://github.com/modelscope/ms-swift/issues/9329"""
     arguments = rope_arguments(32, 32, 2, 72)
     with pytest.raises(RuntimeError, match="561002"):
@@ -129,7 +139,7 @@ def test_rope_with_many_heads_and_few_tokens_does_not_reach_error_561002():
     assert run_and_compare("llm.rope", **rope_arguments(32, 32, 2, 72, layout="BSND")).kernel == "torch_npu"
 
 
-def test_a_norm_without_a_weight_does_not_reach_npu_rms_norm():
+def test_a_norm_without_a_weight_does_not_reach_npu_rms_norm(fused):
     """https://github.com/huggingface/diffusers/issues/14380"""
     x = half(2, 16, 64)
     with pytest.raises((RuntimeError, AttributeError), match="None"):
@@ -139,7 +149,7 @@ def test_a_norm_without_a_weight_does_not_reach_npu_rms_norm():
     assert names == []
 
 
-def test_deterministic_mode_passes_over_the_fused_norm():
+def test_deterministic_mode_passes_over_the_fused_norm(fused):
     x, weight = torch.empty(2, 8, device="npu"), torch.empty(8, device="npu")
     assert opdock.explain(llm.rms_norm, x, weight).kernel == "torch_npu"
     torch.use_deterministic_algorithms(True)
