@@ -23,6 +23,7 @@ NORM_SCHEMA = "_fused_rmsnorm_forward(Tensor x, SymInt[] shape, float eps, Tenso
 def become_musa(simulator):
     """As under `opdock check --simulate`."""
     PLUGIN.move_to(simulator)
+    caches.invalidate()  # an earlier test may have posed with another plugin
     assert opdock.supports("llm.rms_norm", "musa")
     opdock_musa.opdock_simulate(simulator)
 

@@ -63,7 +63,7 @@ def opdock_chip(device: torch.device) -> Chip:
         "mixed_products": torch.__version__ >= "2.10" and facts.major >= 8,
         "warp_size": facts.warp_size,
         "cores": facts.multi_processor_count,
-        "shared_memory": facts.shared_memory_per_block_optin,
+        "shared_memory": facts.shared_memory_per_block_optin,  # type: ignore[attr-defined]
     }
 
 
