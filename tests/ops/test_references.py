@@ -20,7 +20,7 @@ ON_FLOATS = [
 CASES = [(op, label) for op in ON_FLOATS for label in samples(op, torch.float32, "cpu")]
 
 
-@pytest.mark.thorough(only=":float16:|:float32:(sizes|opcheck|compile):")
+@pytest.mark.thorough(only=r":float16:|:float32:(sizes|opcheck|compile):|_attention:\w+:(sizes|opcheck|compile):")
 @pytest.mark.opdock("reference")
 def test_conformance(opdock_case):
     opdock_case()
@@ -69,6 +69,7 @@ def test_the_suite_expects_of_half_inputs_what_the_oracle_does(op):
         torch.testing.assert_close(expected[name], tensor, rtol=1e-12, atol=1e-12)
 
 
+@pytest.mark.thorough(only="interpreter.*_attention-(?!edges)")
 @pytest.mark.parametrize(("op", "label"), CASES)
 def test_outputs_are_fresh_and_dense(backend, op, label):
     arguments = samples(op, torch.float32, backend.device)[label]
