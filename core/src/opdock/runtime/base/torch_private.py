@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._library import autograd as _library_autograd
-from torch._library import fake_impl, simple_registry
+from torch._library import custom_ops, fake_impl, simple_registry
 from torch._library import utils as _library_utils
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
@@ -143,7 +143,7 @@ def register_fake(library: torch.library.Library, name: str, fake: Callable[...,
 
 def schemas(function: object) -> list[Any] | None:
     """One for each overload of an op in `torch.ops` or from `torch.library.custom_op`. None for anything else."""
-    function = function._opoverload if isinstance(function, torch.library.CustomOpDef) else function
+    function = function._opoverload if isinstance(function, custom_ops.CustomOpDef) else function
     if isinstance(function, torch._ops.OpOverloadPacket):
         return list(function._schemas.values())
     return [function._schema] if isinstance(function, torch._ops.OpOverload) else None
@@ -151,7 +151,7 @@ def schemas(function: object) -> list[Any] | None:
 
 def context_class(function: type[torch.autograd.Function]) -> Any:
     """The class of the `ctx` that this Function's forward and backward get."""
-    return function._backward_cls  # type: ignore[attr-defined]
+    return function._backward_cls
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

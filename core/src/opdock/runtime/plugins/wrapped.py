@@ -243,6 +243,7 @@ def _forward(spec: OpSpec, run: Callable[..., Results], call: Call, args: Sequen
 
 def _backward(spec: OpSpec, run: Callable[..., Results], where: str, call: Call, tensors: Sequence[Any]) -> Results:
     tape, count = _take_tape(spec), len(spec.output_names)
+    leaves: Sequence[Any]
     with torch_private.with_autograd():
         if tape is None:
             leaves = _leaves(spec, _saved_arguments(spec, call, tensors), call.needs_grad)
