@@ -3,13 +3,12 @@
 Exported programs hold that op, so `import opdock` registers it, and its name and schema must never change.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from opdock.ops.graph import structure
 from opdock.ops.graph.edge_index import Derived, Edges, Layout, derive
+from opdock.runtime.base import torch_private
 
 
 def find(edges: Edges, layout: Layout, *, norm: torch.dtype | None = None, positions: bool = False) -> Derived:
@@ -19,16 +18,11 @@ def find(edges: Edges, layout: Layout, *, norm: torch.dtype | None = None, posit
     (edge_index,) = edges.ids
     # The compiler merges equal calls, and then loses a size that depends on the data. It never merges two `empty`s.
     apart = torch.empty(0, device=edge_index.device) if layout.loops else None
-    tensors = _tensors(edge_index, *layout, norm, positions, apart)
+    tensors = _op(edge_index, *layout, norm, positions, apart)
     kept, dropped = tensors[-2:] if positions else (None, None)
     return Derived(structure._unflatten(tensors[:5], "int64"), None if norm is None else tensors[5], kept, dropped)
 
 
-# It waits for the device, so a CUDA graph must leave it out. Older releases of torch have no such tag.
-_TAGS: dict[str, Any] = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
-
-
-@torch.library.custom_op("opdock_pyg::graph", mutates_args=(), **_TAGS)
 def _tensors(
     edge_index: Tensor,
     num_src: int,
@@ -47,8 +41,7 @@ def _tensors(
     return [tensor.clone(memory_format=torch.contiguous_format) for tensor in found if tensor is not None]
 
 
-@_tensors.register_fake
-def _(
+def _fake_tensors(
     edge_index: Tensor,
     num_src: int,
     num_dst: int,
@@ -70,3 +63,13 @@ def _(
         torch._check(kept >= 0)
         found += [edge_index.new_empty(size, dtype=torch.int64) for size in (kept, context.new_dynamic_size())]
     return found
+
+
+# It waits for the device, so a CUDA graph must leave it out. Older releases of torch have no such tag.
+_TAGS = [getattr(torch.Tag, tag) for tag in ("pt2_compliant_tag", "cudagraph_unsafe") if hasattr(torch.Tag, tag)]
+# Not by `custom_op`, whose search for this file's source would be a tenth of `import opdock`.
+_library = torch.library.Library("opdock_pyg", "FRAGMENT")
+_library.define(torch.library.infer_schema(_tensors, mutates_args=(), op_name="graph"), tags=_TAGS)
+_library.impl("graph", _tensors, "CompositeExplicitAutograd")
+torch_private.register_fake(_library, "graph", _fake_tensors)
+_op = torch.ops.opdock_pyg.graph.default
