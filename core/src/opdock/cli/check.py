@@ -108,7 +108,8 @@ def _table(results: list[Result]) -> str:
         )
         for key, group in groups.items()
     ]
-    return table(("kernel", "op", "dtype", "device", *_OUTCOMES, "failing checks"), rows) if rows else ""
+    headers = ["kernel", "op", "dtype", "device", *_OUTCOMES] + ["failing checks"] * any(row[-1] for row in rows)
+    return table(headers, [row[: len(headers)] for row in rows]) if rows else ""
 
 
 def _skips(results: list[Result]) -> str:
