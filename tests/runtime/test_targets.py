@@ -123,7 +123,9 @@ def test_a_graph_of_meta_tensors_will_do():
 @pytest.mark.parametrize("target", NAMED, ids=lambda target: f"{target.plugin}-{target.chip}")
 def test_every_installed_chip_plans_every_op_that_its_plugin_declares(target):
     entries = {entry.op: entry for entry in reversed(opdock.capabilities(plugin=target.plugin))}
-    for op, entry in entries.items():
+    (manifest,) = (plugin.manifest for plugin in registry.installed if plugin.name == target.plugin)
+    for op in {entry.op for entry in manifest.entries if not entry.why_unfit(manifest.chips[target.chip])}:
+        entry = entries[op]
         spec, dtype = CATALOGUE[op], entry.dtypes[0] if entry.dtypes[0].is_floating_point else torch.float32
         _, sample = next(samples.draw(spec, samples.maker(dtype)))
         decision = opdock.explain(target, FUNCTIONS[op], **dict(zip(spec.names, sample, strict=True)))
