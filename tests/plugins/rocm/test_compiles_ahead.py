@@ -10,9 +10,11 @@ import pytest
 
 from opdock_cuda import triton_compat
 from plugins.cuda.compile_ahead import FAMILIES
-from plugins.cuda.test_compiles_ahead import TOKENS, is_row_op
+from plugins.cuda.test_compiles_ahead import TOKENS as CUDA_TOKENS
+from plugins.cuda.test_compiles_ahead import is_row_op
 from plugins.rocm.compile_ahead import MANIFEST
 
+TOKENS = CUDA_TOKENS | {"attention": 3000}
 REAL_CHIPS = [name for name in MANIFEST.chips if name != "simulated"]
 
 
