@@ -239,6 +239,21 @@ print([name for name in heavy if name in set(sys.modules) - before], torch.cuda.
     assert site.python("-c", script).stdout.strip() == "[] [] False"
 
 
+def test_an_op_that_has_not_run_yet_has_its_signature_and_compiles_once(site):
+    script = """
+import inspect, torch
+from opdock.ops import llm
+signature, x = inspect.signature(llm.rms_norm), torch.ones(2)
+assert llm.rms_norm(x, eps=3.0).tolist() == [0.5, 0.5] and inspect.signature(llm.rms_norm) == signature
+graphs = []
+compiled = torch.compile(lambda x: llm.swiglu(x, x), fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+assert compiled(x).equal(llm.swiglu(x, x)) and compiled(x).equal(llm.swiglu(x, x))
+print(len(graphs), list(signature.parameters)[:2])
+"""
+    result = site.python("-c", script)
+    assert result.stdout.strip() == "1 ['x', 'weight']", result.stderr
+
+
 def test_a_plugins_package_may_be_imported_before_opdock(site):
     script = f"import {site.add('early')}, opdock_cuda, opdock; print(opdock.supports('llm.swiglu', 'cpu'))"
     assert site.python("-c", script).stdout.strip() == "True"

@@ -11,8 +11,10 @@ if "torch" not in sys.modules:
     importlib.import_module("opdock.runtime.base.startup")
 
 from opdock import integrations, ops, plugin, streams
+from opdock.integrations.on_import import when_imported as _when_imported
 from opdock.runtime.base.errors import FallbackError
 from opdock.runtime.define import define_op
+from opdock.runtime.dispatch.function import complete_all as _complete_all
 from opdock.runtime.plugins.registry import register_kernel
 from opdock.runtime.plugins.targets import Target
 from opdock.runtime.query import Capability, PluginInfo, capabilities, core_version, explain, plugins, supports
@@ -39,6 +41,8 @@ __all__ = [
     "supports",
     "use",
 ]
+
+_when_imported("torch._dynamo", lambda module: _complete_all())
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,9 @@ Only parameter names, which Python has already accepted as identifiers, are writ
 """
 
 import functools
+import inspect
 import linecache
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
@@ -31,6 +33,10 @@ from opdock.runtime.selection.policy import Policy
 from opdock.runtime.selection.selector import select
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by op name
+
+# Compiling the built-in ops' functions would be a fifth of `import opdock`, so each has this code until its first call.
+_STUB = compile("def _op(*args, **kwargs): return _complete()(*args, **kwargs)", "<opdock>", "exec")
+_incomplete: dict[str, Callable[[], object]] = {}
 
 # All that could change a call's path, validity, kernel or plan is in its layout and sizes, so a hit needs no check.
 _KEY_TEMPLATE = """\
@@ -155,9 +161,12 @@ class _Dispatcher:
     def __init__(self, spec: OpSpec, key: Key) -> None:
         self.spec, self.key = spec, key
         self.cache = KernelCache(spec)
-        self.apply = applier(spec)
-        self.traced = TracedOp(spec, self.cache, key).op
+        self.traced = TracedOp(spec, self.cache, key)
         CACHES[spec.name] = self.cache
+
+    @functools.cached_property
+    def apply(self) -> Callable[..., Any]:
+        return applier(self.spec)
 
     def miss(self, *given: Any) -> Any:
         spec, policy_text = self.spec, policy.current()
@@ -170,7 +179,7 @@ class _Dispatcher:
         if reason := spec.why_aten(args):
             return self._as_aten(args, Policy.decode(policy_text), reason)
         if torch_private.dispatch_modes() or torch_private.jit_tracing() or not are_plain:
-            return as_tuple(self.traced(policy_text, *args))
+            return as_tuple(self.traced.op(policy_text, *args))
 
         layout, sizes = self.key(*given)
         describe = functools.partial(describe_call, spec, args, spec.needs_grad(args))
@@ -248,17 +257,40 @@ def build_function(spec: OpSpec) -> Callable[..., Any]:
         "_dispatch_modes": torch_private.dispatch_modes,
         "_transforms_active": torch_private.transforms_active,
     }
-    _execute(_source(spec), spec.name, scope)
     dispatcher = _Dispatcher(spec, _key_function(spec, scope))
-    scope.update(
-        _layouts=dispatcher.cache.layouts, _apply=dispatcher.apply, _traced=dispatcher.traced, _miss=dispatcher.miss
-    )
+
+    def complete() -> Callable[..., Any]:
+        """Give the function its own code. Two threads may both do so."""
+        scope.update(
+            _layouts=dispatcher.cache.layouts,
+            _apply=dispatcher.apply,
+            _traced=dispatcher.traced.op,
+            _miss=dispatcher.miss,
+        )
+        _execute(_source(spec), spec.name, scope)
+        function.__defaults__, function.__kwdefaults__ = scope["_op"].__defaults__, scope["_op"].__kwdefaults__
+        function.__code__ = scope["_op"].__code__.replace(co_name=spec.name.rpartition(".")[2])
+        vars(function).pop("__signature__", None)
+        _incomplete.pop(spec.name, None)
+        return function  # type: ignore[no-any-return]
+
+    scope["_complete"] = complete
+    exec(_STUB, scope)
     function = scope["_op"]
-    function.__code__ = function.__code__.replace(co_name=spec.name.rpartition(".")[2])
     functools.update_wrapper(function, spec.reference)
     del function.__wrapped__  # tools that unwrap a function would run the reference instead
     function.opdock_name = spec.name
+    if spec.is_built_in and "torch._dynamo" not in sys.modules:
+        function.__signature__, _incomplete[spec.name] = inspect.signature(spec.reference), complete
+    else:
+        complete()
     if spec.name in FUNCTIONS:
         _retire(FUNCTIONS[spec.name], spec.name)
     FUNCTIONS[spec.name] = function
     return function  # type: ignore[no-any-return]
+
+
+def complete_all() -> None:
+    """Dynamo guards on a function's code and cannot trace the compiling of it, so this must run before it sees one."""
+    for complete in _incomplete.copy().values():
+        complete()

@@ -33,7 +33,7 @@ _KEEP_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_
 
 
 _current: dict[str, "TracedOp"] = {}  # by op name
-_fronts: dict[tuple[str, str], Any] = {}  # what graphs hold, by op name and schema
+_fronts: dict[tuple[str, str], str] = {}  # the name of the op that graphs hold, by op name and schema
 
 
 class TracedOp:
@@ -54,9 +54,8 @@ class TracedOp:
         returns = ["Tensor" + "?" * (output in spec.optional_outputs) for output in spec.output_names]
         self._front = spec.name, _schema(f"str opdock_policy, {arguments}", returns)
         if self._front not in _fronts:
-            _library.impl(self._define("", self._front[1]), partial(_enter, self._front), "CompositeImplicitAutograd")
-            _fronts[self._front] = self._find("")
-        self.op = _fronts[self._front] if spec.is_built_in else _stamped(_fronts[self._front], spec, self._revision)
+            _fronts[self._front] = name = self._define("", self._front[1])
+            _library.impl(name, partial(_enter, self._front), "CompositeImplicitAutograd")
 
         header = "str opdock_policy, int opdock_needs"
         name = self._define("__forward", _schema(f"{header}, {arguments}", ["Tensor"] * results))
@@ -64,7 +63,7 @@ class TracedOp:
         torch_private.register_autograd(_library, name, self._gradients, self._save)
         if spec.outputs and not spec.is_built_in:
             # Only a real call may show that this op writes, so one with unused results must not be dropped.
-            torch.fx.node.has_side_effect(_fronts[self._front])
+            torch.fx.node.has_side_effect(torch_private.find_op(_library, _fronts[self._front]))
             torch.fx.node.has_side_effect(self.forward_op)
 
         if spec.differentiable:
@@ -79,12 +78,17 @@ class TracedOp:
         _current[spec.name] = self
 
     @functools.cached_property
+    def op(self) -> Any:
+        op = torch_private.find_op(_library, _fronts[self._front])
+        return op if self._spec.is_built_in else _stamped(op, self._spec, self._revision)
+
+    @functools.cached_property
     def forward_op(self) -> Any:
-        return self._find("__forward")
+        return torch_private.find_op(_library, self._name("__forward"))
 
     @functools.cached_property
     def backward_op(self) -> Any:
-        return self._find("__backward")
+        return torch_private.find_op(_library, self._name("__backward"))
 
     def _name(self, suffix: str) -> str:
         return self._spec.name.replace(".", "__") + suffix + f".revision{self._revision}" * bool(self._revision)
@@ -92,9 +96,6 @@ class TracedOp:
     def _define(self, suffix: str, schema: str) -> str:
         _library.define(self._name(suffix) + schema, tags=(_KEEP_STRIDES, torch.Tag.pt2_compliant_tag))
         return self._name(suffix)
-
-    def _find(self, suffix: str) -> Any:
-        return torch_private.find_op(_library, self._name(suffix))
 
     def _composite(self, policy: str, *args: Any) -> Any:
         spec = self._spec
