@@ -12,7 +12,7 @@ SLOW = (
     r":compile:|:frozen:.*widest|:sizes:.*(8192|\d{5})",
     r"moe\.(\w*gather|\w*scatter|grouped_mm|experts):float32:sizes",
     r"llm\.geglu:\w+:(sizes|strides|frozen|state|device|stream)",  # swiglu's kernel
-    r"_attention:(?!float32:gradients:heads)",  # tests/ops/test_graph_attention.py runs these kernels
+    r"(gat|dot)_attention:|v2_attention:(?!float32:gradients:heads)",  # tests/ops/test_graph_attention.py runs these kernels
 )
 
 
@@ -22,7 +22,7 @@ def test_cuda_kernels(opdock_case):
     opdock_case()
 
 
-@pytest.mark.thorough(only=":(sizes|opcheck|compile|state):|_attention:bfloat16:(?!gradients)")
+@pytest.mark.thorough(only=":(sizes|opcheck|compile|state):|_attention:bfloat16:(?!gradients:edges)")
 @pytest.mark.opdock("reference", case="*:bfloat16:*")
 def test_references_need_only_what_vendors_have(simulator, opdock_case):
     simulator.configure(missing_ops=VENDORS_LACK, host_queue=True, default_stream_is_null=False)
