@@ -110,12 +110,12 @@ class Case:
     def attention_steps(self, op: str, peers: bool) -> dict[str, Step]:
         """Forward and backward, for 4 heads of 64."""
         nodes, shape = self.size.nodes, (self.size.nodes, 4, 64)
-        shapes = {
+        shapes: dict[str, list[tuple[int, ...]]] = {
             "gat_attention": [(nodes, 4), (nodes, 4), shape],
             "gatv2_attention": [shape, shape, shape[1:]],
             "dot_attention": [shape] * 3,
-        }[op]
-        *operands, grad = (torch.randn(size, device=self.device) for size in (*shapes, shape))
+        }
+        *operands, grad = (torch.randn(size, device=self.device) for size in (*shapes[op], shape))
         if op == "gatv2_attention":
             operands[2] /= 8  # scores of about 1
         leaves = [operand.requires_grad_() for operand in operands]
@@ -124,7 +124,7 @@ class Case:
             out = function(*leaves)
             return out, *torch.autograd.grad(out, leaves, grad)
 
-        functions = {OURS: partial(getattr(graph, op), self.graph)}
+        functions: dict[str, Callable[..., Tensor]] = {OURS: partial(getattr(graph, op), self.graph)}
         functions |= attention_peers.of(op, self.graph, self.edges) if peers else {}
         return {name: partial(step, function) for name, function in functions.items()}
 

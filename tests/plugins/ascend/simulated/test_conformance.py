@@ -12,7 +12,7 @@ SLOW = (
     r":compile:|:frozen:.*widest|:sizes:.*(8192|\d{5})",
     r"moe\.(\w*gather|\w*scatter|grouped_mm|experts):float32:sizes",
     r"llm\.geglu:\w+:(sizes|strides|frozen|state|device|stream)",  # swiglu's kernel
-    r"(gat|dot)_attention:|v2_attention:(?!float32:gradients:heads)",  # tests/ops/test_graph_attention.py runs these kernels
+    r"(gat|dot)_attention:|v2_attention:(?!float32:gradients:heads)",  # tests/ops runs these kernels
 )
 
 

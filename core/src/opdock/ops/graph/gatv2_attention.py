@@ -36,8 +36,10 @@ def _sums(walk: EdgeChunks, operands: Any, part: slice) -> Tensor:
 
 
 def _attention(walk: EdgeChunks, operands: Any, keep: Tensor | None, slope: float, dropout: float) -> Attention:
+    att: Tensor = operands[2]
+
     def score(part: slice) -> Tensor:
-        return (F.leaky_relu(_sums(walk, operands, part), slope) * operands[2]).sum(2)
+        return (F.leaky_relu(_sums(walk, operands, part), slope) * att).sum(2)
 
     return Attention(walk, score, operands, operands[0], None, keep, dropout)
 
