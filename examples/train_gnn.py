@@ -1,4 +1,4 @@
-"""Trains PyG's GCN and GAT to classify the nodes of one graph, stock and on opdock, and prints the test accuracy."""
+"""Trains small PyG models to classify the nodes of one graph, stock and on opdock, and prints the test accuracy."""
 
 import argparse
 from pathlib import Path
@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.datasets import Planetoid
-from torch_geometric.nn import GATConv, GCNConv
+from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, TransformerConv
 
 import opdock
 
-MODELS = ("gcn", "gat")
+ATTENTION = {"gat": GATConv, "gatv2": GATv2Conv, "transformer": TransformerConv}
+MODELS = ("gcn", *ATTENTION)
 
 
 class Nodes(NamedTuple):
@@ -47,7 +48,8 @@ class Classifier(nn.Module):
             self.first, self.second = GCNConv(features, 16), GCNConv(16, classes)
             self.activation, self.dropout = nn.ReLU(), 0.5
         else:
-            self.first, self.second = GATConv(features, 8, heads=8, dropout=0.6), GATConv(64, classes, dropout=0.6)
+            layer = ATTENTION[name]
+            self.first, self.second = layer(features, 8, heads=8, dropout=0.6), layer(64, classes, dropout=0.6)
             self.activation, self.dropout = nn.ELU(), 0.6
 
     def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
@@ -81,7 +83,7 @@ def main() -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("npz", nargs="?", type=Path, help=f"a file with the arrays {', '.join(Nodes._fields)}")
     source.add_argument("--planetoid", type=Path, metavar="FOLDER", help="use Cora, which PyG downloads into FOLDER")
-    parser.add_argument("--model", choices=MODELS, help="by default, both")
+    parser.add_argument("--model", choices=MODELS, help="by default, all")
     parser.add_argument("--run", choices=("stock", "patched"), help="by default, both")
     parser.add_argument("--epochs", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
@@ -96,7 +98,7 @@ def main() -> None:
         for name in [options.model] if options.model else MODELS:
             for run in [options.run] if options.run else ("stock", "patched"):
                 accuracy = train(name, data, patched=run == "patched", epochs=options.epochs, seed=options.seed)
-                print(f"{name}  {run:7}  test accuracy {accuracy:.1%}")
+                print(f"{name:11}  {run:7}  test accuracy {accuracy:.1%}")
     if options.run != "stock":
         print(f"\n{calls.summary()}")
 

@@ -7,10 +7,24 @@ pytest.importorskip("torch_geometric")
 
 from torch_geometric import EdgeIndex
 from torch_geometric import nn as gnn
-from torch_geometric.utils import to_torch_csr_tensor
 
 from opdock.integrations import pyg
-from support.pyg import EDGES, LAYERS, NODES, WIDTH, assert_same, edges, floats, outcome, twins, weights
+from support.pyg import (
+    EDGES,
+    FUSED,
+    LAYERS,
+    NODES,
+    STEPS,
+    STOCK,
+    WIDTH,
+    assert_same,
+    edges,
+    floats,
+    outcome,
+    twins,
+    weights,
+)
+from support.pyg import on_references as on_references
 
 FLOWS = ["source_to_target", "target_to_source"]
 ATTENTION = ["gat", "gat_v2"]
@@ -92,7 +106,7 @@ def test_cached_gcn_keeps_its_first_graph_until_it_is_reset(options, weighted):
         layer.reset_parameters()
     compare()
     pyg.unpatch(patched)
-    compare(on_opdock=False)
+    compare(runs=STOCK)
     pyg.patch(patched)
     compare()
 
@@ -196,7 +210,12 @@ def test_unusual_inputs(kind):
     pair, x = twins(LAYERS[kind]()), floats(NODES, WIDTH)
     assert_same(*pair, floats(WIDTH, NODES).T, edges().T.contiguous().T)
     assert_same(*pair, torch.nn.Parameter(x.detach()), torch.tensor([[2], [2]]))
-    assert_same(*pair, x, torch.zeros(2, 0, dtype=torch.int64), on_opdock=False)
+    assert_same(
+        *pair,
+        x,
+        torch.zeros(2, 0, dtype=torch.int64),
+        runs=FUSED if kind == "gcn" else STEPS if "gat" in kind else STOCK,
+    )
     edge_index = edges()
     torch.testing.assert_close(pair[1](x, edge_index.int()), pair[0](x, edge_index))
 
@@ -243,7 +262,7 @@ def test_wider_weights_promote_the_result():
     torch.testing.assert_close(patched(*inputs), stock(*inputs))
 
 
-@pytest.mark.parametrize("kind", ["gcn", "sage", "gin", "graph", "gat"])
+@every_layer
 def test_no_edges_by_features_tensor_is_saved(kind):
     count, sizes = 1000, []
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: sizes.append(saved.numel()) or saved, lambda t: t):
@@ -281,14 +300,15 @@ def test_a_layer_changed_after_the_patch_runs_its_own_code(kind, change):
     pair = twins(LAYERS[kind]())
     for layer in pair:
         CHANGES[change](layer)
-    assert_same(*pair, floats(NODES, WIDTH), edges(), on_opdock=False)
+    runs = STEPS if kind in ATTENTION else {"update": FUSED, "aggregation": STOCK}.get(change, STEPS)
+    assert_same(*pair, floats(NODES, WIDTH), edges(), runs=runs)
 
 
 @pytest.mark.parametrize("kind", ATTENTION)
 def test_a_hook_on_the_attention_runs_until_it_is_removed(kind):
     pair = twins(LAYERS[kind]())
     handles = [layer.register_edge_update_forward_hook(_doubled) for layer in pair]
-    assert_same(*pair, floats(NODES, WIDTH), edges(), on_opdock=False)
+    assert_same(*pair, floats(NODES, WIDTH), edges(), runs=STEPS)
     for handle in handles:
         handle.remove()
     assert_same(*pair, floats(NODES, WIDTH), edges())
@@ -307,25 +327,57 @@ def test_the_patch_resumes_after(start, stop):
     for change in (start, stop):
         for layer in pair:
             change(layer)
-        assert_same(*pair, floats(NODES, WIDTH), edges(), on_opdock=change is stop)
+        assert_same(*pair, floats(NODES, WIDTH), edges(), runs=FUSED if change is stop else STEPS)
 
 
 @every_layer
-@pytest.mark.filterwarnings("ignore:Sparse")
-def test_other_adjacencies_run_pygs_code(kind):
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo], ids=str)
+@pytest.mark.filterwarnings("ignore:Sparse", "ignore:Converting sparse")
+def test_a_sparse_adjacency(kind, layout):
     pair = twins(LAYERS[kind](**{"add_self_loops": False} if kind in ATTENTION else {}))
-    sparse = to_torch_csr_tensor(edges(), size=(NODES, NODES)).double()
-    for adjacency in (sparse, EdgeIndex(edges(), sparse_size=(NODES, NODES))):
-        assert_same(*pair, floats(NODES, WIDTH), adjacency, on_opdock=False)
+    adjacency = (torch.rand(NODES, NODES, dtype=torch.float64) * (torch.rand(NODES, NODES) < 0.4)).to_sparse(
+        layout=layout
+    )
+    runs = STEPS if kind in ATTENTION else STOCK if (kind, layout) == ("sage", torch.sparse_coo) else FUSED
+    assert_same(*pair, floats(NODES, WIDTH), adjacency, runs=runs)
 
 
-def test_other_shapes_run_pygs_code():
-    assert_same(*twins(LAYERS["gcn"]()), floats(2, NODES, WIDTH), edges(), on_opdock=False)
-    assert_same(*twins(LAYERS["gin"](node_dim=1)), floats(3, WIDTH), edges(WIDTH, WIDTH), on_opdock=False)
-    assert_same(*twins(LAYERS["graph"]()), floats(NODES, WIDTH), edges(), weights(1), on_opdock=False)
-    assert_same(*twins(LAYERS["graph"]()), floats(NODES, WIDTH), edges(), torch.arange(EDGES), on_opdock=False)
+@pytest.mark.parametrize(
+    ("aggr", "layout"),
+    [("sum", torch.sparse_csc), *[(aggr, torch.sparse_csr) for aggr in ("sum", "mean", "max", "min")]],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:Sparse", "ignore:Converting sparse")
+def test_a_bipartite_adjacency_and_its_values_gradient(aggr, layout):
+    dense = torch.rand(6, NODES, dtype=torch.float64) * (torch.rand(6, NODES) < 0.4)
+    adjacency = dense.to_sparse(layout=layout).requires_grad_(aggr != "mean" and layout == torch.sparse_csr)
+    assert_same(*twins(LAYERS["graph"](aggr=aggr)), (floats(NODES, WIDTH), floats(6, WIDTH)), adjacency)
+
+
+@every_layer
+@pytest.mark.parametrize("flow", FLOWS)
+@pytest.mark.parametrize("order", [None, "row", "col"])
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_an_edge_index_object(kind, flow, order):
+    edge_index = EdgeIndex(edges(), sparse_size=(NODES, NODES))
+    edge_index = edge_index.sort_by(order)[0] if order else edge_index
+    runs = STOCK if (kind, order) == ("graph", "col") else FUSED  # there PyG has a sparse product of its own
+    assert_same(*twins(LAYERS[kind](flow=flow)), floats(NODES, WIDTH), edge_index, runs=runs)
+
+
+def test_an_edge_index_object_gives_the_sizes_and_may_be_wrong_about_its_order():
+    edge_index = EdgeIndex(edges(NODES, 6), sparse_size=(NODES, 6), sort_order="row")
+    assert_same(*twins(LAYERS["sage"]()), (floats(NODES, WIDTH), None), edge_index)
+
+
+def test_other_shapes():
+    assert_same(*twins(LAYERS["gcn"]()), floats(2, NODES, WIDTH), edges())
+    assert_same(*twins(LAYERS["sage"](aggr="max")), floats(2, 3, NODES, WIDTH), edges())
+    assert_same(*twins(LAYERS["gin"](node_dim=1)), floats(3, WIDTH), edges(WIDTH, WIDTH))
+    assert_same(*twins(LAYERS["graph"]()), floats(NODES, WIDTH), edges(), weights(1), runs=STEPS)
+    assert_same(*twins(LAYERS["graph"]()), floats(NODES, WIDTH), edges(), torch.arange(EDGES), runs=STEPS)
     reverse = twins(LAYERS["sage"](flow=FLOWS[1]))
-    assert_same(*reverse, (floats(NODES, WIDTH), None), edges(NODES, 6), size=(NODES, 6), on_opdock=False)
+    assert_same(*reverse, (floats(NODES, WIDTH), None), edges(NODES, 6), size=(NODES, 6))
 
 
 @every_layer

@@ -15,11 +15,27 @@ from functorch.compile import make_boxed_func, min_cut_rematerialization_partiti
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import BaseTorchDispatchMode
+from torch_geometric import EdgeIndex
+from torch_geometric import nn as gnn
 
 from opdock.integrations import pyg
+from opdock.ops.graph import csr, structure
 from opdock.ops.graph import edge_index as graphs
-from opdock.ops.graph import structure
-from support.pyg import EDGES, LAYERS, NODES, WIDTH, Stack, assert_same, edges, floats, outcome, twins, weights
+from support.pyg import (
+    EDGES,
+    LAYERS,
+    NODES,
+    STEPS,
+    WIDTH,
+    Stack,
+    assert_same,
+    edges,
+    floats,
+    outcome,
+    twins,
+    weights,
+)
+from support.pyg import on_references as on_references
 from support.tracers import TRACERS
 
 EDITS = {
@@ -35,14 +51,15 @@ EDITS = {
 @pytest.fixture
 def sorts(monkeypatch):
     """A weak reference to each table that is sorted. A graph has two: by destination, and for backward by source."""
-    tables, group = [], structure.group
+    stack(*LAYERS)  # the first patch of a class sorts a graph of its own
+    tables, group, group_both = [], structure.group, structure.group_both
 
-    def counted(*args):
-        grouping = group(*args)
-        tables.append(weakref.ref(grouping[0]))
-        return grouping
+    def counted(*groupings):
+        tables.extend(weakref.ref(table) for table, _ in groupings)
+        return groupings
 
-    monkeypatch.setattr(structure, "group", counted)
+    monkeypatch.setattr(structure, "group", lambda *args: counted(group(*args))[0])
+    monkeypatch.setattr(structure, "group_both", lambda *args: counted(*group_both(*args)))
     return tables
 
 
@@ -60,6 +77,50 @@ def test_layers_and_steps_share_one_graph(kinds, options, sorts):
     for _ in range(3):
         assert_same(*pair, floats(NODES, WIDTH), edge_index)
     assert len(sorts) == 2
+
+
+@pytest.fixture
+def sorted_lengths(monkeypatch):
+    stack(*LAYERS)
+    lengths, sort = [], csr.sort_ids
+    monkeypatch.setattr(csr, "sort_ids", lambda ids, most: lengths.append(len(ids)) or sort(ids, most))
+    return lengths
+
+
+@pytest.mark.parametrize(("small", "expected"), [(EDGES, [2 * EDGES]), (EDGES - 1, [EDGES, EDGES])])
+def test_a_small_graph_is_sorted_both_ways_at_once(small, expected, monkeypatch, sorted_lengths):
+    pair = stack("sage", "gin", "graph")
+    monkeypatch.setattr(structure, "_SMALL", small)
+    assert_same(*pair, floats(NODES, WIDTH), edges())
+    with torch.no_grad():
+        pair[1](floats(NODES, WIDTH), edges())
+    assert sorted_lengths == [*expected, EDGES]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_known_order_saves_its_sort(sorted_lengths):
+    pair, edge_index = stack("sage", "gin"), EdgeIndex(edges(), sparse_size=(NODES, NODES)).sort_by("col")[0]
+    adjacency = torch.eye(NODES, dtype=torch.float64).roll(1, 0).to_sparse_csr()
+    for graph in (edge_index, adjacency) * 2:
+        assert_same(*pair, floats(NODES, WIDTH), graph)
+    assert sorted_lengths == [EDGES, NODES]  # by source, for backward
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_an_edit_of_a_sparse_adjacency_is_seen():
+    pair, adjacency = stack("sage"), torch.eye(NODES, dtype=torch.float64).to_sparse_csr()
+    assert_same(*pair, floats(NODES, WIDTH), adjacency)
+    adjacency.col_indices().data.copy_(torch.arange(NODES).roll(1))
+    assert_same(*pair, floats(NODES, WIDTH), adjacency)
+
+
+def test_layers_that_gather_their_own_messages_share_a_graph_and_see_an_edit(sorted_lengths):
+    pair, edge_index = twins(Stack(*[gnn.ResGatedGraphConv(WIDTH, WIDTH) for _ in range(2)])), edges()
+    for _ in range(2):
+        assert_same(*pair, floats(NODES, WIDTH), edge_index, runs=STEPS)
+    EDITS["through data"](edge_index)
+    assert_same(*pair, floats(NODES, WIDTH), edge_index, runs=STEPS)
+    assert sorted_lengths == [EDGES] * 2
 
 
 def test_the_norm_is_computed_once(monkeypatch):
@@ -131,7 +192,7 @@ def test_a_minibatch_and_its_graph_are_freed_at_once(sorts):
         assert all(table() is not None for table in sorts)
         key, reference = id(edge_index), weakref.ref(edge_index)
         del edge_index
-        assert reference() is None and key not in graphs._by_tensor
+        assert reference() is None and key not in graphs._by_owner
         assert [table() for table in sorts] == [None] * 4
     finally:
         gc.enable()

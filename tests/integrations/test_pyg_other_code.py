@@ -20,8 +20,10 @@ from torch_geometric.nn.aggr import base
 from torch_geometric.nn.conv import gat_conv, gatv2_conv, gcn_conv
 
 from opdock.integrations import pyg
-from support.pyg import LAYERS, NODES, WIDTH, assert_same, edges, floats, outcome, twins, weights
+from support.pyg import FUSED, LAYERS, NODES, STEPS, STOCK, WIDTH, assert_same, edges, floats, outcome, twins, weights
+from support.pyg import on_references as on_references
 
+ANY_WAY = FUSED, STEPS, STOCK
 CHANGES = {
     "forward": ("gin", gnn.GINConv, "forward"),
     "message": ("sage", gnn.SAGEConv, "message"),
@@ -62,10 +64,10 @@ def test_a_change_takes_effect_and_can_be_undone(kind, owner, name, when, monkey
         changes.setattr(owner, name, doubled(getattr(owner, name)))
         if when == "before":
             patched = copy.deepcopy(stock)
-            assert name in pyg.patch(patched).skipped[0].reason
+            pyg.patch(patched)
         assert not torch.allclose(stock(*inputs), unchanged)
-        assert_same(stock, patched, *inputs, on_opdock=False)
-        assert_same(stock, pickle.loads(pickle.dumps(patched)), *inputs, on_opdock=False)
+        assert_same(stock, patched, *inputs, runs=ANY_WAY)
+        assert_same(stock, pickle.loads(pickle.dumps(patched)), *inputs, runs=ANY_WAY)
     if when == "before":
         pyg.patch(patched)
     assert_same(stock, patched, *inputs)
@@ -100,7 +102,7 @@ def test_every_function_that_pyg_runs_is_watched(kind, monkeypatch):
     by_code = {id(function.__code__): function for function in functions}
     run = [by_code[id(code)] for code in functions_run_by(stock, *inputs) if id(code) in by_code]
     assert len(run) >= 14
-    for function in run:
+    for function in (function for function in run if function.__name__ != "message"):  # which is read, not assumed
         with monkeypatch.context() as changes:
             changes.setattr(function, "__code__", function.__code__.replace(co_filename="<patch>"))
             assert function.__code__ in functions_run_by(patched, *inputs), function
@@ -124,13 +126,13 @@ def test_a_function_of_another_kind(kind, owner, name, value, monkeypatch):
     assert not torch.allclose(stock(*inputs), unchanged)
     for layer in (patched, twins(copy.deepcopy(stock))[1]):
         layer.load_state_dict(stock.state_dict())
-        assert_same(stock, layer, *inputs, on_opdock=False)
+        assert_same(stock, layer, *inputs, runs=ANY_WAY)
 
 
 def test_a_new_forward_may_take_other_arguments(monkeypatch):
     pair, forward = twins(LAYERS["sage"]()), gnn.SAGEConv.forward
     monkeypatch.setattr(gnn.SAGEConv, "forward", lambda self, h, links, *, gain: gain * forward(self, h, links))
-    assert_same(*pair, h=floats(NODES, WIDTH), links=edges(), gain=3, on_opdock=False)
+    assert_same(*pair, h=floats(NODES, WIDTH), links=edges(), gain=3)
 
 
 def test_message_and_aggregate_gets_the_inputs_that_it_gets_in_pyg(monkeypatch):
@@ -139,7 +141,7 @@ def test_message_and_aggregate_gets_the_inputs_that_it_gets_in_pyg(monkeypatch):
     unchanged = stock(x, adjacency)
     monkeypatch.setattr(gnn.GINConv, "message_and_aggregate", doubled(gnn.GINConv.message_and_aggregate))
     assert not torch.allclose(stock(x, adjacency), unchanged)
-    assert_same(stock, patched, x, adjacency, on_opdock=False)
+    assert_same(stock, patched, x, adjacency, runs=STOCK)
 
 
 class FunctionDoubling(TorchFunctionMode):
@@ -160,7 +162,7 @@ def test_a_users_mode_gets_pygs_code(mode):
     unchanged = stock(*inputs)
     with mode():
         assert not torch.allclose(stock(*inputs), unchanged)
-        assert_same(stock, patched, *inputs, on_opdock=False)
+        assert_same(stock, patched, *inputs, runs=STOCK)
     with torch.device("cpu"):
         assert_same(stock, patched, *inputs)
 
@@ -178,14 +180,14 @@ def test_a_hook_on_every_module_sees_the_aggregation():
 
     pair = twins(LAYERS["gcn"]())
     with torch.nn.modules.module.register_module_forward_hook(double_sums):
-        assert_same(*pair, floats(NODES, WIDTH), edges(), on_opdock=False)
+        assert_same(*pair, floats(NODES, WIDTH), edges(), runs=STEPS)
 
 
 @pytest.mark.parametrize(("kind", "name"), [("gat", "linear"), ("sage", "relu"), ("gat", "dropout")])
 def test_torchs_functions_are_called_where_pyg_calls_them(kind, name, monkeypatch):
     pair = twins(LAYERS[kind](**{"project": True} if kind == "sage" else {}))
     monkeypatch.setattr(F, name, doubled(getattr(F, name)))
-    assert_same(*pair, floats(NODES, WIDTH), edges())
+    assert_same(*pair, floats(NODES, WIDTH), edges(), runs=STEPS if name == "dropout" else FUSED)
 
 
 @pytest.mark.usefixtures("fresh_compiler")

@@ -1,11 +1,14 @@
 """What `pyg.patch` changes, what it leaves, and what the change survives."""
 
+import contextlib
 import copy
 import inspect
 import os
 import pickle
 import subprocess
 import sys
+import textwrap
+from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +23,9 @@ from torch_geometric.datasets import Planetoid
 import opdock
 from examples import train_gnn
 from opdock.integrations import pyg
-from support.pyg import LAYERS, NODES, WIDTH, Stack, assert_same, edges, floats, twins
+from opdock.integrations.pyg import coverage, originals
+from support.pyg import FUSED, LAYERS, NODES, STEPS, STOCK, WIDTH, Stack, assert_same, edges, floats, twins
+from support.pyg import on_references as on_references
 
 CORA = os.environ.get("CORA_NPZ")
 
@@ -51,44 +56,83 @@ def test_only_that_model_changes():
     assert [type(layer) for layer in model.layers] == classes
 
 
-class Mine(gnn.GCNConv):
-    pass
-
-
-def test_the_report_says_why_a_layer_is_left():
-    hooked, wrapped = LAYERS["sage"](), LAYERS["sage"]()
+def test_the_report_says_why_a_layer_is_not_fused():
+    hooked = LAYERS["sage"]()
     hooked.register_message_forward_hook(lambda *_: None)
-    wrapped.forward = wrapped.forward
     layers = {
-        "not exactly one of": Mine(2, 2),
-        "not exactly one of GCNConv": gnn.EdgeConv(torch.nn.Identity()),
-        "aggregation": LAYERS["sage"](aggr=["mean", "max"]),
-        "decomposed_layers": LAYERS["gcn"](decomposed_layers=2),
-        "node_dim": LAYERS["gin"](node_dim=1),
-        "hook": hooked,
-        "another library": wrapped,
+        "EdgeConv gathers its own messages: its message is not linear": gnn.EdgeConv(torch.nn.Identity()),
+        "GINConv gathers its own messages: its aggregation is not sum": LAYERS["gin"](aggr=["mean", "std"]),
+        "GCNConv gathers its own messages: it has decomposed_layers": LAYERS["gcn"](decomposed_layers=2),
+        "SAGEConv gathers its own messages: it has a hook": hooked,
+        "kept 1 SAGEConv: its aggregation calls neither scatter nor softmax": LAYERS["sage"](aggr="lstm"),
     }
-    classes, report = [type(layer) for layer in layers.values()], pyg.patch(Stack(*layers.values()))
-    assert not report.replaced and classes == [type(layer) for layer in layers.values()]
-    assert all(words in entry.reason for words, entry in zip(layers, report.skipped, strict=True))
+    report = pyg.patch(Stack(*layers.values()))
+    assert [words for words in layers if words not in str(report)] == []
+    assert [entry.op for entry in report.replaced] == ["graph.spmm"] * 4
     assert "no message passing" in pyg.patch(torch.nn.Linear(1, 1)).skipped[0].reason
     with pytest.raises(TypeError, match="`model` has type str"):
         pyg.patch("gcn")
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "value", "reason"),
-    [
-        (torch_geometric, "__version__", "3.0.0", "PyG is 3.0.0"),
-        (gnn.SAGEConv, "message", lambda self, x_j: -x_j, "replaced its class's message"),
-    ],
-    ids=["release", "method"],
-)
-def test_an_unknown_pyg_is_left_alone(monkeypatch, owner, name, value, reason):
-    layer, saved = LAYERS["sage"](), pickle.dumps(twins(LAYERS["sage"]())[1])
-    monkeypatch.setattr(owner, name, value)
-    assert reason in pyg.patch(layer).skipped[0].reason
-    assert type(layer) is type(pickle.loads(saved)) is gnn.SAGEConv
+def test_unpatch_leaves_nothing_of_opdock():
+    model = every_layer()
+    pyg.patch(model)
+    model.layers[0].explain = True
+    model.layers[0].explain = False
+    pyg.unpatch(model)
+    assert b"opdock" not in pickle.dumps(model)
+    assert not any("propagate" in vars(layer) for layer in model.layers)
+
+
+def rewrite(monkeypatch, function, old, new):
+    """As another release would: other code in the same function of the same file."""
+    source, scope = textwrap.dedent(inspect.getsource(function)), dict(function.__globals__)
+    assert old in source
+    exec(compile(source.replace(old, new), function.__code__.co_filename, "exec"), scope)
+    monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
+
+
+@pytest.fixture
+def new_release(monkeypatch):
+    monkeypatch.setattr(torch_geometric, "__version__", "3.0.0")
+    states = coverage.accepted, originals._seen, originals.layers, originals.aggregations, originals.utilities
+    with contextlib.ExitStack() as stack:
+        for state in states:
+            stack.enter_context(mock.patch.dict(state, clear=state is coverage.accepted))
+        yield
+
+
+@pytest.mark.usefixtures("new_release")
+class TestAnotherRelease:
+    def test_one_that_computes_the_same_is_accepted(self, monkeypatch):
+        rewrite(monkeypatch, gnn.GATConv.edge_update, "alpha_j + alpha_i", "alpha_i + alpha_j")
+        assert "graph.gat_attention" in assert_same(*twins(LAYERS["gat"]()), floats(NODES, WIDTH), edges())[1]
+
+    @pytest.mark.parametrize(
+        ("kind", "function", "old", "new", "runs"),
+        [
+            ("gat", gnn.GATConv.edge_update, "alpha_j + alpha_i", "alpha_j - alpha_i", STEPS),
+            ("gcn", gnn.conv.gcn_conv.gcn_norm, "-0.5", "-1.0", FUSED),
+            ("sage", torch_geometric.utils.scatter, "count.clamp(min=1)", "count + 1", STOCK),
+        ],
+        ids=["edge_update", "gcn_norm", "scatter"],
+    )
+    def test_one_that_does_not_keeps_that_code(self, kind, function, old, new, runs, monkeypatch):
+        rewrite(monkeypatch, function, old, new)
+        assert_same(*twins(LAYERS[kind]()), floats(NODES, WIDTH), edges(), runs=runs)
+
+    def test_so_does_a_layer_with_a_new_option(self, monkeypatch):
+        build = gnn.GATConv.__init__
+        monkeypatch.setattr(
+            gnn.GATConv, "__init__", lambda self, *args, gate=False, **kwargs: build(self, *args, **kwargs)
+        )
+        assert_same(*twins(LAYERS["gat"]()), floats(NODES, WIDTH), edges(), runs=STEPS)
+
+    def test_the_trial_is_neither_seen_nor_disturbed(self):
+        layer, state = LAYERS["gat"](), torch.get_rng_state()
+        with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"), opdock.record() as calls:
+            assert pyg.patch(layer).replaced[0].op == "graph.gat_attention"
+        assert not calls and torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +156,8 @@ class GINConv(gnn.GINConv):
     def forward(self, x, edge_index): return x
     def message(self, x_j): return -x_j
 gnn.GINConv = GINConv  # before opdock first reads PyG's names
-assert not opdock.integrations.pyg.patch(GINConv(torch.nn.Identity())).replaced
+assert "not linear" in opdock.integrations.pyg.patch(GINConv(torch.nn.Identity())).note
+opdock.set_default("reference")
 model, inputs, expected = torch.load(sys.argv[1], weights_only=False)
 with opdock.record() as calls:
     torch.testing.assert_close(model(*inputs), expected)
@@ -164,7 +209,7 @@ def test_the_example_learns_communities(name, tmp_path):
     numpy.savez(tmp_path / "graph.npz", **{key: value.numpy() for key, value in arrays.items()})
     with opdock.record() as calls:
         assert train_gnn.train(name, train_gnn.read_npz(tmp_path / "graph.npz"), patched=True, epochs=15) > 0.95
-    assert any(call.op == "graph.spmm" for call in calls)
+    assert any(call.op.startswith("graph.") for call in calls)
 
 
 def test_the_example_reads_planetoids_folder(tmp_path, monkeypatch):
@@ -184,8 +229,10 @@ def test_the_example_reads_planetoids_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(not CORA, reason="needs Cora: set CORA_NPZ to an .npz of it, as docs/guides/pyg.md describes")
-def test_gcn_reaches_80_percent_on_cora():
+@pytest.mark.parametrize(("name", "least"), [("gcn", 0.8), ("gatv2", 0.8), ("transformer", 0.75)])
+def test_accuracy_on_cora_equals_stocks(name, least):
     data = train_gnn.read_npz(CORA)
-    stock, patched = (train_gnn.train("gcn", data, patched=patched) for patched in (False, True))
-    assert min(stock, patched) >= 0.8
-    assert abs(stock - patched) <= 0.01
+    with opdock.record() as calls:
+        stock, patched = (train_gnn.train(name, data, patched=patched) for patched in (False, True))
+    assert calls and min(stock, patched) >= least
+    assert abs(stock - patched) <= 0.005

@@ -1,7 +1,10 @@
 """Small inputs for PyG's layers, and the comparison of a patched layer with a stock one."""
 
+import contextlib
 import copy
+from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 from torch.utils import _pytree
@@ -9,6 +12,7 @@ from torch_geometric import nn as gnn
 
 import opdock
 from opdock.integrations import pyg
+from opdock.integrations.pyg import utilities
 
 NODES, EDGES, WIDTH = 9, 30, 5
 LAYERS = {
@@ -71,9 +75,43 @@ def outcome(model, *args, **kwargs):
     return results, torch.autograd.grad(loss, trained, allow_unused=True)
 
 
-def assert_same(stock, patched, *args, on_opdock=True, **kwargs):
+FUSED, STEPS, STOCK = "fused", "steps", "stock"
+
+
+@contextlib.contextmanager
+def watching():
+    """Yields a function that says how the block ran, and on which graph ops.
+
+    With STEPS, PyG gathered the messages and opdock only reduced them or took their softmax.
+    """
+
+    def noting(function):
+        def replacement(*args, **kwargs):
+            steps.append((result := function(*args, **kwargs)) is not None)
+            return result
+
+        return replacement
+
+    def how():
+        ops = {call.op for call in calls if call.op.startswith("graph.")}
+        return STEPS if any(steps) else FUSED if ops else STOCK, ops
+
+    steps, noted = [], {name: noting(utilities.REPLACEMENTS[name]) for name in ("scatter", "softmax")}
+    with mock.patch.dict(utilities.REPLACEMENTS, noted), opdock.record() as calls:
+        yield how
+
+
+def assert_same(stock, patched, *args, runs=FUSED, **kwargs):
+    """`runs` is one way, or several that would all do. It returns the way, and the ops that ran."""
     expected = outcome(stock, *args, **kwargs)
-    with opdock.record() as calls:
+    with watching() as how:
         found = outcome(patched, *args, **kwargs)
     torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-11)
-    assert any(call.op == "graph.spmm" for call in calls) == on_opdock
+    assert how()[0] in ([runs] if isinstance(runs, str) else runs)
+    return how()
+
+
+@pytest.fixture(autouse=True)
+def on_references():
+    """Naming a back end runs opdock's ops even on graphs as small as these."""
+    opdock.set_default("reference")

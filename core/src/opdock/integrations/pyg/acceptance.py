@@ -23,7 +23,10 @@ from opdock.runtime.base.environment import log
 from opdock.runtime.selection import decision, policy
 
 _NODES, _WIDTH = 5, 4
-_EDGES = [[0, 0, 1, 2, 3, 4, 2, 1], [1, 1, 1, 0, 0, 2, 3, 3]]  # with a parallel edge, a self-loop and a node that gets nothing
+_EDGES = [
+    [0, 0, 1, 2, 3, 4, 2, 1],
+    [1, 1, 1, 0, 0, 2, 3, 3],
+]  # with a parallel edge, a self-loop and a node that gets nothing
 _METADATA = ["a", "b"], [("a", "to", "b"), ("b", "to", "b"), ("b", "to", "a")]
 _lock = threading.RLock()
 
@@ -110,7 +113,10 @@ def _cases(name: str, cls: Any) -> list[Case]:
             matrix = torch.rand(_NODES, _NODES, dtype=x.dtype).triu(1).to_sparse_csr()
             return [(utils.spmm, (matrix, x, reduce)) for reduce in reducers]
         case "propagate":
-            return [(_Weighted(reducers), (x, edges, weights)), (_Weighted(flow="target_to_source"), (x, edges, weights))]
+            return [
+                (_Weighted(reducers), (x, edges, weights)),
+                (_Weighted(flow="target_to_source"), (x, edges, weights)),
+            ]
         case "GCNConv":
             options = itertools.product((False, True), (None, weights))
             return [(cls(*sizes, improved=improved), (x, edges, weight)) for improved, weight in options]
@@ -149,7 +155,9 @@ def _outcome(run: Any, args: tuple[Any, ...]) -> list[Tensor]:
     """The results, and the gradients of the inputs and parameters."""
     torch.default_generator.manual_seed(1)
     results = _tensors(run(*args))
-    leaves = [t for t in _tensors(args) if t.requires_grad] + list(run.parameters() if isinstance(run, nn.Module) else ())
+    leaves = [t for t in _tensors(args) if t.requires_grad] + list(
+        run.parameters() if isinstance(run, nn.Module) else ()
+    )
     loss = torch.cat([result.flatten() for result in results]).sin().sum()
     return [*results, *torch.autograd.grad(loss, leaves, materialize_grads=True)]
 

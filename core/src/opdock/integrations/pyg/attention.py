@@ -74,7 +74,9 @@ def gat_v2(layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, return_at
     return (out, (_attended(edge_index, graph, call[1]), weights)) if return_attention_weights else out
 
 
-def transformer(layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, return_attention_weights: Any = None) -> Any:
+def transformer(
+    layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, return_attention_weights: Any = None
+) -> Any:
     if return_attention_weights is not None:
         return None
     out = layer.opdock_stock.forward(InOwnForward(layer), x, edge_index, edge_attr)
@@ -149,7 +151,9 @@ def _read_call(
     return None if is_slower(layer, "attention", x, call, layer.heads * layer.out_channels) else call
 
 
-def _edges(home: Any, layer: Any, edges: Edges, layout: Layout, edge_attr: Tensor | None) -> tuple[Graph, Tensor | None]:
+def _edges(
+    home: Any, layer: Any, edges: Edges, layout: Layout, edge_attr: Tensor | None
+) -> tuple[Graph, Tensor | None]:
     """The graph to attend over, and a row of attributes for each of its edges. `home` is the layer's module in PyG."""
     graph, _, kept, _ = find(edges, layout, positions=layout.loops and edge_attr is not None)
     if edge_attr is None:

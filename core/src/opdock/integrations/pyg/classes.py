@@ -80,8 +80,9 @@ def ops_of_methods(stock: Any) -> set[str]:
 def inspect_layer(layer: Any) -> tuple[str, str]:
     """The fused op that a patched layer would run as it stands now, or else why there is none."""
     stock, name = layer.opdock_stock, layer.opdock_known
-    if name and known.LAYERS[name].forward and not coverage.why_forward_unsupported(layer, stock, name):
-        return known.LAYERS[name].op, ""
+    if name in ("GATConv", "GATv2Conv"):
+        reason = coverage.why_forward_unsupported(layer, stock, name)
+        return "" if reason else known.LAYERS[name].op, reason
     fusion, reason = propagate.fusion_of(layer, stock)
     if fusion is None or (reason := coverage.why_propagate_unsupported(layer, stock)):
         return "", reason

@@ -21,8 +21,20 @@ Work = Literal["messages", "normalised", "attention", "scatter", "softmax"]
 # The least edges x features at which opdock's ops run.
 # On an H200 an spmm on a new graph cost the host about 1 ms more than PyG's ops, which take that long over 2**26
 # elements. A scatter alone saves a fraction of that. PyG's norm and attention take some 25 launches and a wait.
-_ACCELERATOR: dict[Work, float] = {"messages": 2**26, "normalised": 0, "attention": 0, "scatter": 2**28, "softmax": 2**26}
-_CPU_KERNELS: dict[Work, float] = {"messages": 2**18, "normalised": 0, "attention": 0, "scatter": 2**20, "softmax": 2**20}
+_ACCELERATOR: dict[Work, float] = {
+    "messages": 2**26,
+    "normalised": 0,
+    "attention": 0,
+    "scatter": 2**28,
+    "softmax": 2**26,
+}
+_CPU_KERNELS: dict[Work, float] = {
+    "messages": 2**18,
+    "normalised": 0,
+    "attention": 0,
+    "scatter": 2**20,
+    "softmax": 2**20,
+}
 _CPU_REFERENCE: dict[Work, float] = {
     "messages": 2**22,
     "normalised": 2**20,
@@ -100,7 +112,9 @@ def _find_cutoff(work: Work, device_type: str, dtype: torch.dtype, policy_text: 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def fuses(op: str, device_type: str, dtype: torch.dtype, policy_text: str) -> bool:
     """False where the fused op would run its reference, and the separate ops have kernels."""
-    return has_kernel(op, device_type, dtype, policy_text) or not has_kernel("graph.spmm", device_type, dtype, policy_text)
+    return has_kernel(op, device_type, dtype, policy_text) or not has_kernel(
+        "graph.spmm", device_type, dtype, policy_text
+    )
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -24,7 +24,9 @@ def _rgcn_messages(messages: Messages) -> Tensor | None:
 
 _GAT = "in_channels out_channels heads concat negative_slope dropout add_self_loops edge_dim fill_value bias residual"
 LAYERS = {
-    "GCNConv": Known("graph.spmm", "in_channels out_channels improved cached add_self_loops normalize bias", convolutions.gcn),
+    "GCNConv": Known(
+        "graph.spmm", "in_channels out_channels improved cached add_self_loops normalize bias", convolutions.gcn
+    ),
     "GINConv": Known("graph.spmm", "nn eps train_eps", convolutions.gin),
     "GATConv": Known("graph.gat_attention", _GAT, attention.gat),
     "GATv2Conv": Known("graph.gatv2_attention", f"{_GAT} share_weights", attention.gat_v2),
@@ -55,4 +57,6 @@ LAYERS = {
 
 def base_of(stock: type) -> type | None:
     """The known class that it is or derives from. By where it is defined, as others may take PyG's names."""
-    return next((c for c in stock.__mro__ if c.__name__ in LAYERS and c.__module__.startswith("torch_geometric.nn.conv.")), None)
+    return next(
+        (c for c in stock.__mro__ if c.__name__ in LAYERS and c.__module__.startswith("torch_geometric.nn.conv.")), None
+    )

@@ -66,7 +66,9 @@ def _source_of(code: CodeType) -> str:
     if code.co_freevars or not all(each.opname.startswith(_INSTRUCTIONS) for each in instructions):
         return ""
     for before, each in itertools.pairwise(instructions):
-        if each.opname == "IS_OP" and (before.opname != "LOAD_CONST" or before.argval is not None or each.is_jump_target):
+        if each.opname == "IS_OP" and (
+            before.opname != "LOAD_CONST" or before.argval is not None or each.is_jump_target
+        ):
             return ""
     names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
     return next((name for name in names if name.endswith("_j") and name not in _NOT_GATHERED), "")

@@ -92,7 +92,7 @@ def remember_layer(stock: Any, known: Any) -> None:
         home, name = known.__module__, known.__name__
         attends = [(home, "softmax", _SOFTMAX), *_OF_SOFTMAX, *_OF_MESSAGE[name]] if name in _OF_MESSAGE else []
         message = Watch((_original(stock, "message", home, name),), _helpers(attends))
-        methods = _inherited(stock, "update", "_check_input", "_set_size")
+        methods = [] if name == "GINConv" else _inherited(stock, "update", "_check_input", "_set_size")
         if name in ("GATConv", "GATv2Conv"):
             methods += [_original(stock, "edge_update", home, name), *_steps(stock, "edge_updater", "edge_collect")]
         if name == "HGTConv":
@@ -102,7 +102,10 @@ def remember_layer(stock: Any, known: Any) -> None:
 
 
 def remember_aggregation(kind: Any) -> None:
-    methods = _original(kind, "forward", kind.__module__, kind.__name__), _original(kind, "reduce", _AGGREGATION, "Aggregation")
+    methods = (
+        _original(kind, "forward", kind.__module__, kind.__name__),
+        _original(kind, "reduce", _AGGREGATION, "Aggregation"),
+    )
     call = _original(kind, "__call__", "torch_geometric.experimental", "Aggregation")  # its decorator's home
     user = kind.__module__ if kind.__name__ == "FusedAggregation" else _AGGREGATION
     aggregations[kind] = Watch(methods, (call, *_helpers([(user, "scatter", _SCATTER), _OF_SCATTER[1]])))

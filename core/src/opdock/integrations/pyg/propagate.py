@@ -4,7 +4,6 @@ PyG's own `propagate` runs, on a stand-in for the layer that puts off the first 
 errors and `update` stay PyG's, and whatever turns out not to be covered is computed there as usual.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -30,6 +29,7 @@ class Messages(NamedTuple):
     arguments: dict[str, Any]
     edges: Edges
     layout: Layout
+    dim: int  # of the nodes and edges. Only linear messages may have another than 0
     by_forward: bool  # PyG's own forward made the call, and wants no attention weights
 
 
@@ -52,17 +52,23 @@ def copies_or_scales(messages: Messages) -> Tensor | None:
             return None
         for method, args in steps:
             weight = getattr(weight, method)(*args)
+        if weight.ndim > x.ndim:
+            return None
+        weight = weight[(None,) * (x.ndim - weight.ndim)].movedim(messages.dim, 0) if messages.dim else weight
         if weight.ndim != x.ndim or weight.shape[0] != coverage.count_of(messages.edges):
             return None
         if not all(a == b or a == 1 or b == 1 for a, b in zip(weight.shape[1:], x.shape[1:], strict=True)):
             return None
-    return reduced(messages, x, weight)
+    out = reduced(messages, x, weight)
+    return out.movedim(0, messages.dim).contiguous() if messages.dim else out
 
 
 def reduced(messages: Messages, x: Tensor, weight: Tensor | None = None) -> Tensor:
     layer, reducers = messages.layer, coverage.reducers_of(messages.layer.aggr_module)
     # Backward reads `x` for a weight's gradient, and PyG's code leaves its caller free to write to `x` before then.
-    if torch.is_grad_enabled() and (("max" in reducers or "min" in reducers) or (weight is not None and weight.requires_grad)):
+    if torch.is_grad_enabled() and (
+        ("max" in reducers or "min" in reducers) or (weight is not None and weight.requires_grad)
+    ):
         x = x.clone()
     return over_edges(layer, messages.edges, messages.layout, x, weight)
 
@@ -82,14 +88,17 @@ def propagate(
     layer: Any, stock: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], by_forward: bool = False
 ) -> Any:
     edge_index: Any = args[0] if args else kwargs.get("edge_index")
-    if coverage.is_on(layer) and (edges := _edges_of(layer, edge_index)) is not None:
-        fusion, reason = fusion_of(layer, stock)
-        if fusion is not None and not _is_slower(layer, fusion, edges, kwargs.get(fusion.source[:-2])):
-            if not (reason := coverage.why_propagate_unsupported(layer, stock)):
-                flipped = edge_index.layout != torch.strided or layer.flow != "source_to_target"
-                return stock.propagate(_Deferring(layer, fusion, edges, flipped, by_forward), *args, **kwargs)
-        if reason:
-            cutoffs.say_why(type(layer).__name__, f"{reason}, so only its aggregation and softmax can be replaced")
+    if not coverage.is_on(layer):
+        return stock.propagate(layer, *args, **kwargs)
+    fusion, reason = fusion_of(layer, stock)
+    edges = _edges_of(layer, edge_index) if fusion is not None else None
+    if fusion is not None and edges is not None and not _is_slower(layer, fusion, edges, kwargs):
+        reason = coverage.why_propagate_unsupported(layer, stock)
+        if not reason:
+            flipped = edge_index.layout != torch.strided or layer.flow != "source_to_target"
+            return stock.propagate(_Deferring(layer, fusion, edges, flipped, by_forward), *args, **kwargs)
+    if reason:
+        cutoffs.say_why(type(layer).__name__, f"{reason}, so only its aggregation and softmax can be replaced")
     return stock.propagate(layer, *args, **kwargs)
 
 
@@ -102,11 +111,12 @@ def _edges_of(layer: Any, edge_index: Any) -> Edges | None:
     return None if edges is None or edge_index.layout == torch.sparse_csc else edges
 
 
-def _is_slower(layer: Any, fusion: Fusion, edges: Edges, x: Any) -> bool:
+def _is_slower(layer: Any, fusion: Fusion, edges: Edges, kwargs: Mapping[str, Any]) -> bool:
+    x: Any = kwargs.get(fusion.source[:-2])
     x = x[0] if isinstance(x, (tuple, list)) and x else x
-    if not coverage.is_rows(x, edges):
+    if not coverage.is_rows(x, edges) or not -x.ndim <= layer.node_dim < x.ndim:
         return True
-    return cutoffs.is_slower(layer, fusion.work, x, coverage.count_of(edges), math.prod(x.shape[1:]))
+    return cutoffs.is_slower(layer, fusion.work, x, coverage.count_of(edges), x.numel() // x.shape[layer.node_dim])
 
 
 class _Deferring:
@@ -143,7 +153,12 @@ class _Deferring:
         return layer.aggregate(layer.message(**self._gathered(arguments)), **options)
 
     def update(self, inputs: Any, **arguments: Any) -> Any:
-        return self._layer.update(inputs, **self._gathered(arguments))
+        layer, arguments = self._layer, self._gathered(arguments)
+        function = originals.function_of(layer, "update")
+        # Dynamo guards a function that it finds on a class, but not a module's method.
+        if torch.compiler.is_compiling() and function is layer.opdock_stock.update:
+            return layer.opdock_stock.update(layer, inputs, **arguments)
+        return layer.update(inputs, **arguments)
 
     def _gathered(self, arguments: dict[str, Any]) -> dict[str, Any]:
         select = self._layer._index_select
@@ -153,16 +168,22 @@ class _Deferring:
         source, node_dim = arguments.get(self._fusion.source), self._layer.node_dim
         if not isinstance(source, Rows) or not isinstance(num_dst, (int, torch.SymInt)) or num_dst <= 0:
             return None
-        num_src, tables = source.table.shape[0], dict(arguments)
+        ndim, tables = source.table.ndim, dict(arguments)
+        dim = node_dim % ndim
+        is_single = coverage.class_of(self._layer.aggr_module) in coverage.REDUCERS
+        if dim and not (is_single and self._fusion.run is copies_or_scales):
+            return None
+        num_src = source.table.shape[dim]
         for name, value in arguments.items():
             if isinstance(value, Rows):
-                table = tables[name] = value.table
-                if not coverage.is_rows(table, self._edges) or node_dim not in (0, -table.ndim):
+                table = value.table
+                if not coverage.is_rows(table, self._edges) or node_dim % table.ndim != dim:
                     return None
-                if table.shape[0] != (num_src if name.endswith("_j") else num_dst):
+                if table.shape[dim] != (num_src if name.endswith("_j") else num_dst):
                     return None
+                tables[name] = table.movedim(dim, 0) if dim else table
         layout = Layout(num_src, num_dst, self._flipped, False)
-        return Messages(self._layer, tables, self._edges, layout, self._by_forward)
+        return Messages(self._layer, tables, self._edges, layout, dim, self._by_forward)
 
 
 class InOwnForward:

@@ -136,7 +136,9 @@ def _globals_read_by(code: CodeType) -> frozenset[str]:
     """None at all for code that must keep its own globals."""
     instructions = [instruction for each in _codes(code) for instruction in dis.get_instructions(each)]
     names = frozenset(each.argval for each in instructions if each.opname == "LOAD_GLOBAL")
-    return frozenset() if names & _READS_GLOBALS or any(each.opname in _WRITES_GLOBALS for each in instructions) else names
+    return (
+        frozenset() if names & _READS_GLOBALS or any(each.opname in _WRITES_GLOBALS for each in instructions) else names
+    )
 
 
 def called_by(function: Any) -> set[str]:

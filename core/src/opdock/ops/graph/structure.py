@@ -204,7 +204,9 @@ def _sort_for(edges: Tensor) -> Sort:
     """On a CPU a plugin's counting sort beats torch's. An accelerator's has room for too few bins."""
     text = policy.current()
     counts = edges.device.type == "cpu" and policy.Policy.decode(text).backend_for("moe.route") == policy.AUTO
-    return _counting_sort if counts and edges.numel() and has_kernel("moe.route", "cpu", torch.int32, text) else sort_keys
+    return (
+        _counting_sort if counts and edges.numel() and has_kernel("moe.route", "cpu", torch.int32, text) else sort_keys
+    )
 
 
 def _counting_sort(keys: Tensor, owners: int) -> Sorted:

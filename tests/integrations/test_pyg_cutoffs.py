@@ -1,0 +1,58 @@
+"""Unless a back end is named, PyG's own code runs where it is faster, and the log says why."""
+
+import logging
+
+import pytest
+import torch
+
+pytest.importorskip("torch_geometric")
+
+from torch.utils.checkpoint import checkpoint
+
+import opdock
+from opdock.integrations.pyg import cutoffs
+from opdock.runtime.base import caches
+from support.pyg import EDGES, FUSED, LAYERS, NODES, STOCK, WIDTH, assert_same, edges, floats, twins
+
+
+@pytest.fixture(autouse=True)
+def _cutoff_just_above_these_graphs(monkeypatch):
+    for table in (cutoffs._CPU_REFERENCE, cutoffs._CPU_KERNELS):
+        for work in table:
+            monkeypatch.setitem(table, work, 64 * (EDGES + NODES + 1))
+    monkeypatch.setattr(cutoffs, "_said", set())
+    caches.invalidate()
+    yield
+    caches.invalidate()
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_a_small_graph_runs_pygs_code(kind, caplog):
+    pair, x = twins(LAYERS[kind]()), floats(NODES, WIDTH)
+    with caplog.at_level(logging.INFO, "opdock"):
+        assert_same(*pair, x, edges(), runs=STOCK)
+    assert f"{type(pair[0]).__name__} runs PyG's code: it is faster on cpu below 2,560 edges x features" in caplog.text
+    assert_same(*pair, x, edges(count=EDGES + NODES + 1))
+
+
+def test_naming_a_back_end_or_strict_overrules_it():
+    pair, inputs = twins(LAYERS["sage"]()), (floats(NODES, WIDTH), edges())
+    with opdock.use(ops={"graph.*": "reference"}):
+        assert_same(*pair, *inputs)
+    with opdock.use(strict=True), pytest.raises(opdock.FallbackError, match="graph.spmm"):
+        pair[1](*inputs)
+
+
+def test_a_checkpoint_takes_the_same_path_outside_the_block():
+    (stock, patched), x, edge_index = twins(LAYERS["gat"]()), floats(NODES, WIDTH), edges()
+    with opdock.use("reference"):
+        out = checkpoint(patched, x, edge_index, use_reentrant=False)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (out, stock(x, edge_index))))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_code_chooses_by_size_too():
+    stock, patched = twins(LAYERS["sage"]())
+    model = torch.compile(patched, backend="eager", fullgraph=True, dynamic=True)
+    for count, runs in ((EDGES, STOCK), (2 * EDGES, FUSED)):
+        assert_same(stock, model, floats(NODES, WIDTH), edges(count=count), runs=runs)
