@@ -2,13 +2,13 @@
 
 import copy
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import opdock
 from benchmarks.graph_data import DENSE, SMALL, Size, Step, compare, random_edges
@@ -16,14 +16,25 @@ from benchmarks.results import BEST, OURS, Comparison
 
 _FEATURES, _HIDDEN, _CLASSES = 128, 256, 40
 _FAN_OUT = (15, 10, 5)
-Batch = tuple[Tensor, Tensor, Tensor]  # features, edges, and the labels of the first nodes
+CORA = Size("Cora-sized", 2708, 10_556)
+# The speed-ups wanted over a peer, where that peer runs.
+_TARGETS = {
+    "GCN": {"compiled": 1.4, "reference": 1.3},
+    "GAT": {"compiled": 2, "reference": 2.5},
+    "GATv2": {"compiled": 4.5},
+    "TransformerConv": {"compiled": 1.3},
+}
+Batch = tuple[Tensor, Any, Tensor]  # features, edges, and the labels of the first nodes
 
 
 def _model(kind: str, device: str) -> Any:
     import torch_geometric.nn as pyg
 
     torch.manual_seed(0)
-    return getattr(pyg, kind)(_FEATURES, _HIDDEN, 3, _CLASSES, **{"heads": 4} if kind == "GAT" else {}).to(device)
+    if kind == "TransformerConv":
+        return pyg.TransformerConv(_FEATURES, _HIDDEN // 4, heads=4).to(device)
+    options = {"heads": 4, "v2": kind == "GATv2"} if kind.startswith("GAT") else {}
+    return getattr(pyg, kind.removesuffix("v2"))(_FEATURES, _HIDDEN, 3, _CLASSES, **options).to(device)
 
 
 def _patched(model: Any) -> Any:
@@ -49,17 +60,34 @@ def _batch(edges: Tensor, nodes: int, labelled: int) -> Batch:
     return torch.randn(nodes, _FEATURES, device=device), edges, torch.randint(_CLASSES, (labelled,), device=device)
 
 
+def _on(backend: str, step: Step) -> Step:
+    def on_backend() -> Sequence[Tensor]:
+        with opdock.use(backend):
+            return step()
+
+    return on_backend
+
+
 def full_batch(
-    size: Size, device: str = "cuda", *, peers: tuple[str, ...] = ("stock", "compiled")
+    size: Size,
+    device: str = "cuda",
+    *,
+    peers: tuple[str, ...] = ("stock", "compiled"),
+    kinds: tuple[str, ...] = ("GCN", "GAT"),
+    targets: Mapping[str, float] | None = None,
 ) -> Iterator[Comparison]:
+    """The peer "reference" is the patched model without any plugin's kernels."""
     batch = _batch(random_edges(size, device, shuffled=True), size.nodes, size.nodes)
-    for kind in ("GCN", "GAT"):
+    for kind in kinds:
         torch.compiler.reset()
         stock = _model(kind, device)
-        models = {OURS: _patched(stock), "stock": stock, "compiled": torch.compile(copy.deepcopy(stock))}
+        patched, compiled = _patched(stock), torch.compile(copy.deepcopy(stock))
+        models = {OURS: patched, "reference": patched, "stock": stock, "compiled": compiled}
         steps = {name: _step(models[name], lambda: batch) for name in (OURS, *peers)}
-        targets = {"compiled": 1.4} if "compiled" in peers else {}
-        yield compare(f"{kind} step, {size.name} shuffled", steps, device, targets)
+        if "reference" in peers:
+            steps["reference"] = _on("reference", steps["reference"])
+        wanted = targets or {peer: ratio for peer, ratio in _TARGETS[kind].items() if peer in peers}
+        yield compare(f"{kind} step, {size.name} shuffled", steps, device, wanted)
 
 
 def _sampled(edges: Tensor, nodes: int, roots: int) -> Batch:
@@ -85,14 +113,55 @@ def minibatches(size: Size = SMALL, device: str = "cuda", roots: int = 1024) -> 
     models = {OURS: _patched(stock), "stock": stock}
     steps = {name: _step(model, [(x, ids.clone(), y) for x, ids, y in batches].pop) for name, model in models.items()}
     name = f"GraphSAGE step, sampled from {size.name}"
-    yield compare(name, steps, device, {BEST: 1}, repeats=35)  # the host is noisy
+    yield compare(name, steps, device, {BEST: 1 if device == "cpu" else 1.1}, repeats=35)  # the host is noisy
+
+
+class _Molecules(nn.Module):
+    """A 5-layer GIN that classifies each graph of a batch."""
+
+    def __init__(self) -> None:
+        import torch_geometric.nn as pyg
+
+        super().__init__()
+        self.gin, self.pool = pyg.GIN(_FEATURES, _HIDDEN, 5), pyg.MeanAggregation()
+        self.head = nn.Linear(_HIDDEN, _CLASSES)
+
+    def forward(self, x: Tensor, graphs: tuple[Tensor, Tensor, int]) -> Tensor:
+        edge_index, owners, count = graphs
+        logits: Tensor = self.head(self.pool(self.gin(x, edge_index), owners, dim_size=count))
+        return logits
+
+
+def _molecules(count: int, device: str) -> Batch:
+    """Trees of 16 to 36 atoms, each bonded both ways to one of the three before it."""
+    sizes = torch.randint(16, 37, (count,))
+    owners = torch.repeat_interleave(sizes)
+    atoms, firsts = torch.arange(owners.shape[0]), (sizes.cumsum(0) - sizes)[owners]
+    bonds = torch.stack([atoms, (atoms - torch.randint_like(atoms, 1, 4)).maximum(firsts)])[:, atoms != firsts]
+    x, edges, labels = _batch(torch.cat([bonds, bonds.flip(0)], 1).to(device), atoms.shape[0], count)
+    return x, (edges, owners.to(device), count), labels
+
+
+def small_batches(count: int = 128, device: str = "cuda") -> Iterator[Comparison]:
+    """Each step gets a new batch of molecules, with sizes of its own."""
+    torch.manual_seed(0)
+    stock, batches = _Molecules().to(device), [_molecules(count, device) for _ in range(8 if device == "cpu" else 128)]
+    steps = {
+        name: _step(model, [(x, (ids.clone(), *rest), y) for x, (ids, *rest), y in batches].pop)
+        for name, model in {OURS: _patched(stock), "stock": stock}.items()
+    }
+    yield compare(f"GIN step, batches of {count} molecules", steps, device, {"stock": 1}, repeats=35)
 
 
 ON_ANY_MACHINE: dict[str, Callable[[], Iterator[Comparison]]] = {}
 ON_A_GPU: dict[str, Callable[[], Iterator[Comparison]]] = {}
 if importlib.util.find_spec("torch_geometric"):
-    ON_ANY_MACHINE["gnn cpu full batch"] = partial(full_batch, SMALL, "cpu", peers=("stock",))
+    ON_ANY_MACHINE["gnn cpu full batch"] = partial(full_batch, SMALL, "cpu", peers=("stock", "reference"))
+    ON_ANY_MACHINE["gnn cpu molecules"] = partial(small_batches, 32, "cpu")
     ON_ANY_MACHINE["gnn cpu sampled"] = partial(minibatches, device="cpu")
     ON_A_GPU["gnn gpu full batch"] = partial(full_batch, SMALL)
-    ON_A_GPU["gnn gpu dense"] = partial(full_batch, DENSE, peers=())
+    ON_A_GPU["gnn gpu attention"] = partial(full_batch, SMALL, kinds=("GATv2", "TransformerConv"))
+    ON_A_GPU["gnn gpu Cora-sized"] = partial(full_batch, CORA, peers=("stock",), kinds=("GAT",), targets={"stock": 1.2})
+    ON_A_GPU["gnn gpu dense"] = partial(full_batch, DENSE, peers=(), kinds=("GCN", "GAT", "GATv2"))
+    ON_A_GPU["gnn gpu molecules"] = small_batches
     ON_A_GPU["gnn gpu sampled"] = minibatches

@@ -80,9 +80,9 @@ def test_a_pickled_pyg_model():
     pytest.importorskip("torch_geometric")
     (x, edge_index), expected = values("pyg")
     for layer in torch.load(FOLDER / "pyg.pt", weights_only=False):
-        with opdock.record() as calls:
+        with opdock.use("reference"), opdock.record() as calls:  # on so small a graph, PyG's code would run
             x = layer(x, edge_index)
-        assert "graph.spmm" in ops_of(calls)
+        assert ops_of(calls) & {"graph.spmm", "graph.gat_attention", "graph.gatv2_attention"}
     torch.testing.assert_close(x, expected)
 
 

@@ -362,7 +362,8 @@ def test_an_edge_index_object(kind, flow, order):
     edge_index = EdgeIndex(edges(), sparse_size=(NODES, NODES))
     edge_index = edge_index.sort_by(order)[0] if order else edge_index
     runs = STOCK if (kind, order) == ("graph", "col") else FUSED  # there PyG has a sparse product of its own
-    assert_same(*twins(LAYERS[kind](flow=flow)), floats(NODES, WIDTH), edge_index, runs=runs)
+    more = [weights().detach()] if kind == "graph" else []
+    assert_same(*twins(LAYERS[kind](flow=flow)), floats(NODES, WIDTH), edge_index, *more, runs=runs)
 
 
 def test_an_edge_index_object_gives_the_sizes_and_may_be_wrong_about_its_order():

@@ -10,6 +10,8 @@ pytest.importorskip("torch_geometric")
 from torch.utils.checkpoint import checkpoint
 
 import opdock
+from benchmarks import gnn
+from benchmarks.graph_data import Size
 from opdock.integrations.pyg import cutoffs
 from opdock.runtime.base import caches
 from support.pyg import EDGES, FUSED, LAYERS, NODES, STOCK, WIDTH, assert_same, edges, floats, twins
@@ -39,7 +41,7 @@ def test_naming_a_back_end_or_strict_overrules_it():
     pair, inputs = twins(LAYERS["sage"]()), (floats(NODES, WIDTH), edges())
     with opdock.use(ops={"graph.*": "reference"}):
         assert_same(*pair, *inputs)
-    with opdock.use(strict=True), pytest.raises(opdock.FallbackError, match="graph.spmm"):
+    with opdock.use(strict=True), pytest.raises(opdock.FallbackError, match="spmm"):
         pair[1](*inputs)
 
 
@@ -56,3 +58,10 @@ def test_compiled_code_chooses_by_size_too():
     model = torch.compile(patched, backend="eager", fullgraph=True, dynamic=True)
     for count, runs in ((EDGES, STOCK), (2 * EDGES, FUSED)):
         assert_same(stock, model, floats(NODES, WIDTH), edges(count=count), runs=runs)
+
+
+@pytest.mark.thorough
+def test_the_benchmarks_rows_agree_with_their_peers_on_tiny_graphs():
+    kinds, peers = ("GATv2", "TransformerConv"), ("stock", "reference")
+    rows = [*gnn.full_batch(Size("small", 60, 500), "cpu", peers=peers, kinds=kinds), *gnn.small_batches(2, "cpu")]
+    assert [set(row.speedups) for row in rows] == [set(peers), set(peers), {"stock"}]

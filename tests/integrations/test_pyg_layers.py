@@ -162,8 +162,8 @@ def page():
     untried = ", ".join(f"`{name}` ({package})" for name, package in NEEDS.items())
     count = sum(len(names) for (how, _), names in groups.items() if how != STOCK)
     summary = (
-        f"Of the {len(LAYERS)} layers of PyG {torch_geometric.__version__}, {count} ran opdock's ops in a test that compares"
-        f" their values and gradients with stock's in fp64.\nThese need other packages, and were not tried: {untried}."
+        f"Of the {len(LAYERS)} layers of PyG {torch_geometric.__version__}, {count} ran opdock's ops in a test that"
+        f" compares their values and gradients with stock's in fp64.\nThese need other packages, and were not tried: {untried}."
     )
     return pages.with_sections(PAGE, {"layers": f"{pages.table(('replaced', 'ops', 'layers'), rows)}\n\n{summary}"})
 

@@ -43,10 +43,11 @@ def _swallows_errors(self, x_j, w):
         return x_j
 
 
-def _writes_a_global(self, x_j, w):
-    global CALLS
-    CALLS += 1
-    return softmax(x_j, torch.arange(EDGES) % 2)
+class Counts(Own):
+    def message(self, x_j, index):
+        global CALLS
+        CALLS += 1
+        return softmax(x_j, index)
 
 
 MESSAGES = {
@@ -112,8 +113,8 @@ def test_a_users_softmax_runs_on_opdock_and_reads_live_globals(monkeypatch):
     assert assert_same(*pair, *inputs, runs=STEPS)[1] == {"graph.spmm"}
 
 
-def test_a_method_that_writes_a_global_keeps_its_own(monkeypatch):
-    layer, before = type("Counts", (Own,), {"message": _writes_a_global})(), CALLS
+def test_a_method_that_writes_a_global_keeps_its_own():
+    layer, before = Counts(), CALLS
     assert_same(*twins(layer), floats(NODES, WIDTH), edges(), runs=STEPS)
     assert before + 2 == CALLS
 

@@ -42,6 +42,7 @@ def test_ids_are_checked_at_once_or_in_the_background():
 def test_a_patched_layer_raises_for_a_bad_id_on_every_call(name, bad):
     layer = getattr(pytest.importorskip("torch_geometric.nn"), name)(2, 2).to("npu")
     opdock.integrations.pyg.patch(layer)
+    opdock.set_default("reference")
     x, edge_index = torch.ones(4, 2, device="npu"), torch.tensor(bad).to("npu")
     for _ in range(2):
         with pytest.raises(IndexError, match="`edge_index` names a node that does not exist"):
@@ -53,6 +54,7 @@ def test_a_patched_layer_drops_what_it_summed_over_edges_that_have_changed(check
     stock = pytest.importorskip("torch_geometric.nn").GraphConv(2, 2)
     layer = copy.deepcopy(stock).to("npu")
     opdock.integrations.pyg.patch(layer)
+    opdock.set_default("reference")
     run = partial(checkpoint, layer, use_reentrant=False) if checkpointed else layer
     edge_index = torch.zeros(2, 0, dtype=torch.int64, device="npu")
     for count in (5, 5, 7):

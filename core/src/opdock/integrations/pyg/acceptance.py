@@ -113,10 +113,8 @@ def _cases(name: str, cls: Any) -> list[Case]:
             matrix = torch.rand(_NODES, _NODES, dtype=x.dtype).triu(1).to_sparse_csr()
             return [(utils.spmm, (matrix, x, reduce)) for reduce in reducers]
         case "propagate":
-            return [
-                (_Weighted(reducers), (x, edges, weights)),
-                (_Weighted(flow="target_to_source"), (x, edges, weights)),
-            ]
+            layers = [_Weighted(reducers, flow="target_to_source"), *map(_Weighted, reducers)]
+            return [(layer, (x, edges, weights)) for layer in layers]
         case "GCNConv":
             options = itertools.product((False, True), (None, weights))
             return [(cls(*sizes, improved=improved), (x, edges, weight)) for improved, weight in options]

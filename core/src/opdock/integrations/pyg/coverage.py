@@ -38,14 +38,14 @@ def why_not_accepted(name: str) -> str:
 
 def why_propagate_unsupported(layer: Any, stock: Any) -> str:
     """Why this layer must gather its messages itself as it stands now, or an empty string. Every call asks."""
+    if getattr(layer, "explain", False):
+        return "it is being explained"
+    if getattr(layer, "decomposed_layers", 1) != 1:
+        return "it has decomposed_layers"
     if name := originals.replaced(layer, originals.layers[stock].propagate):
         return f"its {name} is not PyG's"
-    if reason := _why_aggregation_unsupported(layer.aggr_module) or why_not_accepted("propagate"):
+    if reason := why_not_accepted("propagate") or _why_aggregation_unsupported(layer.aggr_module):
         return reason
-    if layer.explain:
-        return "it is being explained"
-    if layer.decomposed_layers != 1:
-        return "it has decomposed_layers"
     if (
         layer._propagate_forward_pre_hooks
         or layer._propagate_forward_hooks
