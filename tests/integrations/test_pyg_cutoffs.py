@@ -14,14 +14,15 @@ from benchmarks import gnn
 from benchmarks.graph_data import Size
 from opdock.integrations.pyg import cutoffs
 from opdock.runtime.base import caches
-from support.pyg import EDGES, FUSED, LAYERS, NODES, STOCK, WIDTH, assert_same, edges, floats, twins
+from support.pyg import EDGES, FUSED, LAYERS, NODES, STEPS, STOCK, WIDTH, assert_same, edges, floats, twins
 
 
 @pytest.fixture(autouse=True)
 def _cutoff_just_above_these_graphs(monkeypatch):
     for table in (cutoffs._CPU_REFERENCE, cutoffs._CPU_KERNELS):
         for work in table:
-            monkeypatch.setitem(table, work, 64 * (EDGES + NODES + 1))
+            monkeypatch.setitem(table, work, WIDTH * 5 * EDGES)
+    monkeypatch.setattr(cutoffs, "_NARROWEST_HEAD", 4)
     monkeypatch.setattr(cutoffs, "_said", set())
     caches.invalidate()
     yield
@@ -33,8 +34,14 @@ def test_a_small_graph_runs_pygs_code(kind, caplog):
     pair, x = twins(LAYERS[kind]()), floats(NODES, WIDTH)
     with caplog.at_level(logging.INFO, "opdock"):
         assert_same(*pair, x, edges(), runs=STOCK)
-    assert f"{type(pair[0]).__name__} runs PyG's code: it is faster on cpu below 2,560 edges x features" in caplog.text
-    assert_same(*pair, x, edges(count=EDGES + NODES + 1))
+    assert f"{type(pair[0]).__name__} runs PyG's code: it is faster on cpu below 750 edges x features" in caplog.text
+    assert_same(*pair, x, edges(count=5 * EDGES))
+
+
+def test_without_kernels_so_does_attention_with_narrow_heads(monkeypatch):
+    monkeypatch.setattr(cutoffs, "_NARROWEST_HEAD", 5)
+    ops = assert_same(*twins(LAYERS["gat"]()), floats(NODES, WIDTH), edges(count=5 * EDGES), runs=STEPS)[1]
+    assert "graph.gat_attention" not in ops
 
 
 def test_naming_a_back_end_or_strict_overrules_it():
@@ -56,7 +63,7 @@ def test_a_checkpoint_takes_the_same_path_outside_the_block():
 def test_compiled_code_chooses_by_size_too():
     stock, patched = twins(LAYERS["sage"]())
     model = torch.compile(patched, backend="eager", fullgraph=True, dynamic=True)
-    for count, runs in ((EDGES, STOCK), (2 * EDGES, FUSED)):
+    for count, runs in ((EDGES, STOCK), (5 * EDGES, FUSED)):
         assert_same(stock, model, floats(NODES, WIDTH), edges(count=count), runs=runs)
 
 

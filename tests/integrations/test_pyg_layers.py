@@ -163,7 +163,8 @@ def page():
     count = sum(len(names) for (how, _), names in groups.items() if how != STOCK)
     summary = (
         f"Of the {len(LAYERS)} layers of PyG {torch_geometric.__version__}, {count} ran opdock's ops in a test that"
-        f" compares their values and gradients with stock's in fp64.\nThese need other packages, and were not tried: {untried}."
+        " compares their values and gradients with stock's in fp64.\n"
+        f"These need other packages, and were not tried: {untried}."
     )
     return pages.with_sections(PAGE, {"layers": f"{pages.table(('replaced', 'ops', 'layers'), rows)}\n\n{summary}"})
 

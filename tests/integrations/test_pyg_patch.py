@@ -195,6 +195,7 @@ def test_a_heterogeneous_model():
 
 
 @pytest.mark.parametrize("name", train_gnn.MODELS)
+@pytest.mark.thorough(only="gatv2|transformer")
 def test_the_example_learns_communities(name, tmp_path):
     numpy, labels = pytest.importorskip("numpy"), torch.arange(60) % 2
     src, is_known = torch.randint(60, (400,)), torch.arange(60) < 20

@@ -148,7 +148,7 @@ def _read_call(
         return None
     if coverage.class_of(layer.aggr_module) not in coverage.REDUCERS:
         return None
-    return None if is_slower(layer, "attention", x, call, layer.heads * layer.out_channels) else call
+    return None if is_slower(layer, "attention", x, call, layer.out_channels, layer.heads) else call
 
 
 def _edges(

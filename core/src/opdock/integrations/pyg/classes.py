@@ -101,6 +101,17 @@ def _method(stock: Any, name: str, calls_utilities: bool) -> Callable[..., Any]:
     return _named(stock, name, method)
 
 
+def _reduce(stock: Any) -> Callable[..., Any]:
+    """Every small graph comes through here, so the cheapest test is first."""
+
+    def reduce(self: Any, /, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or utilities.is_slower(self, "scatter", x) or not coverage.is_on(self):
+            return stock.reduce(self, x, *args, **kwargs)
+        return utilities.run(stock.reduce, self, (x, *args), kwargs)
+
+    return _named(stock, "reduce", reduce)
+
+
 def _forward(stock: Any, name: str, on_graph_ops: Callable[..., Any]) -> Callable[..., Any]:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if coverage.is_on(self):
@@ -130,6 +141,8 @@ def _build(stock: Any, restore: Restore) -> type[nn.Module]:
     callers, base = _callers(stock), known.base_of(stock)
     methods = {name: _method(stock, name, name in callers) for name in {*callers, "forward"}}
     members: dict[str, Any] = {}
+    if "reduce" in callers and stock.reduce is Aggregation.reduce:
+        methods["reduce"] = _reduce(stock)
     if issubclass(stock, MessagePassing):
         name = "" if base is None else base.__name__
         own = known.LAYERS.get(name)

@@ -54,11 +54,11 @@ def ends(x: Any) -> tuple[Tensor, Tensor | None]:
     return (x, x) if isinstance(x, Tensor) else (x[0], x[1])
 
 
-def is_slower(layer: Any, work: cutoffs.Work, x: Any, call: tuple[Edges, Layout], width: int) -> bool:
+def is_slower(layer: Any, work: cutoffs.Work, x: Any, call: tuple[Edges, Layout], width: int, heads: int = 1) -> bool:
     """Not in compiled code with self-loops, for which PyG's own code breaks the graph."""
     if call[1].loops and torch.compiler.is_compiling():
         return False
-    return cutoffs.is_slower(layer, work, ends(x)[0], coverage.count_of(call[0]), width)
+    return cutoffs.is_slower(layer, work, ends(x)[0], coverage.count_of(call[0]), heads * width, width)
 
 
 def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Any:

@@ -18,9 +18,9 @@ from opdock.runtime.selection import policy
 
 Work = Literal["messages", "normalised", "attention", "scatter", "softmax"]
 
-# The least edges x features at which opdock's ops run.
+# The least edges x features at which opdock's ops run, for a graph that is new on each step.
 # On an H200 an spmm on a new graph cost the host about 1 ms more than PyG's ops, which take that long over 2**26
-# elements. A scatter alone saves a fraction of that. PyG's norm and attention take some 25 launches and a wait.
+# elements. A scatter alone saves a fraction of that. PyG's norm and attention take dozens of launches even when tiny.
 _ACCELERATOR: dict[Work, float] = {
     "messages": 2**26,
     "normalised": 0,
@@ -28,21 +28,23 @@ _ACCELERATOR: dict[Work, float] = {
     "scatter": 2**28,
     "softmax": 2**26,
 }
+# Where two layers that share a graph broke even with PyG's, forward and backward, on one x86 core.
 _CPU_KERNELS: dict[Work, float] = {
-    "messages": 2**18,
-    "normalised": 0,
-    "attention": 0,
-    "scatter": 2**20,
-    "softmax": 2**20,
+    "messages": 3 * 2**17,
+    "normalised": 2**18,
+    "attention": 2**19,
+    "scatter": 2**21,
+    "softmax": 2**21,
 }
 _CPU_REFERENCE: dict[Work, float] = {
-    "messages": 2**22,
-    "normalised": 2**20,
+    "messages": 2**20,
+    "normalised": 2**19,
     "attention": 2**22,
     "scatter": math.inf,
     "softmax": math.inf,
 }
-_LEAST_WIDTH = 64  # a narrower row costs about as much, for its ids
+_LEAST_WIDTH = 64  # on an accelerator, a narrower row costs PyG about as much
+_NARROWEST_HEAD = 16  # the reference pays for each head, and loses on narrower ones at any size
 
 _cutoffs = caches.new_cache()
 _said: set[tuple[str, str]] = set()
@@ -61,17 +63,19 @@ def policy_of(module: Any) -> str:
     return text
 
 
-def is_slower(module: Any, work: Work, like: Tensor, edges: int, width: int) -> bool:
+def is_slower(module: Any, work: Work, like: Tensor, edges: int, width: int, head_width: int = 0) -> bool:
     """Whether opdock's ops would be, for so many rows of that width, with the dtype and device of `like`."""
     if torch.compiler.is_exporting():  # the program may run on any graph and device
         return False
-    least, reason = _cutoff(work, like.device.type, like.dtype, policy_of(module))
+    device_type = "cpu" if like.is_cpu else like.device.type
+    least, narrowest, reason = _cutoff(work, device_type, like.dtype, policy_of(module))
     if least == 0:
         return False
-    if least == math.inf or _is_below(edges * max(width, _LEAST_WIDTH), int(least)):
-        say_why(type(module).__name__, reason)
-        return True
-    return False
+    if head_width < narrowest:
+        reason = f"the reference is slower for heads of fewer than {narrowest} features"
+    elif least != math.inf and not _is_below(edges * (width if like.is_cpu else max(width, _LEAST_WIDTH)), int(least)):
+        return False
+    return bool(say_why(type(module).__name__, reason))
 
 
 def _is_below(size: Any, least: int) -> bool:
@@ -86,27 +90,28 @@ def _is_below(size: Any, least: int) -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _cutoff(work: Work, device_type: str, dtype: torch.dtype, policy_text: str) -> tuple[float, str]:
+def _cutoff(work: Work, device_type: str, dtype: torch.dtype, policy_text: str) -> tuple[float, int, str]:
     key = work, device_type, dtype, policy_text
     if (found := _cutoffs.get(key)) is None:
         found = _cutoffs[key] = _find_cutoff(*key)
     return found  # type: ignore[no-any-return]
 
 
-def _find_cutoff(work: Work, device_type: str, dtype: torch.dtype, policy_text: str) -> tuple[float, str]:
+def _find_cutoff(work: Work, device_type: str, dtype: torch.dtype, policy_text: str) -> tuple[float, int, str]:
     chosen, op = policy.Policy.decode(policy_text), "graph.edge_softmax" if work == "softmax" else "graph.spmm"
     ops = [op, *(f"graph.{kind}_attention" for kind in ("gat", "gatv2", "dot") if work == "attention")]
     if chosen.strict or any(chosen.backend_for(name) != policy.AUTO for name in ops):
-        return 0, ""
+        return 0, 0, ""
     no_kernel = f"no plugin has a {op} kernel for {dtype} on {device_type}, and the reference is slower"
     if has_kernel(op, device_type, dtype, policy_text):
-        least = (_CPU_KERNELS if device_type == "cpu" else _ACCELERATOR)[work]
+        least, narrowest = (_CPU_KERNELS if device_type == "cpu" else _ACCELERATOR)[work], 0
     elif device_type == "cpu":
-        least = _CPU_REFERENCE[work]
+        least, narrowest = _CPU_REFERENCE[work], _NARROWEST_HEAD if work == "attention" else 0
     else:
         warn_once(no_kernel, f"patched PyG layers run PyG's code: {no_kernel}")
-        least = math.inf
-    return least, no_kernel if least == math.inf else f"it is faster on {device_type} below {least:,} edges x features"
+        least, narrowest = math.inf, 0
+    too_small = f"it is faster on {device_type} below {least:,} edges x features"
+    return least, narrowest, no_kernel if least == math.inf else too_small
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

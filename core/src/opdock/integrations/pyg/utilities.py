@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch_geometric
-from torch import Tensor
+from torch import Tensor, nn
 
 from opdock.integrations.pyg import coverage, cutoffs, originals
 from opdock.ops import graph as ops
@@ -82,9 +82,15 @@ def _grouping(module: Any, work: cutoffs.Work, src: Any, index: Any, dim: Any) -
         return None
     if dim not in (0, -src.ndim) or src.shape[0] != index.shape[0]:
         return None
-    if cutoffs.is_slower(module, work, src, src.shape[0], math.prod(src.shape[1:])):
-        return None
-    return Edges((index,), index.untyped_storage(), 0)
+    return None if is_slower(module, work, src) else Edges((index,), index.untyped_storage(), 0)
+
+
+def is_slower(module: Any, work: cutoffs.Work, src: Any) -> bool:
+    """Also for what is not a tensor with rows, and under a tracer, where a size is no int."""
+    shape = src.shape if type(src) in (Tensor, nn.Parameter) else ()
+    if not shape or type(shape[0]) is not int or src.is_meta or not src.is_floating_point():
+        return True
+    return cutoffs.is_slower(module, work, src, shape[0], math.prod(shape[1:]))
 
 
 def _layout(edges: Edges, size: Any) -> Layout | None:
