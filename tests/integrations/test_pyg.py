@@ -237,7 +237,7 @@ def test_half_precision_has_stocks_dtypes(kind, half, mode):
     options = {"bias": False} if kind == "gcn" and half == torch.float16 else {}
     stock, patched = twins(LAYERS[kind](**options), half if mode == "half weights" else torch.float32)
     x, edge_index = floats(NODES, WIDTH, dtype=torch.float32 if mode == "autocast" else half), edges()
-    calls = [{"return_attention_weights": True} if kind in ATTENTION else {}]
+    calls = [{}, {"return_attention_weights": True}] if kind in ATTENTION else [{}]
     if kind in ("gcn", "graph"):
         calls += [{"edge_weight": weights(dtype=dtype)} for dtype in {half, next(stock.parameters()).dtype}]
     for extra in calls:

@@ -119,6 +119,17 @@ def test_a_method_that_writes_a_global_keeps_its_own():
     assert before + 2 == CALLS
 
 
+class Chooses(Own):
+    def message(self, x_j, index):
+        return softmax(x_j, index) if self.normalise is softmax else x_j
+
+
+def test_a_method_that_compares_a_function_gets_pygs():
+    layer = Chooses()
+    layer.normalise = softmax
+    assert_same(*twins(layer), floats(NODES, WIDTH), edges(), runs=STEPS)
+
+
 def test_a_users_layer_survives_copies():
     stock, patched = twins(Attends())
     for twin in (copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))):

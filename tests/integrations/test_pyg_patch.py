@@ -194,6 +194,21 @@ def test_a_heterogeneous_model():
     assert_same(*pair, {"a": floats(NODES, WIDTH), "b": floats(6, WIDTH)}, relations)
 
 
+def test_to_hetero_of_a_patched_model():
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = LAYERS["sage"]()
+
+        def forward(self, x, edge_index):
+            return self.conv(x, edge_index)
+
+    relations = {("a", "to", "b"): edges(NODES, 6), ("b", "back", "a"): edges(6, NODES)}
+    stock, patched = (gnn.to_hetero(model, (["a", "b"], list(relations))) for model in twins(Net()))
+    patched.load_state_dict(stock.state_dict())
+    assert_same(stock, patched, {"a": floats(NODES, WIDTH), "b": floats(6, WIDTH)}, relations)
+
+
 @pytest.mark.parametrize("name", train_gnn.MODELS)
 @pytest.mark.thorough(only="gatv2|transformer")
 def test_the_example_learns_communities(name, tmp_path):

@@ -51,7 +51,7 @@ def try_out(name: str, cls: Any, patch: Callable[[nn.Module], None]) -> None:
         try:
             with _plain_torch():
                 op = known.LAYERS[name].op if cls else "graph.edge_softmax" if name == "softmax" else "graph.spmm"
-                agrees = (cls is None or _takes_known_arguments(cls)) and all(
+                agrees = _takes_known_arguments(name, cls) and all(
                     _agrees(stock, _twin(name, stock, patch), args, op) for stock, args in _cases(name, cls)
                 )
         except Exception:  # whatever moved, PyG's own code still runs
@@ -83,16 +83,19 @@ def _plain_torch() -> Iterator[None]:
         yield
 
 
-def _takes_known_arguments(cls: Any) -> bool:
-    own = known.LAYERS[cls.__name__]
+def _takes_known_arguments(name: str, cls: Any) -> bool:
+    if cls is None:
+        ours = utilities.REPLACEMENTS.get(name)
+        return ours is None or _parameters(ours)[1:] == _parameters(getattr(utils, name))
+    own = known.LAYERS[name]
     options = set(inspect.signature(cls.__init__).parameters) - {"self", "kwargs"}
     if not options <= set(own.options.split()):
         return False
-    return own.forward is None or _parameters(own.forward) == _parameters(cls.forward)
+    return own.forward is None or _parameters(own.forward)[1:] == _parameters(cls.forward)[1:]
 
 
-def _parameters(forward: Any) -> list[tuple[str, Any]]:
-    return [(each.name, each.default) for each in inspect.signature(forward).parameters.values()][1:]
+def _parameters(function: Any) -> list[tuple[str, Any]]:
+    return [(each.name, each.default) for each in inspect.signature(function).parameters.values()]
 
 
 def _floats(*shape: int) -> Tensor:

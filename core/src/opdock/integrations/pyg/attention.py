@@ -21,8 +21,6 @@ from opdock.ops.graph.edge_index import Edges, Layout
 from opdock.ops.graph.edge_index_op import find
 from opdock.runtime.base import torch_private
 
-_NARROW = torch.bfloat16, torch.float32  # values that are read as they are, under scores of the second dtype
-
 
 def gat(
     layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, size: Any = None, return_attention_weights: Any = None
@@ -60,10 +58,11 @@ def gat_v2(layer: Any, x: Any, edge_index: Any, edge_attr: Any = None, return_at
     values = _by_head(layer, layer.lin_l(sources))
     queries = values if layer.share_weights and isinstance(x, Tensor) else _by_head(layer, layer.lin_r(roots))
     of_edges = None if edge_attr is None else _by_head(layer, layer.lin_edge(edge_attr))
-    if not return_attention_weights and _fuses(layer, "graph.gatv2_attention", values, layer.att):
-        options = {"negative_slope": float(layer.negative_slope), "dropout": _dropout(layer)}
-        out, weights = gatv2_attention(graph, values, queries, layer.att[0], of_edges, **options), None
-        out = out.to(_promoted(values, layer.att))
+    if not return_attention_weights and _fuses(layer, "graph.gatv2_attention", values):
+        options: dict[str, Any] = {"negative_slope": float(layer.negative_slope), "dropout": _dropout(layer)}
+        dtype = _promoted(values, layer.att)
+        operands = _operands(dtype, values, queries, layer.att[0], of_edges)
+        out, weights = gatv2_attention(graph, *operands, **options).to(dtype), None
     else:
         pairs = sddmm(graph, "add", values, queries)
         pairs = pairs if of_edges is None else pairs + of_edges
@@ -104,11 +103,13 @@ def transformer_messages(messages: Messages) -> Tensor | None:
         return aggregated(layer, graph, value, F.dropout(weights, layer.dropout, layer.training)[:, :, None])
     edge = None if attributes is None else _by_head(layer, layer.lin_edge(attributes))
     options: dict[str, Any] = {"dropout": _dropout(layer), "return_weights": not messages.by_forward}
+    dtype = _promoted(value)
+    query, key, value, edge = _operands(dtype, query, key, value, edge)
     out = dot_attention(graph, query, key, value, edge, edge, **options)
     if not messages.by_forward:
         out, weights = out
-        layer._alpha = weights.to(_promoted(weights))
-    return out.to(_promoted(value))  # type: ignore[no-any-return]
+        layer._alpha = weights.to(dtype)
+    return out.to(dtype)  # type: ignore[no-any-return]
 
 
 def hgt_messages(messages: Messages) -> Tensor | None:
@@ -119,10 +120,11 @@ def hgt_messages(messages: Messages) -> Tensor | None:
     if not coverage.is_rows(priors, messages.edges) or priors.shape != (coverage.count_of(messages.edges), layer.heads):
         return None
     graph = find(messages.edges, messages.layout).graph
-    if messages.by_forward and _fuses(layer, "graph.dot_attention", value, priors):
+    if messages.by_forward and _fuses(layer, "graph.dot_attention", value):
         # There a row of keys serves one relation, so all its edges have that relation's prior.
-        key = key * spmm(graph.reverse(), "copy_rhs", "mean", w=priors)[:, :, None]
-        return dot_attention(graph, query, key, value).flatten(1).to(_promoted(value, priors))  # type: ignore[no-any-return]
+        key = key * spmm(graph.prepare().reverse(), "copy_rhs", "mean", w=priors)[:, :, None]
+        dtype = _promoted(value, priors)
+        return dot_attention(graph, *_operands(dtype, query, key, value)).flatten(1).to(dtype)  # type: ignore[no-any-return]
     weights = edge_softmax(graph, _dots(graph, key, query) * priors / math.sqrt(query.shape[2]))
     return aggregated(layer, graph, value, weights[:, :, None]).flatten(1)
 
@@ -172,12 +174,13 @@ def _sums(layer: Any) -> bool:
     return coverage.REDUCERS.get(coverage.class_of(layer.aggr_module)) == "sum"
 
 
-def _fuses(layer: Any, op: str, values: Tensor, other: Tensor | None = None) -> bool:
-    """`other` is an operand of the scores. Where it is wider, a float16 result could overflow and PyG's would not."""
-    operands = [values] if other is None else [values, other]
-    if not _sums(layer) or (values.dtype != _promoted(*operands) and (values.dtype, _promoted(*operands)) != _NARROW):
-        return False
-    return bool(cutoffs.fuses(op, values.device.type, values.dtype, cutoffs.policy_of(layer)))
+def _fuses(layer: Any, op: str, values: Tensor) -> bool:
+    return _sums(layer) and bool(cutoffs.fuses(op, values.device.type, values.dtype, cutoffs.policy_of(layer)))
+
+
+def _operands(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
+    """For a result of that dtype. bfloat16 is read as it is, which halves the traffic. A float16 sum could overflow."""
+    return [t if t is None or (t.dtype, dtype) == (torch.bfloat16, torch.float32) else t.to(dtype) for t in tensors]
 
 
 def _promoted(first: Tensor, *others: Tensor) -> torch.dtype:
@@ -246,9 +249,10 @@ def _additive(
     layer: Any, graph: Graph, sent: Tensor, received: Tensor, values: Tensor, of_edges: Tensor | None, weighs: bool
 ) -> tuple[Tensor, Tensor | None]:
     """GAT's sums, and with `weighs` its weights."""
-    if not weighs and _fuses(layer, "graph.gat_attention", values, sent):
-        options = {"negative_slope": float(layer.negative_slope), "dropout": _dropout(layer)}
-        return gat_attention(graph, sent, received, values, of_edges, **options).to(_promoted(values, sent)), None
+    if not weighs and _fuses(layer, "graph.gat_attention", values):
+        options: dict[str, Any] = {"negative_slope": float(layer.negative_slope), "dropout": _dropout(layer)}
+        dtype = _promoted(values, sent)
+        return gat_attention(graph, *_operands(dtype, sent, received, values, of_edges), **options).to(dtype), None
     logits = sddmm(graph, "add", sent, received)
     logits = logits if of_edges is None else logits + of_edges
     return _attend(layer, graph, F.leaky_relu(logits, layer.negative_slope), values)

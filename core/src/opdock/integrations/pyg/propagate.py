@@ -65,10 +65,9 @@ def copies_or_scales(messages: Messages) -> Tensor | None:
 
 def reduced(messages: Messages, x: Tensor, weight: Tensor | None = None) -> Tensor:
     layer, reducers = messages.layer, coverage.reducers_of(messages.layer.aggr_module)
-    # Backward reads `x` for a weight's gradient, and PyG's code leaves its caller free to write to `x` before then.
-    if torch.is_grad_enabled() and (
-        ("max" in reducers or "min" in reducers) or (weight is not None and weight.requires_grad)
-    ):
+    # These gradients keep `x`, to which PyG's code leaves its caller free to write before backward.
+    of_extremes = x.requires_grad and ("max" in reducers or "min" in reducers)
+    if torch.is_grad_enabled() and (of_extremes or (weight is not None and weight.requires_grad)):
         x = x.clone()
     return over_edges(layer, messages.edges, messages.layout, x, weight)
 
@@ -147,7 +146,7 @@ class _Deferring:
         return arguments
 
     def aggregate(self, arguments: dict[str, Any], **options: Any) -> Any:
-        messages = self._messages(arguments, options["dim_size"])
+        messages = self._messages(arguments, options.get("dim_size"))
         if messages is not None and (out := self._fusion.run(messages)) is not None:
             return out
         layer = self._layer

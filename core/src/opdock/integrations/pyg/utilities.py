@@ -5,7 +5,9 @@ The method's own code runs, over globals in which those names lead here. PyG's m
 
 import dis
 import functools
+import itertools
 import math
+import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -23,6 +25,7 @@ _REDUCERS: dict[Any, Any] = {"add": "sum", "amax": "max", "amin": "min"} | {r: r
 # Code that does these would notice that its globals are not its module's.
 _WRITES_GLOBALS = ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME", "LOAD_NAME")
 _READS_GLOBALS = frozenset({"globals", "eval", "exec"})
+_STARTS_AN_ARGUMENT = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST")
 
 
 def scatter(
@@ -120,13 +123,14 @@ def replacement(module: Any, name: str, stock: Callable[..., Tensor], /, *args: 
 class _Globals(dict[str, Any]):
     """Reads another module's globals as they are at the time."""
 
-    __slots__ = ("module", "real")
+    __slots__ = ("called", "module", "real")
+    called: frozenset[str]
     module: Any
     real: dict[str, Any]
 
     def __missing__(self, name: str) -> Any:
         value = self.real[name]
-        utility = utility_named(value)
+        utility = utility_named(value) if name in self.called else ""
         return functools.partial(replacement, self.module, utility, value) if utility else value
 
 
@@ -138,29 +142,32 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 
 
 @functools.lru_cache(1024)
-def _globals_read_by(code: CodeType) -> frozenset[str]:
-    """None at all for code that must keep its own globals."""
+def _globals_called_by(code: CodeType) -> frozenset[str]:
+    """Not one that it also compares or stores, and none at all for code that must keep its own globals."""
     instructions = [instruction for each in _codes(code) for instruction in dis.get_instructions(each)]
-    names = frozenset(each.argval for each in instructions if each.opname == "LOAD_GLOBAL")
-    return (
-        frozenset() if names & _READS_GLOBALS or any(each.opname in _WRITES_GLOBALS for each in instructions) else names
-    )
+    loads = [(each, after) for each, after in itertools.pairwise(instructions) if each.opname == "LOAD_GLOBAL"]
+    names = frozenset(each.argval for each, _ in loads)
+    if names & _READS_GLOBALS or any(each.opname in _WRITES_GLOBALS for each in instructions):
+        return frozenset()
+    if sys.version_info >= (3, 11):  # which marks the load of a callee
+        return names - {each.argval for each, _ in loads if "NULL" not in each.argrepr}
+    return names - {each.argval for each, after in loads if not after.opname.startswith(_STARTS_AN_ARGUMENT)}
 
 
 def called_by(function: Any) -> set[str]:
     """The utilities that it calls by a global name."""
     if type(function) is not FunctionType:
         return set()
-    return {utility_named(function.__globals__.get(name)) for name in _globals_read_by(function.__code__)} - {""}
+    return {utility_named(function.__globals__.get(name)) for name in _globals_called_by(function.__code__)} - {""}
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def run(function: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`function(module, ...)`, with opdock's utilities."""
-    if type(function) is FunctionType and _globals_read_by(function.__code__):
+    if type(function) is FunctionType and (called := _globals_called_by(function.__code__)):
         real = function.__globals__
         scope = _Globals(__name__=real.get("__name__"), __builtins__=function.__builtins__)  # type: ignore[attr-defined]
-        scope.module, scope.real = module, real
+        scope.called, scope.module, scope.real = called, module, real
         copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
         copy.__kwdefaults__ = function.__kwdefaults__
         return copy(module, *args, **kwargs)
