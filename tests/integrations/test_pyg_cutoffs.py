@@ -14,7 +14,7 @@ from benchmarks import gnn
 from benchmarks.graph_data import Size
 from opdock.integrations.pyg import cutoffs
 from opdock.runtime.base import caches
-from support.pyg import EDGES, FUSED, LAYERS, NODES, STEPS, STOCK, WIDTH, assert_same, edges, floats, twins
+from support.pyg import EDGES, FUSED, LAYERS, NODES, STOCK, WIDTH, assert_same, edges, floats, twins
 
 
 @pytest.fixture(autouse=True)
@@ -40,8 +40,8 @@ def test_a_small_graph_runs_pygs_code(kind, caplog):
 
 def test_without_kernels_so_does_attention_with_narrow_heads(monkeypatch):
     monkeypatch.setattr(cutoffs, "_NARROWEST_HEAD", 5)
-    ops = assert_same(*twins(LAYERS["gat"]()), floats(NODES, WIDTH), edges(count=5 * EDGES), runs=STEPS)[1]
-    assert "graph.gat_attention" not in ops
+    ops = assert_same(*twins(LAYERS["gat"]()), floats(NODES, WIDTH), edges(count=5 * EDGES))[1]
+    assert ops == {"graph.spmm"}  # for the weighted sum
 
 
 def test_naming_a_back_end_or_strict_overrules_it():

@@ -64,7 +64,7 @@ def test_a_change_takes_effect_and_can_be_undone(kind, owner, name, when, monkey
         changes.setattr(owner, name, doubled(getattr(owner, name)))
         if when == "before":
             patched = copy.deepcopy(stock)
-            pyg.patch(patched)
+            assert name in pyg.patch(patched).note or name == "update"  # which is never skipped
         assert not torch.allclose(stock(*inputs), unchanged)
         assert_same(stock, patched, *inputs, runs=ANY_WAY)
         assert_same(stock, pickle.loads(pickle.dumps(patched)), *inputs, runs=ANY_WAY)

@@ -35,8 +35,10 @@ def patch(model: nn.Module) -> Report:
         owned |= set(map(id, parts))
         op, reason = classes.inspect_layer(module) if isinstance(module, MessagePassing) else ("", "")
         ops = op or ", ".join(sorted(set().union(*(classes.ops_of_methods(classes.stock_of(p)) for p in parts))))
-        if ops and reason:
+        if reason:
             notes[f"{name} gathers its own messages: {reason}."] = None
+        elif reason := classes.why_own_forward(module):
+            notes[f"{name} runs its own forward: {reason}."] = None
         entries.append(Entry(path, name, ops, "" if ops else "its aggregation calls neither scatter nor softmax"))
     if not entries:
         entries.append(Entry("", type(model).__name__, "", "holds no message passing layer or aggregation"))

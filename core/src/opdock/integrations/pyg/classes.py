@@ -89,6 +89,12 @@ def inspect_layer(layer: Any) -> tuple[str, str]:
     return fusion.op, ""
 
 
+def why_own_forward(module: Any) -> str:
+    """For a patched layer whose forward opdock would otherwise replace."""
+    name = getattr(module, "opdock_known", "")
+    return coverage.why_forward_unsupported(module, module.opdock_stock, name) if name in ("GCNConv", "GINConv") else ""
+
+
 def _method(stock: Any, name: str, calls_utilities: bool) -> Callable[..., Any]:
     """It looks the stock method up on each call, so that a later change to that takes effect."""
 
