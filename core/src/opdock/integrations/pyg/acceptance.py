@@ -23,7 +23,10 @@ from opdock.runtime.base.environment import log
 from opdock.runtime.selection import decision, policy
 
 _NODES, _WIDTH = 5, 4
-_EDGES = [[0, 0, 1, 2, 3, 4, 2, 1], [1, 1, 1, 0, 0, 2, 3, 3]]  # with a parallel edge, a self-loop and a node that gets nothing
+_EDGES = [
+    [0, 0, 1, 2, 3, 4, 2, 1],
+    [1, 1, 1, 0, 0, 2, 3, 3],
+]  # with a parallel edge, a self-loop and a node that gets nothing
 _METADATA = ["a", "b"], [("a", "to", "b"), ("b", "to", "b"), ("b", "to", "a")]
 _lock = threading.RLock()
 
@@ -48,7 +51,7 @@ def try_out(name: str, cls: Any, patch: Callable[[nn.Module], None]) -> None:
         try:
             with _plain_torch():
                 op = known.LAYERS[name].op if cls else "graph.edge_softmax" if name == "softmax" else "graph.spmm"
-                agrees = (cls is None or _takes_known_arguments(cls)) and all(
+                agrees = _takes_known_arguments(name, cls) and all(
                     _agrees(stock, _twin(name, stock, patch), args, op) for stock, args in _cases(name, cls)
                 )
         except Exception:  # whatever moved, PyG's own code still runs
@@ -80,16 +83,19 @@ def _plain_torch() -> Iterator[None]:
         yield
 
 
-def _takes_known_arguments(cls: Any) -> bool:
-    own = known.LAYERS[cls.__name__]
+def _takes_known_arguments(name: str, cls: Any) -> bool:
+    if cls is None:
+        ours = utilities.REPLACEMENTS.get(name)
+        return ours is None or _parameters(ours)[1:] == _parameters(getattr(utils, name))
+    own = known.LAYERS[name]
     options = set(inspect.signature(cls.__init__).parameters) - {"self", "kwargs"}
     if not options <= set(own.options.split()):
         return False
-    return own.forward is None or _parameters(own.forward) == _parameters(cls.forward)
+    return own.forward is None or _parameters(own.forward)[1:] == _parameters(cls.forward)[1:]
 
 
-def _parameters(forward: Any) -> list[tuple[str, Any]]:
-    return [(each.name, each.default) for each in inspect.signature(forward).parameters.values()][1:]
+def _parameters(function: Any) -> list[tuple[str, Any]]:
+    return [(each.name, each.default) for each in inspect.signature(function).parameters.values()]
 
 
 def _floats(*shape: int) -> Tensor:
@@ -110,7 +116,8 @@ def _cases(name: str, cls: Any) -> list[Case]:
             matrix = torch.rand(_NODES, _NODES, dtype=x.dtype).triu(1).to_sparse_csr()
             return [(utils.spmm, (matrix, x, reduce)) for reduce in reducers]
         case "propagate":
-            return [(_Weighted(reducers), (x, edges, weights)), (_Weighted(flow="target_to_source"), (x, edges, weights))]
+            layers = [_Weighted(reducers, flow="target_to_source"), *map(_Weighted, reducers)]
+            return [(layer, (x, edges, weights)) for layer in layers]
         case "GCNConv":
             options = itertools.product((False, True), (None, weights))
             return [(cls(*sizes, improved=improved), (x, edges, weight)) for improved, weight in options]
@@ -149,7 +156,9 @@ def _outcome(run: Any, args: tuple[Any, ...]) -> list[Tensor]:
     """The results, and the gradients of the inputs and parameters."""
     torch.default_generator.manual_seed(1)
     results = _tensors(run(*args))
-    leaves = [t for t in _tensors(args) if t.requires_grad] + list(run.parameters() if isinstance(run, nn.Module) else ())
+    leaves = [t for t in _tensors(args) if t.requires_grad] + list(
+        run.parameters() if isinstance(run, nn.Module) else ()
+    )
     loss = torch.cat([result.flatten() for result in results]).sin().sum()
     return [*results, *torch.autograd.grad(loss, leaves, materialize_grads=True)]
 

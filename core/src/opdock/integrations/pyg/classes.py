@@ -80,12 +80,19 @@ def ops_of_methods(stock: Any) -> set[str]:
 def inspect_layer(layer: Any) -> tuple[str, str]:
     """The fused op that a patched layer would run as it stands now, or else why there is none."""
     stock, name = layer.opdock_stock, layer.opdock_known
-    if name and known.LAYERS[name].forward and not coverage.why_forward_unsupported(layer, stock, name):
-        return known.LAYERS[name].op, ""
+    if name in ("GATConv", "GATv2Conv"):
+        reason = coverage.why_forward_unsupported(layer, stock, name)
+        return "" if reason else known.LAYERS[name].op, reason
     fusion, reason = propagate.fusion_of(layer, stock)
     if fusion is None or (reason := coverage.why_propagate_unsupported(layer, stock)):
         return "", reason
     return fusion.op, ""
+
+
+def why_own_forward(module: Any) -> str:
+    """For a patched layer whose forward opdock would otherwise replace."""
+    name = getattr(module, "opdock_known", "")
+    return coverage.why_forward_unsupported(module, module.opdock_stock, name) if name in ("GCNConv", "GINConv") else ""
 
 
 def _method(stock: Any, name: str, calls_utilities: bool) -> Callable[..., Any]:
@@ -98,6 +105,17 @@ def _method(stock: Any, name: str, calls_utilities: bool) -> Callable[..., Any]:
         return getattr(stock, name)(self, *args, **kwargs)
 
     return _named(stock, name, method)
+
+
+def _reduce(stock: Any) -> Callable[..., Any]:
+    """Every small graph comes through here, so the cheapest test is first."""
+
+    def reduce(self: Any, /, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or utilities.is_slower(self, "scatter", x) or not coverage.is_on(self):
+            return stock.reduce(self, x, *args, **kwargs)
+        return utilities.run(stock.reduce, self, (x, *args), kwargs)
+
+    return _named(stock, "reduce", reduce)
 
 
 def _forward(stock: Any, name: str, on_graph_ops: Callable[..., Any]) -> Callable[..., Any]:
@@ -129,6 +147,8 @@ def _build(stock: Any, restore: Restore) -> type[nn.Module]:
     callers, base = _callers(stock), known.base_of(stock)
     methods = {name: _method(stock, name, name in callers) for name in {*callers, "forward"}}
     members: dict[str, Any] = {}
+    if "reduce" in callers and stock.reduce is Aggregation.reduce:
+        methods["reduce"] = _reduce(stock)
     if issubclass(stock, MessagePassing):
         name = "" if base is None else base.__name__
         own = known.LAYERS.get(name)
