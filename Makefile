@@ -15,11 +15,17 @@ TRITON_oldest := 3.6.0
 TRITON_newest := 3.9.0
 TRITON_ENDS := $(VENV)/triton-oldest/.installed $(VENV)/triton-newest/.installed
 DEVICE := import torch; print("gpu" if torch.cuda.is_available() else "cpu")
-PROJECTS := pyproject.toml core/pyproject.toml $(wildcard plugins/*/pyproject.toml)
+PURE_PYTHON := core $(filter-out plugins/cpu,$(wildcard plugins/*))
+PROJECTS := pyproject.toml $(addsuffix /pyproject.toml,$(PURE_PYTHON))
+CPU_SOURCES := plugins/cpu/pyproject.toml plugins/cpu/CMakeLists.txt $(wildcard plugins/cpu/csrc/*/*)
+HAS_COMPILER = $(shell command -v $${CXX:-c++})
+NO_CPU_PLUGIN := The cpu plugin needs a working C++ compiler. Without it, the CPU runs plain PyTorch references.
+DEVELOPMENT := $(VENV)/.installed-dev $(VENV)/.installed-cpu
 
 .PHONY: demo test lint docs bench wheels test-installs test-triton-3.2
 
 demo: $(VENV)/.installed
+	@$(if $(HAS_COMPILER),$(MAKE) --no-print-directory $(VENV)/.installed-cpu,false) || echo "$(NO_CPU_PLUGIN)"
 	$(BIN)/python examples/train_tiny_llama.py
 
 test: $(VENV)/.installed
@@ -38,22 +44,24 @@ test-installs: $(VENV)/.installed-dev
 	$(PIP) uv
 	$(BIN)/python -m pytest -q --thorough tests/test_fresh_installs.py
 
-lint: $(VENV)/.installed-dev
+lint: $(DEVELOPMENT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(wildcard plugins/cpu/csrc/*/*)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: $(VENV)/.installed-dev
+docs: $(DEVELOPMENT)
 	$(BIN)/python -m tools.reference
 	$(BIN)/python -m tools.surface
 	$(BIN)/python -m benchmarks.report
 	PYTHONPATH=tests $(BIN)/python tests/integrations/test_transformers_families.py
 
-bench: $(VENV)/.installed-dev
+# The variable gives the peers' CPU tensors huge pages, which the cpu plugin asks for by itself.
+bench: $(DEVELOPMENT)
 	$(PIP) --no-deps liger-kernel==0.8.7
 	$(PIP) matplotlib
-	$(BIN)/python -m benchmarks --json docs/performance/$$($(BIN)/python -c '$(DEVICE)').json
+	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks --json docs/performance/$$($(BIN)/python -c '$(DEVICE)').json
 	$(BIN)/python -m benchmarks.report --chart
 
 wheels: $(VENV)/.installed-dev
@@ -63,12 +71,17 @@ $(VENV)/.installed: $(PROJECTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) 'pip>=25.1'
 	$(PIP) '$(TORCH)' numpy
-	$(PIP) -e core $(addprefix -e ,$(wildcard plugins/*))
+	$(PIP) $(addprefix -e ,$(PURE_PYTHON))
+	touch $@
+
+$(VENV)/.installed-cpu: $(CPU_SOURCES) | $(VENV)/.installed
+	$(PIP) --no-deps -e plugins/cpu
 	touch $@
 
 # A GPU build of torch brings its own Triton. A CPU build brings none, and the tests run the kernels in its interpreter.
 $(VENV)/.installed-dev: $(VENV)/.installed tools/torch_triton.py
 	$(PIP) --group dev
+	$(PIP) --no-deps "dgl==2.1.0; python_version < '3.13' and sys_platform == 'linux' and platform_machine == 'x86_64'"
 	$(PIP) "$$($(BIN)/python -m tools.torch_triton)"
 	touch $@
 

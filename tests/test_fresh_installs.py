@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from support.installing import PLUGINS, build_wheels, copy_source, git_urls, run
+from support.pages import ROOT
 
 pytestmark = [pytest.mark.thorough, pytest.mark.network]
 PIP = sys.executable, "-m", "pip"
@@ -77,3 +79,6 @@ def test_it_installs_and_runs(tmp_path, python, requirements, tool, origin, plug
     report = json.loads(run(python.with_name("opdock"), "info", "--json", cwd=tmp_path, env=CLEAN))
     assert [plugin["name"] for plugin in report["plugins"]] == [*plugins, "reference"]
     assert {plugin["status"] for plugin in report["plugins"]} <= {"ready", "unavailable"}
+    if "cpu" in plugins:
+        demo = run(python, ROOT / "examples/train_tiny_llama.py", "--steps=2", "--device=cpu", cwd=tmp_path, env=CLEAN)
+        assert len(re.findall(r"^llm\.\w+ +\| cpu ", demo, re.MULTILINE)) == 4

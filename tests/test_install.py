@@ -22,10 +22,12 @@ pytestmark = pytest.mark.skipif(not find_spec("hatchling"), reason="needs hatchl
 
 
 def test_wheels(tmp_path):
-    wheels, site = build_wheels(copy_source(tmp_path / "source"), tmp_path / "dist").values(), tmp_path / "site"
+    pure = [name for name in PLUGINS if name != "cpu"]  # that one takes a minute, so test_fresh_installs.py builds it
+    source, site = copy_source(tmp_path / "source"), tmp_path / "site"
+    wheels = build_wheels(source, tmp_path / "dist", ["core", *pure]).values()
     files = {name for wheel in wheels for name in zipfile.ZipFile(wheel).namelist()}
     assert {"opdock/py.typed", "opdock/testing/simulator/backend.cpp", "opdock_musa/port/sdk_names.txt"} <= files
-    assert {f"opdock_{name}/{file}" for name in PLUGINS for file in ("py.typed", "opdock.toml")} <= files
+    assert {f"opdock_{name}/{file}" for name in pure for file in ("py.typed", "opdock.toml")} <= files
 
     run(*INSTALL, "--no-cache-dir", "--no-compile", "--no-deps", "--target", site, *wheels)
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}

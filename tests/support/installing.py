@@ -21,11 +21,11 @@ def copy_source(folder):
     return folder
 
 
-def build_wheels(source, folder):
+def build_wheels(source, folder, names=PROJECTS):
     """Each through its source distribution, as `make wheels` does."""
-    for name, project in PROJECTS.items():
-        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder / name, source / project)
-    return {name: next((folder / name).glob("*.whl")) for name in PROJECTS}
+    for name in names:
+        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder / name, source / PROJECTS[name])
+    return {name: next((folder / name).glob("*.whl")) for name in names}
 
 
 def git_urls(source):
