@@ -96,8 +96,8 @@ class Rows:
 
 def rows(dtype: torch.dtype, size: Size = SMALL) -> Iterator[Comparison]:
     each = Rows(size, dtype)
-    for row in (each.spmm, each.sddmm, each.edge_softmax, *(partial(each.segment_reduce, n) for n in (_HEADS, 64))):
-        yield row()
+    yield from (each.spmm(), each.sddmm(), each.edge_softmax())
+    yield from map(each.segment_reduce, (_HEADS, 64))
 
 
 ROWS = {"graph ops float32": partial(rows, torch.float32), "graph ops bfloat16": partial(rows, torch.bfloat16)}

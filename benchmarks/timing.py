@@ -116,7 +116,7 @@ def product_flops_per_ms() -> float:
 def host_copy_bytes_per_ms() -> float:
     """On all of torch's threads, into memory that is already mapped, counting bytes read and written."""
     source, target = torch.ones(2, 2**26)
-    return 2 * source.nbytes / host_ms({"copy": lambda: target.copy_(source)})["copy"]
+    return 2 * int(source.nbytes) / host_ms({"copy": lambda: target.copy_(source)})["copy"]
 
 
 def floor_ms(least_bytes: int, flops: int = 0) -> float:

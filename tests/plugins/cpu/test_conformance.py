@@ -1,4 +1,4 @@
-"""The conformance suite on the C++ kernels: with each instruction set that this machine has, and under AddressSanitizer."""
+"""Conformance of the C++ kernels: with each instruction set that this machine has, and under AddressSanitizer."""
 
 import json
 import os

@@ -25,7 +25,7 @@ def raises_itself(call: Call, kernel: Kernel | None) -> bool:
 
 
 def if_refused(check: Callable[..., None], step: Callable[..., Any], *args: Any) -> Any:
-    """Run a kernel that raises for a bad index. Only if it does is the check run, to name the argument and the value."""
+    """Run a kernel that raises for a bad index. Only then is the check run, to name the argument and the value."""
     try:
         return step(*args)
     except IndexError as error:

@@ -113,7 +113,7 @@ class _Backward:
         return out.data
 
 
-def _weighted_sums(meta: TensorMeta | None, walk: Walk, rows: Tensor, at: int, factors: Tensor) -> Any:
+def _weighted_sums(meta: TensorMeta | None, walk: Walk, rows: Tensor, at: int, factors: Tensor) -> Tensor | None:
     if meta is None:
         return None
     formula = terms.message("mul", _operand(rows, at), _operand(factors, EDGE))
@@ -136,9 +136,9 @@ def _dot_gradients(back: _Backward) -> tuple[Tensor | None, ...]:
         grad_query = _weighted_sums(query, back.inward, operands.src, OTHER, back.grad_scores)
     else:
         wide = TensorMeta.contiguous(query.shape, torch.float32)
-        grad_query = _weighted_sums(wide, back.inward, operands.src, OTHER, back.grad_scores)
-        grad_query += _weighted_sums(wide, back.inward, operands.edge, EDGE, back.grad_scores)
-        grad_query = grad_query.to(query.dtype)
+        total: Any = _weighted_sums(wide, back.inward, operands.src, OTHER, back.grad_scores)
+        total += _weighted_sums(wide, back.inward, operands.edge, EDGE, back.grad_scores)
+        grad_query = total.to(query.dtype)
     return (
         grad_query,
         _weighted_sums(key, back.outward, operands.dst, OTHER, back.grad_scores),
