@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import BaseTorchDispatchMode
 from torch_geometric import EdgeIndex
 from torch_geometric import nn as gnn
 
+import opdock
 from opdock.integrations import pyg
 from opdock.ops.graph import csr, structure
 from opdock.ops.graph import edge_index as graphs
@@ -95,6 +96,17 @@ def test_a_small_graph_is_sorted_both_ways_at_once(small, expected, monkeypatch,
     with torch.no_grad():
         pair[1](floats(NODES, WIDTH), edges())
     assert sorted_lengths == [*expected, EDGES]
+
+
+@pytest.mark.parametrize(("small", "count"), [(EDGES, 1), (0, 2)])
+def test_a_cpu_plugins_counting_sort_is_used(small, count, monkeypatch):
+    pair = stack("sage", "gin")
+    monkeypatch.setattr(structure, "_SMALL", small)
+    monkeypatch.setattr(structure, "has_kernel", lambda op, *rest: op == "moe.route")
+    with opdock.use("auto", ops={"graph.*": "reference"}), opdock.record() as calls:
+        x, edge_index = floats(NODES, WIDTH), edges()
+        torch.testing.assert_close(*(outcome(model, x, edge_index) for model in pair))
+    assert [call.op for call in calls].count("moe.route") == count
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")

@@ -27,7 +27,8 @@ def patch(model: nn.Module) -> Report:
     for module in modules.values():
         classes.patch_module(module, _restore)
 
-    entries, notes, owned = [], {}, set()
+    notes: dict[str, None] = {}
+    entries, owned = [], set()
     for path, module in modules.items():
         if id(module) in owned:
             continue

@@ -77,7 +77,7 @@ def _plain_torch() -> Iterator[None]:
             decision.unrecorded(),
             warnings.catch_warnings(),
         ):
-            stack.enter_context(context)  # type: ignore[arg-type]
+            stack.enter_context(context)
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
         yield

@@ -94,7 +94,7 @@ def _cutoff(work: Work, device_type: str, dtype: torch.dtype, policy_text: str) 
     key = work, device_type, dtype, policy_text
     if (found := _cutoffs.get(key)) is None:
         found = _cutoffs[key] = _find_cutoff(*key)
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def _find_cutoff(work: Work, device_type: str, dtype: torch.dtype, policy_text: str) -> tuple[float, int, str]:

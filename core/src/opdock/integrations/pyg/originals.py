@@ -117,11 +117,12 @@ def remember_utilities() -> None:
 
 def function_of(module: Any, name: str) -> Any:
     """The function behind this method, past a patched class's own. None if it is not a method of `module`."""
+    cls: Any = type(module)
     method = getattr(module, name, None)  # bound, whether the class holds it or, after an explanation, the layer
     if not isinstance(method, MethodType) or method.__self__ is not module:
         return None
-    is_ours = method.__func__ is getattr(type(module), "opdock_methods", {}).get(name)
-    return getattr(module.opdock_stock, name) if is_ours else method.__func__
+    is_ours = method.__func__ is getattr(cls, "opdock_methods", {}).get(name)
+    return getattr(cls.opdock_stock, name) if is_ours else method.__func__
 
 
 def replaced(module: Any, watch: Watch) -> str:

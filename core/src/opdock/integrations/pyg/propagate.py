@@ -46,7 +46,8 @@ def copies_or_scales(messages: Messages) -> Tensor | None:
     form = linear.weight_of(code, given, tuple(name for name in arguments if name not in given))
     if form is None:
         return None
-    (name, steps), x, weight = form, arguments[linear.source_of(code)], None
+    weight: Any = None
+    (name, steps), x = form, arguments[linear.source_of(code)]
     if name:
         if name.endswith(("_i", "_j")) or not coverage.is_rows(weight := arguments[name], messages.edges):
             return None
@@ -167,7 +168,7 @@ class _Deferring:
 
     def _messages(self, arguments: dict[str, Any], num_dst: Any) -> Messages | None:
         source, node_dim = arguments.get(self._fusion.source), self._layer.node_dim
-        if not isinstance(source, Rows) or not isinstance(num_dst, (int, torch.SymInt)) or num_dst <= 0:
+        if not isinstance(source, Rows) or type(num_dst) not in (int, torch.SymInt) or num_dst <= 0:
             return None
         ndim, tables = source.table.ndim, dict(arguments)
         dim = node_dim % ndim
