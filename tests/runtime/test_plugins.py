@@ -232,10 +232,26 @@ import sys, torch
 before = set(sys.modules)
 import opdock
 heavy = ["{package}", "opdock_cuda", "opdock.simt", "triton", "transformers", "rich", "typer", "torch._dynamo", "sympy"]
+print([name for name in ("pluggy", "tomllib") if name in set(sys.modules) - before], end=" ")
 opdock.ops.llm.rms_norm(torch.ones(2, 2, requires_grad=True)).sum().backward()
 print([name for name in heavy if name in set(sys.modules) - before], torch.cuda.is_initialized())
 """
-    assert site.python("-c", script).stdout.strip() == "[] False"
+    assert site.python("-c", script).stdout.strip() == "[] [] False"
+
+
+def test_an_op_that_has_not_run_yet_has_its_signature_and_compiles_once(site):
+    script = """
+import inspect, torch
+from opdock.ops import llm
+signature, x = inspect.signature(llm.rms_norm), torch.ones(2)
+assert llm.rms_norm(x, eps=3.0).tolist() == [0.5, 0.5] and inspect.signature(llm.rms_norm) == signature
+graphs = []
+compiled = torch.compile(lambda x: llm.swiglu(x, x), fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+assert compiled(x).equal(llm.swiglu(x, x)) and compiled(x).equal(llm.swiglu(x, x))
+print(len(graphs), list(signature.parameters)[:2])
+"""
+    result = site.python("-c", script)
+    assert result.stdout.strip() == "1 ['x', 'weight']", result.stderr
 
 
 def test_a_plugins_package_may_be_imported_before_opdock(site):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import triton
 from torch import Tensor
 from triton.errors import TritonError
 from triton.runtime.errors import InterpreterError
@@ -52,7 +53,8 @@ class Launch:
         except Exception:
             # Triton reports some compiler failures and all device faults as RuntimeError. Only the former recur here.
             try:
-                self.kernel.run(*args, grid=self.grid, warmup=True, **options)
+                compiled = self.kernel.run(*args, grid=self.grid, warmup=True, **options)
+                triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)  # C code, before Triton 3.7
             except Exception as error:
                 raise _compile_error(error) from error
             raise
@@ -75,6 +77,7 @@ class Profile:
     launch: type[Launch]
     mixed_products: bool = False  # torch.addmm can add a product of half types into fp32
     device_asserts: bool = False  # a failed `tl.device_assert` stops the program
+    max_threads: int = MAX_THREADS  # in one program, a power of two
 
     @property
     def asserting(self) -> dict[str, bool]:
@@ -83,7 +86,7 @@ class Profile:
 
     def warps(self, elements: int, per_thread: int) -> int:
         """The warps that give each thread about `per_thread` of a tile's elements, both powers of two."""
-        return max(1, min(elements // per_thread, MAX_THREADS) // self.warp_size)
+        return max(1, min(elements // per_thread, self.max_threads) // self.warp_size)
 
 
 def ceil_div(count: int, step: int) -> int:
