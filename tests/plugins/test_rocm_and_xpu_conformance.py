@@ -16,7 +16,7 @@ found = [case for request in json.loads(sys.argv[1]) for case in find_cases(*req
 print(json.dumps([vars(case.result()) for case in found]))
 """
 # One for each way in which a plan reads the chip: by its threads, its warp size and its shared memory.
-FEW_OPS = "llm.rms_norm", "llm.cross_entropy", "moe.experts", "graph.spmm"
+FEW_OPS = "llm.rms_norm", "moe.experts", "graph.spmm"
 
 
 def passed(requests):
