@@ -1,14 +1,16 @@
 """What the host pays for a call of a size that it has not seen, as with packed sequences or sampled graphs."""
 
+import dataclasses
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor
 
+import opdock
 from benchmarks.results import Figure
 from opdock.ops import graph, llm, moe
 
@@ -66,5 +68,14 @@ def new_size(name: str, device: str) -> Iterator[Figure]:
     yield Figure(f"{name} of a new size, forward and backward", first, "µs", beside, "at most 1.3x a known size")
 
 
-def rows(device: str) -> dict[str, Callable[[], Iterator[Figure]]]:
-    return {f"new size of {name}": partial(new_size, name, device) for name in _OPS}
+def on_the_reference(name: str) -> Iterator[Figure]:
+    with opdock.use("reference"):
+        (figure,) = new_size(name, "cpu")
+    yield dataclasses.replace(figure, name=f"{figure.name}, on the reference")
+
+
+def rows(device: str) -> Mapping[str, Callable[[], Iterator[Figure]]]:
+    found = {f"new size of {name}": partial(new_size, name, device) for name in _OPS}
+    if device == "cpu":  # the cpu plugin has no expert layer, so that row is the reference's already
+        found |= {f"new size of {name}'s reference": partial(on_the_reference, name) for name in ("rms_norm", "spmm")}
+    return found

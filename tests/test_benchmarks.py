@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from benchmarks import gnn, graph, graph_data, harness, jobs, peers
+from benchmarks import cpu_graph, cpu_llm, gnn, graph, graph_data, harness, jobs, peers
 from support.pages import ROOT
 
 
@@ -27,6 +27,23 @@ def test_the_graph_rows_agree_with_their_peers_on_a_tiny_graph():
     groups = graph.targets(tiny, "cpu"), gnn.full_batch(tiny, "cpu", peers=("stock",)), gnn.minibatches(tiny, "cpu", 4)
     rows = [row for group in groups for row in group]
     assert len(rows) == 9 and all(row.speedups for row in rows)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_cpu_graph_rows_agree_with_their_peers_on_a_tiny_graph(dtype):
+    pytest.importorskip("torch_geometric")
+    rows = list(cpu_graph.rows(dtype, graph_data.Size("small", 60, 500)))
+    assert len(rows) == 5 and all(row.speedups for row in rows)
+
+
+def test_the_cpu_transformer_rows_agree_with_aten_at_a_tiny_size():
+    for workload in cpu_llm.workloads(torch.float32, rows=4, width=24, classes=40):
+        without_compiling = dataclasses.replace(workload, peers={"aten": workload.peers["aten"]})
+        (row,) = harness.by_name(without_compiling)[workload.name]()
+        assert set(row.speedups) == {"aten"}
+    (row,) = cpu_llm.smollm2(2, 8, num_hidden_layers=1, vocab_size=64)
+    assert set(row.speedups) == {"stock"}
 
 
 def test_a_peer_with_other_values_stops_a_graph_row():

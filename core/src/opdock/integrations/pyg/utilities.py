@@ -10,7 +10,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch_geometric
@@ -166,7 +166,7 @@ def run(function: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     """`function(module, ...)`, with opdock's utilities."""
     if type(function) is FunctionType and (called := _globals_called_by(function.__code__)):
         real = function.__globals__
-        scope = _Globals(__name__=real.get("__name__"), __builtins__=function.__builtins__)  # type: ignore[attr-defined]
+        scope = _Globals(__name__=real.get("__name__"), __builtins__=cast(Any, function).__builtins__)
         scope.called, scope.module, scope.real = called, module, real
         copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
         copy.__kwdefaults__ = function.__kwdefaults__

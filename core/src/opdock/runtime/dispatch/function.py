@@ -258,6 +258,8 @@ def build_function(spec: OpSpec) -> Callable[..., Any]:
         "_transforms_active": torch_private.transforms_active,
     }
     dispatcher = _Dispatcher(spec, _key_function(spec, scope))
+    exec(_STUB, scope)
+    function = scope["_op"]
 
     def complete() -> Callable[..., Any]:
         """Give the function its own code. Two threads may both do so."""
@@ -270,13 +272,11 @@ def build_function(spec: OpSpec) -> Callable[..., Any]:
         _execute(_source(spec), spec.name, scope)
         function.__defaults__, function.__kwdefaults__ = scope["_op"].__defaults__, scope["_op"].__kwdefaults__
         function.__code__ = scope["_op"].__code__.replace(co_name=spec.name.rpartition(".")[2])
-        vars(function).pop("__signature__", None)
+        function.__dict__.pop("__signature__", None)
         _incomplete.pop(spec.name, None)
         return function  # type: ignore[no-any-return]
 
     scope["_complete"] = complete
-    exec(_STUB, scope)
-    function = scope["_op"]
     functools.update_wrapper(function, spec.reference)
     del function.__wrapped__  # tools that unwrap a function would run the reference instead
     function.opdock_name = spec.name
