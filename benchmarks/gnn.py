@@ -16,6 +16,7 @@ from benchmarks.results import BEST, OURS, Comparison
 
 _FEATURES, _HIDDEN, _CLASSES = 128, 256, 40
 _FAN_OUT = (15, 10, 5)
+_STEPS = {"cpu": 12, "cuda": 128}  # at least as many as a comparison calls
 CORA = Size("Cora-sized", 2708, 10_556)
 # The speed-ups wanted over a peer, where that peer runs.
 _TARGETS = {
@@ -109,7 +110,7 @@ def _sampled(edges: Tensor, nodes: int, roots: int) -> Batch:
 def minibatches(size: Size = SMALL, device: str = "cuda", roots: int = 1024) -> Iterator[Comparison]:
     """Each step gets a new graph, which is freed after it as a loader's is. Sampling is not timed."""
     edges, stock = random_edges(size, device), _model("GraphSAGE", device)
-    batches = [_sampled(edges, size.nodes, roots) for _ in range(8 if device == "cpu" else 128)]
+    batches = [_sampled(edges, size.nodes, roots) for _ in range(_STEPS[device])]
     models = {OURS: _patched(stock), "stock": stock}
     steps = {name: _step(model, [(x, ids.clone(), y) for x, ids, y in batches].pop) for name, model in models.items()}
     name = f"GraphSAGE step, sampled from {size.name}"
@@ -145,7 +146,7 @@ def _molecules(count: int, device: str) -> Batch:
 def small_batches(count: int = 128, device: str = "cuda") -> Iterator[Comparison]:
     """Each step gets a new batch of molecules, with sizes of its own."""
     torch.manual_seed(0)
-    stock, batches = _Molecules().to(device), [_molecules(count, device) for _ in range(8 if device == "cpu" else 128)]
+    stock, batches = _Molecules().to(device), [_molecules(count, device) for _ in range(_STEPS[device])]
     steps = {
         name: _step(model, [(x, (ids.clone(), *rest), y) for x, (ids, *rest), y in batches].pop)
         for name, model in {OURS: _patched(stock), "stock": stock}.items()

@@ -365,6 +365,7 @@ def test_the_error_says_what_is_wrong(op, bad, kind, message):
 
 @each_op
 def test_an_op_checks_the_tensors_that_it_is_handed(op):
+    opdock.set_default("reference")  # a C++ kernel checks only the ids that it uses
     function, arguments = function_of(f"graph.{op}"), samples(f"graph.{op}", torch.float32, "cpu")["heads"]
     for name in ("by_dst", "dst_offsets", "by_src", "src_offsets"):
         with pytest.raises(IndexError, match=op):

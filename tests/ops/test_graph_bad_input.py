@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+import opdock
 from opdock.ops import graph
 from opdock.ops.graph import Coo, Graph
 from support import bad_graphs
@@ -84,6 +85,7 @@ def test_the_error_says_what_is_wrong(call, kind, message):
 
 @pytest.mark.parametrize("op", ["graph.spmm", "graph.sddmm", "graph.edge_softmax", "graph.in_edges"])
 def test_an_op_checks_the_graph_tensors_that_it_is_handed(op):
+    opdock.set_default("reference")  # a C++ kernel checks only the ids that it uses
     arguments = next(iter(samples(op, torch.float32, "cpu").values()))
     for name, ids in arguments.items():
         if torch.is_tensor(ids) and not ids.is_floating_point():

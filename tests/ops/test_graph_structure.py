@@ -69,7 +69,7 @@ def test_a_graph_owns_its_ids(dtype):
 
 def test_each_side_is_sorted_once_and_only_when_needed(monkeypatch):
     sorted_ends, group = [], structure.group
-    monkeypatch.setattr(structure, "group", lambda edges, end, size: sorted_ends.append(end) or group(edges, end, size))
+    monkeypatch.setattr(structure, "group", lambda *args: sorted_ends.append(args[1]) or group(*args))
     g, x = build(), leaf([1, 2, 3, 4])
     graph.sddmm(g, "add", x.detach(), x.detach())
     assert sorted_ends == []

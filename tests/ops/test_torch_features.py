@@ -162,6 +162,18 @@ def test_tracers_see_the_op_and_not_an_empty_tensor(triton_backend, op, tracer):
     check_call(op, arguments, function=by_position(tracer(Calls(op), example)))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*deprecated", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_tracers_see_an_op_that_has_met_several_sizes(backend, tracer):
+    def gated(x):
+        return llm.swiglu(x, x)
+
+    for rows in (3, 5, 6):
+        gated(torch.zeros(rows, 8, device=backend.device))
+    x = torch.randn(7, 8, device=backend.device)
+    torch.testing.assert_close(tracer(gated, (torch.zeros_like(x),))(x), x * x * x.sigmoid())
+
+
 @every_op
 def test_meta_and_fake_tensors_get_real_layouts(op):
     def layouts(arguments):

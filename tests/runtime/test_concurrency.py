@@ -115,7 +115,7 @@ def starts_by(method):
 def test_a_data_loaders_workers_call_ops_and_send_graphs(site, method):
     site.add("quick")
     (site.folder / "train.py").write_text(LOADER)
-    result = site.python(site.folder / "train.py", method)
+    result = site.python(site.folder / "train.py", method, OPDOCK_DISABLE="cpu")
     assert result.returncode == 0, result.stderr
     assert result.stdout.split() == ["quick"] * 6
 
@@ -145,6 +145,6 @@ print(call())
 @starts_by("fork")
 def test_a_child_waits_for_no_thread_of_its_parent(site):
     site.add("held", code=HELD_UP)
-    result = site.python("-c", FORK_AMID)
+    result = site.python("-c", FORK_AMID, OPDOCK_DISABLE="cpu")
     in_the_child = "reference another thread was loading it when this process was forked"
     assert result.stdout.splitlines() == [in_the_child, "held"], result.stderr

@@ -178,9 +178,9 @@ with opdock.record() as calls:
             ["opdock: llm.swiglu -> two/fast"],
         ),
         (
-            {"OPDOCK_DISABLE": " ONE, thre ", "OPDOCK_STRICT": " Yes "},
+            {"OPDOCK_DISABLE": " ONE, cpu, thre ", "OPDOCK_STRICT": " Yes "},
             "disabled two",
-            ["'thre'; known: ascend, cuda, musa, one, tpu, two", "FallbackError: llm.geglu"],
+            ["'thre'; known: ascend, cpu, cuda, musa, one, rocm", "FallbackError: llm.geglu"],
         ),
         (
             {"OPDOCK_USE": "tow", "OPDOCK_DEBUG": "maybe", "OPDOCK_LOG": "loud"},

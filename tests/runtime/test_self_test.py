@@ -234,7 +234,7 @@ def test_a_kernel_may_call_its_own_op(add_swiglu):
 
 
 def test_a_hook_may_call_an_op_that_an_untested_kernel_runs(site):
-    site.add("a", MANIFEST.replace("hardware", "simulated"))
+    site.add("a", MANIFEST.replace("hardware", "simulated") + "priority = 1")
     probe = "@hookimpl\ndef opdock_probe():\n    import opdock\n    opdock.ops.llm.swiglu(torch.ones(1), torch.ones(1))"
     site.add("b", code=CODE + probe)
     site.discover()

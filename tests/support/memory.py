@@ -6,6 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import opdock
 from opdock.runtime.base import caches
 from opdock.runtime.execution import reference
 
@@ -36,6 +37,7 @@ def largest_inside_references(monkeypatch):
         monkeypatch.setattr(reference, name, watched(getattr(reference, name)))
     caches.invalidate()
     try:
-        yield largest
+        with opdock.use("reference"):
+            yield largest
     finally:
         caches.invalidate()

@@ -64,7 +64,8 @@ class Site:
         """Runs a new interpreter that can see these plugins."""
         path = os.pathsep.join(filter(None, [str(self.folder), os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": path} | variables
-        return subprocess.run([sys.executable, *args], env=environment, capture_output=True, text=True, check=False)
+        command = [sys.executable, *args]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, check=False, timeout=300)
 
 
 def served_by(function=llm.swiglu, x=None):

@@ -99,3 +99,21 @@ print(os.waitpid(child, 0)[1], int(llm.swiglu(x, x).numpy().tobytes() != expecte
 def test_it_starts_the_threads_that_torch_allows_and_survives_a_fork():
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     assert run(sys.executable, "-c", FORK, env=environment).split() == ["0", "2", "0", "0"]
+
+
+FORK_BEFORE_LOADING = """
+import os, signal, torch, opdock
+torch.set_num_threads(3)
+x = torch.randn(512, 1024)
+expected = torch.nn.functional.silu(x).mul(x).numpy()
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    with opdock.use("cpu", strict=True):
+        os._exit(int(abs(opdock.ops.llm.swiglu(x, x).numpy() - expected).max() > 1e-5))
+print(os.waitpid(child, 0)[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does it use torch's threads")
+def test_it_survives_a_fork_from_before_it_was_loaded():
+    assert run(sys.executable, "-c", FORK_BEFORE_LOADING).split() == ["0"]

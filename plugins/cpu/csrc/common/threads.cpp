@@ -4,7 +4,10 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <cstdio>
 #include <exception>
+#include <fstream>
+#include <string>
 #include <system_error>
 #include <thread>
 #include <vector>
@@ -13,10 +16,20 @@ thread_local int64_t thread_count = 1;
 
 namespace {
 
+// Linux flags a process from its fork until its exec. That tells of a fork from before this library was loaded.
+bool was_forked() {
+  constexpr unsigned PF_FORKNOEXEC = 0x40;
+  std::string status;
+  std::getline(std::ifstream("/proc/self/stat"), status, '\0');
+  unsigned flags = 0;
+  std::sscanf(status.c_str() + (status.rfind(')') + 1), " %*c %*d %*d %*d %*d %*d %u", &flags);
+  return flags & PF_FORKNOEXEC;
+}
+
 // The OpenMP runtime that torch has loaded. A second pool would compete with its threads, which spin between ops.
 // A forked child has lost those threads, and would wait for them for ever, so it starts its own for each call.
 using OpenMP = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
-OpenMP openmp = reinterpret_cast<OpenMP>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+OpenMP openmp = was_forked() ? nullptr : reinterpret_cast<OpenMP>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
 [[maybe_unused]] const int watches_forks = pthread_atfork(nullptr, nullptr, [] { openmp = nullptr; });
 
 // Each thread starts on a share of its own, as in torch's ops, whose results are then in its cache. It goes on to help

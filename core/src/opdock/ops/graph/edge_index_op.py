@@ -70,6 +70,7 @@ _TAGS = [getattr(torch.Tag, tag) for tag in ("pt2_compliant_tag", "cudagraph_uns
 # Not by `custom_op`, whose search for this file's source would be a tenth of `import opdock`.
 _library = torch.library.Library("opdock_pyg", "FRAGMENT")
 _library.define(torch.library.infer_schema(_tensors, mutates_args=(), op_name="graph"), tags=_TAGS)
-_library.impl("graph", _tensors, "CompositeExplicitAutograd")
+# Where its sizes break a graph, Dynamo would go on to trace the op's own code.
+_library.impl("graph", torch_private.outside_dynamo(_tensors), "CompositeExplicitAutograd")
 torch_private.register_fake(_library, "graph", _fake_tensors)
 _op = torch.ops.opdock_pyg.graph.default

@@ -35,6 +35,8 @@ class _BySize(dict[Sizes, BoundKernel]):
         self._credit = _TEMPLATES * _HITS_FOR_A_TRACE
 
     def __missing__(self, sizes: Sizes) -> BoundKernel | None:
+        if torch_private.jit_tracing():  # its sizes are tensors, which no entry equals but a template would accept
+            return None
         templates = self._templates
         for template in templates:
             bound: BoundKernel | None = template(sizes)
