@@ -28,6 +28,7 @@ def install(project, site):
     subprocess.run([sys.executable, "-m", *pip, project], check=True)
 
 
+@pytest.mark.thorough(only="cpu")
 @pytest.mark.parametrize(("device", "status"), [("cpu", "ready"), ("acme", "unavailable")])
 def test_from_nothing_to_a_checked_plugin(tmp_path, pytestconfig, device, status):
     project, site, simulate = tmp_path / "my $HOME project", Site(tmp_path / "site"), device != "cpu"

@@ -20,7 +20,7 @@ ON_FLOATS = [
 CASES = [(op, label) for op in ON_FLOATS for label in samples(op, torch.float32, "cpu")]
 
 
-@pytest.mark.thorough(only=r":float16:|:float32:(sizes|opcheck|compile):|_attention:\w+:(sizes|opcheck|compile):")
+@pytest.mark.thorough(only=r":float16:|:compile:|:float32:(sizes|opcheck):|_attention:\w+:(sizes|opcheck):|\d{5}-rows")
 @pytest.mark.opdock("reference")
 def test_conformance(opdock_case):
     opdock_case()

@@ -35,7 +35,7 @@ def must_store_16_bytes(launch):
 
 
 @pytest.mark.skipif(triton_compat.RELEASE < (3, 5), reason="this Triton needs ROCm's linker to compile for AMD")
-@pytest.mark.thorough(only=r"\[(?!mi300x-(llm|losses|other-moe|graph)\]|rdna3-graph\])")
+@pytest.mark.thorough(only=r"\[(?!mi300x-(llm|graph)\]|rdna3-graph\])")
 @pytest.mark.parametrize("family", TOKENS)
 @pytest.mark.parametrize("chip", REAL_CHIPS)
 def test_kernels_fit_the_chip(chip, family):

@@ -4,11 +4,13 @@ import pytest
 
 # What torch_npu or torch_musa lacks, or runs on the CPU.
 VENDORS_LACK = ["segment_reduce", "index_reduce", "scatter_reduce", "cummax", "_grouped_mm", "sparse_sampled_addmm"]
-# The whole suite takes the interpreter most of an hour. Every run has the samples in bf16 and fp32, and in fp32 the
-# other checks but for their largest tensors.
+# The whole suite takes the interpreter most of an hour. Every run has the samples in fp32 and the smaller ones in
+# bf16, and in fp32 most other checks but for their largest tensors.
 SLOW = (
     r"(?<!linear_cross_entropy):float16:",
     r":(bfloat16|float16|int16):(sizes|strides|frozen|state|nonfinite|opcheck|device|stream):",
+    r"(spmm|experts|grouped_mm|rope|norm):bfloat16:(values|accumulation):.*(hub|ties|tiles|wide|many|long)",
+    r":float32:(opcheck|stream:(?!late))",
     r":compile:|:frozen:.*widest|:sizes:.*(8192|\d{5})",
     r"moe\.(\w*gather|\w*scatter|grouped_mm|experts):float32:sizes",
     r"llm\.geglu:\w+:(sizes|strides|frozen|state|device|stream)",  # swiglu's kernel
@@ -22,7 +24,9 @@ def test_cuda_kernels(opdock_case):
     opdock_case()
 
 
-@pytest.mark.thorough(only=":(sizes|opcheck|compile|state):|_attention:bfloat16:(?!gradients:edges)")
+@pytest.mark.thorough(
+    only=":(sizes|opcheck|compile|state|strides|stream(?!:late)):|_attention:bfloat16:(?!gradients:edges)"
+)
 @pytest.mark.opdock("reference", case="*:bfloat16:*")
 def test_references_need_only_what_vendors_have(simulator, opdock_case):
     simulator.configure(missing_ops=VENDORS_LACK, host_queue=True, default_stream_is_null=False)

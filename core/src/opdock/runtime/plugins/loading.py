@@ -46,7 +46,7 @@ class Plugin:
         self.absent: dict[str, str] = {}  # kernel name -> what this machine lacks for it
         self.self_tested: set[Variant] = set()
         self._simulator: Any = None
-        self._stands_in = False  # the simulated device has another type than the plugin's own
+        self.stands_in = False  # the simulated device has another type than the plugin's own
         self._loading = False
         self._package = package
         self._status: Status | None = None if package else "ready"
@@ -80,7 +80,7 @@ class Plugin:
         with self._lock:
             if self._package is None or self._simulator or self.is_ruled_out:
                 return
-            self._simulator, self._stands_in = simulator, simulator.name != self.manifest.device_type
+            self._simulator, self.stands_in = simulator, simulator.name != self.manifest.device_type
             self.manifest = self.manifest.on(simulator.name)
             self._status, self.reason, self._chips, self._streams = None, "", {}, None
             caches.invalidate()
@@ -136,7 +136,7 @@ class Plugin:
                 if self._simulator and "simulated" in chips:
                     answer: Any = "simulated"
                 else:
-                    answer = None if self._stands_in else self._call("opdock_chip", device=device)
+                    answer = None if self.stands_in else self._call("opdock_chip", device=device)
                 if isinstance(answer, str) and answer not in chips:
                     raise PluginError(f"opdock_chip returned an {unknown_name('chip', answer, chips)}")
                 if not isinstance(answer, str | Mapping | None):
@@ -157,7 +157,7 @@ class Plugin:
 
     def streams(self) -> Streams | None:
         with self._lock:
-            if self._streams is None and not self._stands_in and self.status == "ready":
+            if self._streams is None and not self.stands_in and self.status == "ready":
                 with self.isolated("opdock_streams"):
                     answer = self._call("opdock_streams")
                     if not isinstance(answer, Streams | None):
@@ -175,7 +175,7 @@ class Plugin:
     def _load(self) -> None:
         if self._simulator and self._hook("opdock_simulate").get_hookimpls():
             hook, reason = "opdock_simulate", self._call("opdock_simulate", simulator=self._simulator)
-        elif self._stands_in:
+        elif self.stands_in:
             why = "it has no opdock_simulate hook to say that its kernels can run on another type of device"
             self.retire("unavailable", why)
             return

@@ -9,9 +9,12 @@ Rank = tuple[int, ...]  # the least comes first
 
 
 def of_plugin(plugin: Plugin) -> Rank:
-    """Among those of one device type: the more kernels with the best evidence, and then the more chips, the earlier."""
+    """Among those of one device type: the more kernels with the best evidence, and then the more chips, the earlier.
+
+    One that only stands in on a simulated device comes after that device's own.
+    """
     manifest = plugin.manifest
-    return *(-count for count in manifest.kernels_by_evidence), -len(manifest.chips)
+    return plugin.stands_in, *(-count for count in manifest.kernels_by_evidence), -len(manifest.chips)
 
 
 def of_kernel(plugin: Plugin, entry: ManifestEntry) -> Rank:
@@ -19,7 +22,7 @@ def of_kernel(plugin: Plugin, entry: ManifestEntry) -> Rank:
     if not plugin.is_installed:  # the program itself asked for it
         return -entry.priority, -1
     peers = [other for other in plugin.manifest.by_op[entry.op] if other.priority == entry.priority]
-    return -entry.priority, min(EVIDENCE.index(peer.evidence) for peer in peers), *of_plugin(plugin)
+    return -entry.priority, plugin.stands_in, min(EVIDENCE.index(peer.evidence) for peer in peers), *of_plugin(plugin)
 
 
 def kernels(op: str, plugins: Iterable[Plugin]) -> list[tuple[Plugin, ManifestEntry]]:
