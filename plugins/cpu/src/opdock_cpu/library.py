@@ -59,15 +59,16 @@ def run(name: str, *arguments: Any) -> None:
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return _advised(torch.empty(shape, dtype=dtype, device=_CPU))
+    return on_huge_pages(torch.empty(shape, dtype=dtype, device=_CPU))
 
 
 def allocate(meta: TensorMeta | None) -> Any:
     """A result, or None if it is not needed."""
-    return meta and _advised(meta.empty(_CPU))
+    return meta and on_huge_pages(meta.empty(_CPU))
 
 
-def _advised(tensor: Tensor) -> Tensor:
+def on_huge_pages(tensor: Tensor) -> Tensor:
+    """For a dense tensor that has not been written yet."""
     if (size := tensor.nbytes) >= _LARGE:
         run("advise_huge_pages", tensor.data_ptr(), size)
     return tensor

@@ -44,7 +44,7 @@ class Targets:
         count, classes = logits.shape
         targets = self._target[rows], self._weights, self._factors[rows]
         outer = upstream, upstream.stride(0) if upstream is not None and upstream.ndim else 0
-        results = losses, stats, *outer, grad, classes
+        results = losses, stats, *outer, grad, 0 if grad is None else grad.stride(0)
         run("cross_entropy", *library.rows(logits, classes), *targets, *results, count, *self._objective)
 
 

@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 from opdock.plugin import ChunkedHead, Kernel
-from opdock_cpu.library import empty
+from opdock_cpu.library import empty, on_huge_pages
 from opdock_cpu.llm.cross_entropy import Plan, Targets, plan, reduced
 
 _INPUTS = ("x", "weight", "bias")
 _CHUNK = 2**26  # logits at a time. Each chunk goes over the weight's whole gradient
+_CACHE_LINE = 64  # bytes
 _MOST_ROWS = 4096  # a product that sums more of them loses precision
 
 
 def _add_matmul(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+    if first:
+        on_huge_pages(total)
     if a.dtype != total.dtype:
         (total.copy_ if first else total.add_)(a @ b)
     else:
@@ -64,7 +67,9 @@ def _sweep(
         return values if values is None or sources is None else values.index_select(0, sources)
 
     chunk = max(1, min(_CHUNK // classes, _MOST_ROWS, (count + 1) // 2, x.shape[0]))
-    buffer = empty((chunk, classes), x.dtype)
+    # Rows that lie a multiple of 4 KB apart compete for the same few places in the cache, which slows the matmuls.
+    line = _CACHE_LINE // x.dtype.itemsize
+    buffer = empty((chunk, (-(-classes // line) | 1) * line), x.dtype)
     of_x, *others = ChunkedHead(x, weight, bias, wanted).run(step, chunk, buffer=buffer, add_matmul=_add_matmul)
     return spread(losses), spread(of_x), *others
 
