@@ -16,7 +16,6 @@ from benchmarks.results import BEST, OURS, Comparison
 
 _FEATURES, _HIDDEN, _CLASSES = 128, 256, 40
 _FAN_OUT = (15, 10, 5)
-_STEPS = {"cpu": 12, "cuda": 128}  # at least as many as a comparison calls
 CORA = Size("Cora-sized", 2708, 10_556)
 # The speed-ups wanted over a peer, where that peer runs.
 _TARGETS = {
@@ -39,7 +38,8 @@ def _model(kind: str, device: str) -> Any:
 
 
 def _patched(model: Any) -> Any:
-    twin = copy.deepcopy(model)
+    """It shares the parameters, as two copies' places in memory can make their times differ by several percent."""
+    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     opdock.integrations.pyg.patch(twin)
     return twin
 
@@ -110,7 +110,7 @@ def _sampled(edges: Tensor, nodes: int, roots: int) -> Batch:
 def minibatches(size: Size = SMALL, device: str = "cuda", roots: int = 1024) -> Iterator[Comparison]:
     """Each step gets a new graph, which is freed after it as a loader's is. Sampling is not timed."""
     edges, stock = random_edges(size, device), _model("GraphSAGE", device)
-    batches = [_sampled(edges, size.nodes, roots) for _ in range(_STEPS[device])]
+    batches = [_sampled(edges, size.nodes, roots) for _ in range(12 if device == "cpu" else 128)]
     models = {OURS: _patched(stock), "stock": stock}
     steps = {name: _step(model, [(x, ids.clone(), y) for x, ids, y in batches].pop) for name, model in models.items()}
     name = f"GraphSAGE step, sampled from {size.name}"
@@ -146,12 +146,12 @@ def _molecules(count: int, device: str) -> Batch:
 def small_batches(count: int = 128, device: str = "cuda") -> Iterator[Comparison]:
     """Each step gets a new batch of molecules, with sizes of its own."""
     torch.manual_seed(0)
-    stock, batches = _Molecules().to(device), [_molecules(count, device) for _ in range(_STEPS[device])]
+    stock, batches = _Molecules().to(device), [_molecules(count, device) for _ in range(128)]
     steps = {
         name: _step(model, [(x, (ids.clone(), *rest), y) for x, (ids, *rest), y in batches].pop)
         for name, model in {OURS: _patched(stock), "stock": stock}.items()
     }
-    yield compare(f"GIN step, batches of {count} molecules", steps, device, {"stock": 1}, repeats=35)
+    yield compare(f"GIN step, batches of {count} molecules", steps, device, {"stock": 1}, repeats=35, cpu_rounds=105)
 
 
 ON_ANY_MACHINE: dict[str, Callable[[], Iterator[Comparison]]] = {}

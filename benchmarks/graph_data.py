@@ -47,9 +47,9 @@ def with_backward(function: Callable[..., Tensor], x: Tensor, grad: Tensor) -> S
     return step
 
 
-def time_ms(steps: Mapping[str, Step], device: str, repeats: int = 5) -> dict[str, float]:
+def time_ms(steps: Mapping[str, Step], device: str, repeats: int = 5, cpu_rounds: int = 9) -> dict[str, float]:
     if device == "cpu":
-        return timing.host_ms(steps)
+        return timing.host_ms(steps, cpu_rounds)
     rounds = [{name: timing.device_times_ms(step, repeats) for name, step in steps.items()} for _ in range(3)]
     return {name: statistics.median(time for times in rounds for time in times[name]) for name in steps}
 
@@ -62,6 +62,7 @@ def compare(
     *,
     least_bytes: int = 0,
     repeats: int = 5,
+    cpu_rounds: int = 9,
 ) -> Comparison:
     """Checks each peer's results against ours, then gives times and peak memory. A peer that cannot run is named."""
     ours, unable, working = steps[OURS](), {}, {OURS: steps[OURS]}
@@ -72,7 +73,8 @@ def compare(
         except (torch.OutOfMemoryError, NotImplementedError) as error:
             unable[peer] = type(error).__name__
     del ours
-    times, peak = time_ms(working, device, repeats), timing.host_peak_bytes if device == "cpu" else timing.peak_bytes
+    times = time_ms(working, device, repeats, cpu_rounds)
+    peak = timing.host_peak_bytes if device == "cpu" else timing.peak_bytes
     floor = None
     if least_bytes:
         floor = least_bytes / timing.host_copy_bytes_per_ms() if device == "cpu" else timing.floor_ms(least_bytes)

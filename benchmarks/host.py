@@ -68,7 +68,7 @@ def _run(script: str, *args: str, **variables: str) -> list[float]:
 
 
 def import_time() -> Iterator[Figure]:
-    runs = [_run(_IMPORT) for _ in range(5)]
+    runs = [_run(_IMPORT, PYTHONDONTWRITEBYTECODE="") for _ in range(10)][1:]  # the first caches the bytecode
     torch_s, ours_s = (statistics.median(column) for column in zip(*runs, strict=True))
     beside = f"{ours_s / torch_s:.1%} of torch's {torch_s * 1e3:.0f} ms"
     yield Figure("import opdock", ours_s * 1e3, "ms", beside, "at most 10%")

@@ -75,9 +75,9 @@ def wall_us(steps: Mapping[str, Step], rounds: int = 41, repeats: int = 300) -> 
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
-def host_ms(steps: Mapping[str, Step]) -> dict[str, float]:
-    """For steps on the CPU: the median of 9 interleaved calls."""
-    return {name: time / 1e3 for name, time in wall_us(steps, rounds=9, repeats=1).items()}
+def host_ms(steps: Mapping[str, Step], rounds: int = 9) -> dict[str, float]:
+    """For steps on the CPU: the median of interleaved calls."""
+    return {name: time / 1e3 for name, time in wall_us(steps, rounds, repeats=1).items()}
 
 
 def peak_bytes(step: Step) -> int:

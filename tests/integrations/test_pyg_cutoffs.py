@@ -38,6 +38,15 @@ def test_a_small_graph_runs_pygs_code(kind, caplog):
     assert_same(*pair, x, edges(count=5 * EDGES))
 
 
+@pytest.mark.parametrize(("threads", "runs"), [(1, True), (2, False)])
+def test_more_threads_need_a_larger_graph(threads, runs, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    patched = twins(LAYERS["sage"]())[1].float()
+    with opdock.record() as calls:
+        patched(floats(NODES, WIDTH).float(), edges(count=5 * EDGES))
+    assert ("graph.spmm" in {call.op for call in calls}) == runs
+
+
 def test_without_kernels_so_does_attention_with_narrow_heads(monkeypatch):
     monkeypatch.setattr(cutoffs, "_NARROWEST_HEAD", 5)
     ops = assert_same(*twins(LAYERS["gat"]()), floats(NODES, WIDTH), edges(count=5 * EDGES))[1]

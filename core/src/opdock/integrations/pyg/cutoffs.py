@@ -1,6 +1,6 @@
 """Where PyG's own code is faster than opdock's ops, and the log that says why it ran.
 
-The choice rests on sizes and on the policy alone, never on what is cached, so that every step takes the same path.
+The choice rests on sizes, threads and the policy alone, never on what is cached, so that every step takes the same path.
 """
 
 import logging
@@ -28,7 +28,9 @@ _ACCELERATOR: dict[Work, float] = {
     "scatter": 2**28,
     "softmax": 2**26,
 }
-# Where two layers that share a graph broke even with PyG's, forward and backward, on one x86 core.
+# Where two layers that share a graph broke even with PyG's, forward and backward, on one x86 core. More threads
+# shorten PyG's ops and not opdock's Python, so the sizes grow with them, until memory is the limit.
+_MOST_THREADS = 8
 _CPU_KERNELS: dict[Work, float] = {
     "messages": 3 * 2**17,
     "normalised": 2**18,
@@ -91,20 +93,22 @@ def _is_below(size: Any, least: int) -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _cutoff(work: Work, device_type: str, dtype: torch.dtype, policy_text: str) -> tuple[float, int, str]:
-    key = work, device_type, dtype, policy_text
+    key = work, device_type, dtype, policy_text, min(torch.get_num_threads(), _MOST_THREADS)
     if (found := _cutoffs.get(key)) is None:
         found = _cutoffs[key] = _find_cutoff(*key)
     return found
 
 
-def _find_cutoff(work: Work, device_type: str, dtype: torch.dtype, policy_text: str) -> tuple[float, int, str]:
+def _find_cutoff(
+    work: Work, device_type: str, dtype: torch.dtype, policy_text: str, threads: int
+) -> tuple[float, int, str]:
     chosen, op = policy.Policy.decode(policy_text), "graph.edge_softmax" if work == "softmax" else "graph.spmm"
     ops = [op, *(f"graph.{kind}_attention" for kind in ("gat", "gatv2", "dot") if work == "attention")]
     if chosen.strict or any(chosen.backend_for(name) != policy.AUTO for name in ops):
         return 0, 0, ""
     no_kernel = f"no plugin has a {op} kernel for {dtype} on {device_type}, and the reference is slower"
     if has_kernel(op, device_type, dtype, policy_text):
-        least, narrowest = (_CPU_KERNELS if device_type == "cpu" else _ACCELERATOR)[work], 0
+        least, narrowest = _CPU_KERNELS[work] * threads if device_type == "cpu" else _ACCELERATOR[work], 0
     elif device_type == "cpu":
         least, narrowest = _CPU_REFERENCE[work], _NARROWEST_HEAD if work == "attention" else 0
     else:
