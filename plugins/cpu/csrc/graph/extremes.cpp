@@ -12,7 +12,7 @@ struct Leader {
 
   INLINE void take(Vec later, Ints its_tally, bool counts) {
     Ints wins = ~(later <= best) & (best == best);
-    if (counts) tally += (later == best) | (later != later) ? its_tally : Ints{};
+    if (counts) tally += ((later == best) | (later != later)) ? its_tally : Ints{};
     tally = wins ? its_tally : tally, best = wins ? later : best;
   }
 };

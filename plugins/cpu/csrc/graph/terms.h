@@ -94,7 +94,7 @@ class AnyTerm {
     Vec best = read(best_);
     if (has_winners_) return Ints(best) == int32_t(edge_ids_ ? edge_ids_[position] : position) ? grad : Vec{};
     Vec own = message(lhs, rhs);
-    return (own == best) | (own != own) ? grad : Vec{};  // a NaN always wins
+    return ((own == best) | (own != own)) ? grad : Vec{};  // a NaN always wins
   }
 
   INLINE void prefetch(int64_t position, int64_t outer, int64_t inner, int64_t count) const {
