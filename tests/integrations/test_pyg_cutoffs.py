@@ -69,6 +69,7 @@ def test_a_checkpoint_takes_the_same_path_outside_the_block():
 
 
 @pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="on torch 2.7 a dynamic size counts as large")
 def test_compiled_code_chooses_by_size_too():
     stock, patched = twins(LAYERS["sage"]())
     model = torch.compile(patched, backend="eager", fullgraph=True, dynamic=True)

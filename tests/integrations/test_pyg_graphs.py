@@ -282,8 +282,12 @@ def assert_compiles_to_same(stock, model, *args, **kwargs):
     torch.testing.assert_close(outcome(model, *args, **kwargs), outcome(stock, *args, **kwargs), rtol=1e-10, atol=1e-11)
 
 
+adds_loops = pytest.mark.skipif(torch.__version__ < "2.8", reason="torch 2.7's fullgraph takes no size from data")
+
+
 @pytest.mark.usefixtures("fresh_compiler")
 class TestCompiled:
+    @adds_loops
     def test_every_layer_sorts_once_and_sees_an_edit(self, sorts):
         (stock, patched), x, edge_index = stack(*LAYERS), floats(NODES, WIDTH), edges()
         model = compiled(patched)
@@ -293,6 +297,7 @@ class TestCompiled:
         EDITS["through data"](edge_index)
         assert_compiles_to_same(stock, model, x, edge_index)
 
+    @adds_loops
     def test_graphs_of_any_size_share_a_program(self, sorts):
         stock, patched = stack("sage", "gcn")
         model = compiled(patched, dynamic=True)
@@ -310,6 +315,7 @@ class TestCompiled:
         ],
         ids=["weights", "cached", "attributes"],
     )
+    @adds_loops
     def test_options(self, kind, options, extra, sorts):
         stock, patched = twins(LAYERS[kind](flow="target_to_source", **options))
         check = functools.partial(assert_compiles_to_same, stock, compiled(patched))
@@ -317,6 +323,7 @@ class TestCompiled:
             check(floats(NODES, WIDTH), edges(), **extra())
         assert len(sorts) == (2 if options.get("cached") else 4)
 
+    @adds_loops
     def test_each_size_that_depends_on_the_data_keeps_its_source(self):
         """Inductor's partitioner merges equal calls, and Inductor then fails on the merged call's size."""
 

@@ -31,7 +31,7 @@ opdock.register_kernel(op, kernel, name="cell", device_type="cpu", dtypes=[torch
 
 class Notebook(dict):
     def __init__(self):
-        super().__init__(__name__="notebook")
+        super().__init__(__name__="__main__")
         self.name = f"cell.op{next(_numbers)}"
 
     def define(self, body, more="", keywords=""):
@@ -124,7 +124,7 @@ def test_another_module_cannot_take_an_ops_name():
     first, second = Notebook(), Notebook()
     second["__name__"], second.name = "other", first.name
     op = first.define("3 * x")
-    with pytest.raises(ValueError, match="is already defined, in notebook"):
+    with pytest.raises(ValueError, match="is already defined, in __main__"):
         second.define("4 * x")
     assert value_and_gradient(op) == (6, 3, "reference")
 

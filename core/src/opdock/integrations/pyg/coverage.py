@@ -181,7 +181,7 @@ def is_rows(value: Any, edges: Edges) -> bool:
     """Whether it has floating-point rows, on the device of `edges`."""
     if not _is_dense(value) or value.dtype not in _FLOATS or value.device != edges.ids[0].device:
         return False
-    return bool(value.ndim > 0 and value.numel() > 0)
+    return not (value.ndim == 0 or value.numel() == 0)  # torch 2.7 cannot trace `bool` of a symbolic size
 
 
 def is_ids(value: Any) -> bool:
