@@ -1,6 +1,6 @@
 """Where PyG's own code is faster than opdock's ops, and the log that says why it ran.
 
-The choice rests on sizes, threads and the policy alone, never on what is cached, so that every step takes the same path.
+The choice rests on sizes, threads and the policy, never on what is cached, so that every step takes the same path.
 """
 
 import logging
