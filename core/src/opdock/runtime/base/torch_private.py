@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, _compile
 from torch._library import autograd as _library_autograd
 from torch._library import custom_ops, fake_impl, simple_registry
 from torch._library import utils as _library_utils
@@ -26,7 +26,7 @@ function_modes = torch._C._len_torch_function_stack
 function_mode_at = torch._C._get_function_stack_at
 gelu = torch._C._nn.gelu
 jit_tracing = torch._C._is_tracing
-outside_dynamo = torch._disable_dynamo  # unlike torch.compiler.disable, it imports Dynamo only when it is called
+outside_dynamo = _compile._disable_dynamo  # unlike torch.compiler.disable, it imports Dynamo only when called
 without_any_mode = _python_dispatch._disable_current_modes
 without_autocast = torch._C._DisableAutocast
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
