@@ -64,6 +64,7 @@ def shrunk(job):
 
 
 @pytest.mark.parametrize("job", jobs.FAMILIES, ids=lambda job: job.name)
+@pytest.mark.thorough(only=r"Qwen")
 def test_a_familys_contenders_agree_on_a_tiny_model(job):
     heads = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 2} if "Deep" in job.name else {}
     (row,) = jobs.training(dataclasses.replace(job := shrunk(job), config=job.config | heads), "cpu")

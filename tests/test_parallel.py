@@ -270,6 +270,7 @@ def example_losses(processes):
     return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
 
 
+@pytest.mark.thorough
 def test_the_example_learns_alike_in_one_process_and_in_two():
     """It uses plain gradient descent, so a gradient of the wrong scale would show."""
     alone, split = example_losses(1), example_losses(2)

@@ -238,6 +238,7 @@ def test_what_a_forward_does_to_the_logits_before_its_loss_counts(copy_of, case)
 
 
 @pytest.mark.parametrize("case", STEPS | ONLY_EAGER)
+@pytest.mark.thorough
 def test_so_it_does_when_compiled(copy_of, fresh_compiler, case):
     line, is_fused = STEPS.get(case) or (ONLY_EAGER[case][0], False)
     stock = copy_of("llama", HEAD, f"        {line}\n{HEAD}")

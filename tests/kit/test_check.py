@@ -24,6 +24,7 @@ def opdock_command(site):
     return run
 
 
+@pytest.mark.thorough
 def test_a_failure_is_shown_with_a_command_that_reruns_it(site, opdock_command):
     site.add("odd", code=WRONG_WHEN_ODD + "print('a banner')")
     result = opdock_command("check", "--plugin", "odd", *QUICK)
@@ -39,6 +40,7 @@ def test_a_failure_is_shown_with_a_command_that_reruns_it(site, opdock_command):
     assert "`out` is wrong in 861 of 861 elements" in case["message"]
 
 
+@pytest.mark.thorough
 def test_what_the_reference_serves_is_skipped_and_an_absent_plugin_is_no_failure(site, opdock_command):
     site.add("narrow", MANIFEST + "limits = { max_width = 1000 }")
     result = opdock_command("check", "--plugin", "narrow", "--case", "*:[gv]*:*wide", "--json")
@@ -101,6 +103,7 @@ def test_no_case_is_a_failure(opdock_command, args, message):
     assert message in result.output
 
 
+@pytest.mark.thorough
 def test_plugins_of_two_vendors_are_simulated_in_one_run(site, opdock_command):
     pytest.importorskip("triton")
     site.add("simt", contract_block("toml", "warp_size"), contract_block("python", "simt.kernels"))

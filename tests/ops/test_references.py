@@ -69,7 +69,7 @@ def test_the_suite_expects_of_half_inputs_what_the_oracle_does(op):
         torch.testing.assert_close(expected[name], tensor, rtol=1e-12, atol=1e-12)
 
 
-@pytest.mark.thorough(only="interpreter.*_attention-(?!edges)")
+@pytest.mark.thorough(only="interpreter.*(_attention-(?!edges)|hub|many|wide|tiles)")
 @pytest.mark.parametrize(("op", "label"), CASES)
 def test_outputs_are_fresh_and_dense(backend, op, label):
     arguments = samples(op, torch.float32, backend.device)[label]

@@ -46,6 +46,7 @@ def by_position(function):
 
 
 @every_op
+@pytest.mark.thorough(only=r"rope|gated|geglu")
 def test_opcheck_on_other_layouts(backend, op):
     forward = getattr(torch.ops.opdock, op.replace(".", "__") + "__forward").default
     spec = CATALOGUE[op]

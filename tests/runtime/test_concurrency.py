@@ -112,6 +112,7 @@ def starts_by(method):
 
 
 @pytest.mark.parametrize("method", [pytest.param(method, marks=starts_by(method)) for method in ("fork", "spawn")])
+@pytest.mark.thorough(only=r"spawn")
 def test_a_data_loaders_workers_call_ops_and_send_graphs(site, method):
     site.add("quick")
     (site.folder / "train.py").write_text(LOADER)

@@ -187,6 +187,7 @@ def test_lists_of_any_length(way, runner):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.thorough
 def test_lists_under_create_graph_torch_func_export_and_conformance(way):
     energy, x, scale = define_energy(way), torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor(3.0)
     (grad,) = torch.autograd.grad(energy((x, x, 2 * x), scale), x, create_graph=True)

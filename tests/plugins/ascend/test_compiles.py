@@ -46,6 +46,7 @@ def tilings():
 
 @needs_compiler
 @pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.thorough(only=r"\[[345]\]")
 def test_every_variant_compiles_and_fits_with_no_retry(shard):
     assert faults_on_910b([variant for variant in variants() if not is_spare(variant)][shard::SHARDS]) == {}
 

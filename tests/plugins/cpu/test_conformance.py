@@ -35,7 +35,9 @@ def check(*checks, **variables):
     return library
 
 
-@pytest.mark.thorough(only=":(opcheck|compile|inputs|determinism|sizes:65537-rows)")
+@pytest.mark.thorough(
+    only=":(opcheck|compile|inputs|determinism|sizes:65537-rows)|bfloat16:(nonfinite|strides|frozen|sizes)"
+)
 @pytest.mark.opdock("cpu")
 def test_it_passes(opdock_case):
     opdock_case()

@@ -85,7 +85,7 @@ def test_every_kernel_compiles_for_hopper(end):
     assert_fit(launches, CHIPS["sm_90"])
 
 
-@pytest.mark.thorough(only="sm_90|rare|remaining|sm_86-(other|losses)")
+@pytest.mark.thorough(only="sm_90|rare|remaining|sm_86-(other|losses|moe)")
 @pytest.mark.parametrize("family", TOKENS)
 @pytest.mark.parametrize("chip", CHIPS)
 def test_kernels_fit_the_chip_with_this_triton(chip, family):
@@ -97,6 +97,7 @@ def test_new_graph_sizes_compile_no_new_kernels():
     assert len(launches) == 24 and len({launch["hash"] for launch in launches}) == 5
 
 
+@pytest.mark.thorough
 def test_new_token_counts_compile_no_new_products():
     launches = compile_for("moe", *CHIPS["sm_90"], 2048, 2049, 3000, 5001)
     first = launches[: len(launches) // 4]

@@ -37,6 +37,7 @@ def test_importing_probing_and_planning_do_not_import_jax():
 
 
 @helpers.needs_jax
+@pytest.mark.thorough
 def test_one_conformance_case():
     assert passed("llm.embedding", "tpu/[rs]*:float32:gradients:padding") == {"row_dma"}
 

@@ -4,12 +4,13 @@ import pytest
 
 # What torch_npu or torch_musa lacks, or runs on the CPU.
 VENDORS_LACK = ["segment_reduce", "index_reduce", "scatter_reduce", "cummax", "_grouped_mm", "sparse_sampled_addmm"]
-# The whole suite takes the interpreter most of an hour. Every run has the samples in fp32 and the smaller ones in
-# bf16, and in fp32 most other checks but for their largest tensors.
+# The whole suite takes the interpreter most of an hour. Every run has each op's values and gradients, and in fp32
+# most other checks but for their largest tensors.
 SLOW = (
     r"(?<!linear_cross_entropy):float16:",
     r":(bfloat16|float16|int16):(sizes|strides|frozen|state|nonfinite|opcheck|device|stream):",
-    r"(spmm|experts|grouped_mm|rope|norm):bfloat16:(values|accumulation):.*(hub|ties|tiles|wide|many|long)",
+    r"(spmm|experts|grouped_mm|rope|norm):(bfloat16:(values|accumulation)|float32:(strides|state)):",
+    r"(spmm|experts):float32:values:.*(hub|tiles)",
     r":float32:(opcheck|stream:(?!late))",
     r":compile:|:frozen:.*widest|:sizes:.*(8192|\d{5})",
     r"moe\.(\w*gather|\w*scatter|grouped_mm|experts):float32:sizes",
@@ -25,7 +26,7 @@ def test_cuda_kernels(opdock_case):
 
 
 @pytest.mark.thorough(
-    only=":(sizes|opcheck|compile|state|strides|stream(?!:late)):|_attention:bfloat16:(?!gradients:edges)"
+    only=":(sizes|opcheck|compile|state|strides|nonfinite|device|frozen|stream(?!:late)):|_attention:bfloat16:(?!gradients:edges)"
 )
 @pytest.mark.opdock("reference", case="*:bfloat16:*")
 def test_references_need_only_what_vendors_have(simulator, opdock_case):
