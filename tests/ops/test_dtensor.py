@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import os
 import re
 
 import pytest
@@ -403,11 +404,16 @@ SCENARIOS = {
 }
 
 
+SLOW = "(gated_rms_norm|geglu|swiglu|fused_add_rms_norm|log_probs) (a_sharded_head_)?compiles|inductor_keeps"
+
+
 @pytest.fixture(scope="module")
-def assert_passed(tmp_path_factory):
-    return run_ranks(__file__, 2, tmp_path_factory.mktemp("ranks"), TRITON_INTERPRET="1")
+def assert_passed(tmp_path_factory, pytestconfig):
+    left_out = "^$" if pytestconfig.getoption("--thorough") else SLOW
+    return run_ranks(__file__, 2, tmp_path_factory.mktemp("ranks"), TRITON_INTERPRET="1", LEFT_OUT=left_out)
 
 
+@pytest.mark.thorough(only=SLOW)
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_over_gloo(assert_passed, scenario):
     if torch.__version__ < "2.8" and re.search("sharded_head_matches|^rope (matches|compiles)|^compile", scenario):
@@ -432,4 +438,4 @@ def test_a_bad_declaration_is_refused(sharding, message):
 
 
 if __name__ == "__main__":
-    serve(SCENARIOS)
+    serve({name: each for name, each in SCENARIOS.items() if not re.search(os.environ["LEFT_OUT"], name)})
