@@ -180,7 +180,7 @@ with opdock.record() as calls:
         (
             {"OPDOCK_DISABLE": " ONE, cpu, thre ", "OPDOCK_STRICT": " Yes "},
             "disabled two",
-            ["'thre'; known: ascend, cpu, cuda, musa, one, rocm", "FallbackError: llm.geglu"],
+            ["'thre'; known: ascend, cpu, cuda, musa, one, rocm, tpu, two, xpu", "FallbackError: llm.geglu"],
         ),
         (
             {"OPDOCK_USE": "tow", "OPDOCK_DEBUG": "maybe", "OPDOCK_LOG": "loud"},

@@ -28,9 +28,7 @@ _ACCELERATOR: dict[Work, float] = {
     "scatter": 2**28,
     "softmax": 2**26,
 }
-# Where two layers that share a graph broke even with PyG's, forward and backward, on one x86 core. More threads
-# shorten PyG's ops and not opdock's Python, so the sizes grow with them, until memory is the limit.
-_MOST_THREADS = 8
+# Where two layers that share a graph broke even with PyG's, forward and backward, on one x86 core.
 _CPU_KERNELS: dict[Work, float] = {
     "messages": 3 * 2**17,
     "normalised": 2**18,
@@ -45,6 +43,8 @@ _CPU_REFERENCE: dict[Work, float] = {
     "scatter": math.inf,
     "softmax": math.inf,
 }
+# More threads shorten PyG's ops and not opdock's Python, so the kernels' sizes grow with them, until memory limits.
+_MOST_THREADS = 8
 _LEAST_WIDTH = 64  # on an accelerator, a narrower row costs PyG about as much
 _NARROWEST_HEAD = 16  # the reference pays for each head, and loses on narrower ones at any size
 
