@@ -18,13 +18,10 @@ def cross_entropy(
 ):
     z, target = logits if softcap is None else softcap * (logits / softcap).tanh(), target.long()
     classes, kept = z.shape[1], target != ignore_index
-    weights, powers = (
-        z.new_ones(classes) if class_weight is None else class_weight,
-        (z - z.detach().amax(1, True)).exp(),
-    )
+    weights, below = z.new_ones(classes) if class_weight is None else class_weight, z - z.detach().amax(1, True)
     chosen = F.one_hot(target * kept, classes) * kept[:, None] * weights
     wanted = (1 - label_smoothing) * chosen + label_smoothing / classes * weights * kept[:, None]
-    entropy = -(wanted * (powers / powers.sum(1, True)).log()).sum(1)
+    entropy = -(wanted * (below - below.exp().sum(1, True).log())).sum(1)
     squares = z_loss * z.logsumexp(1).square() * kept
     if reduction == "mean" and kept.any():
         return (entropy.sum() / chosen.sum() + squares.sum() / kept.sum(),)

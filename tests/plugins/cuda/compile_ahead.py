@@ -137,8 +137,8 @@ def loss_cases(tokens):
     ids, options = torch.zeros(tokens, dtype=torch.int64), (-100, "mean", 0.1, 30.0, 1e-4, make(4099))
     q, k, tables = make(1, tokens, 32, 128), make(1, tokens, 8, 128), make(2, 3, 1, tokens, 128)
     yield "llm.cross_entropy", "plain", (make(tokens, 32000), ids)
-    yield "llm.fused_linear_cross_entropy", "every option", (make(tokens, 8), make(4099, 8), ids, None, *options)
-    yield "llm.fused_linear_log_probs", "plain", (make(tokens, 8), make(32000, 8), ids)
+    yield "llm.fused_linear_cross_entropy", "portable", (make(tokens, 8), make(4099, 8), ids, None, *options)
+    yield "llm.fused_linear_log_probs", "portable", (make(tokens, 8), make(32000, 8), ids)
     yield "llm.tvd", "plain", (make(tokens, 32000), make(tokens, 32000), ids)
     heads = make(tokens, 8), make(4099, 8), make(tokens, 16), make(4099, 16), ids, make(4099), make(4099)
     for beta in (0.0, 1.0):
@@ -147,6 +147,19 @@ def loss_cases(tokens):
     yield "llm.embedding", "plain", (ids, make(1000, 4096))
     yield "llm.llama4_rope", "plain", (q, k, make(tokens, 64, dtype=torch.complex64))
     yield "llm.qwen2vl_mrope", "plain", (q.transpose(1, 2), k.transpose(1, 2), *tables, (16, 24, 24))
+
+
+def head_cases(tokens):
+    """Those that Hopper has its own products for."""
+    head = make(tokens, 1024), make(32001, 1024), torch.zeros(tokens, dtype=torch.int64), None
+    yield "llm.fused_linear_cross_entropy", "plain", head
+    yield "llm.fused_linear_log_probs", "plain", head
+
+
+def other_head_cases(tokens):
+    head = make(tokens, 2304), make(4099, 2304), torch.zeros(tokens, dtype=torch.int32), None
+    yield "llm.fused_linear_cross_entropy", "capped", (*head, -100, "none", 0.0, 30.0, 1e-4, make(4099), 0.5)
+    yield "llm.fused_linear_log_probs", "capped", (*head, 0.7, 0.5, 30.0)
 
 
 def graph_tensors(nodes, edges):
@@ -199,6 +212,8 @@ def other_attention_cases(nodes):
 BY_HAND = {
     "llm": llm_cases,
     "losses": loss_cases,
+    "head": head_cases,
+    "other-head": other_head_cases,
     "moe": moe_cases,
     "other-moe": other_moe_cases,
     "rare-moe": rare_moe_cases,
@@ -227,7 +242,7 @@ def launch_all(cases, kernels, chip, gluon=None):
         args = spec.clean(args)
         given = {name for name, value in zip(spec.names, args, strict=True) if value is not None}
         call = spec.call(args, frozenset(spec.gradient_of.keys() & given))
-        if op in (gluon or {}) and call.dtype.itemsize == 2:
+        if op in (gluon or {}) and call.dtype.itemsize == 2 and "portable" not in label:
             kernel = gluon[op]
         plan = kernel.plan(spec.for_planning(call), chip)
         results = kernel.forward(plan, *args)

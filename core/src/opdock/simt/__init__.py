@@ -13,9 +13,10 @@ from opdock.plugin import Call, Chip, Kernel
 from opdock.runtime.plugins.simt_ops import simt_ops
 from opdock.simt.common.driver import why_unavailable
 from opdock.simt.common.launch import MAX_THREADS, Launch, Profile
+from opdock.simt.llm.cross_entropy_kernels import capped as softcapped
 from opdock.simt.moe.products import OuterProduct, Products, RowProduct
 
-__all__ = ["Launch", "OuterProduct", "Products", "RowProduct", "kernels", "why_unavailable"]
+__all__ = ["Launch", "OuterProduct", "Products", "RowProduct", "kernels", "softcapped", "why_unavailable"]
 
 
 def _functions(op: str, module: str, *names: str) -> list[Any]:

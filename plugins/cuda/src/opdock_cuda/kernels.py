@@ -1,15 +1,17 @@
 """Puts the plugin's kernels together: a launcher for this Triton, `simt`, and Hopper's own matrix kernels."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from opdock import simt
 from opdock.plugin import Call, Chip, Kernel, Refusal
 from opdock_cuda import checked_launcher, precompile, triton_compat
+from opdock_cuda.head import cross_entropy, log_probs
 from opdock_cuda.launcher import CachedLaunch
 
 _GROUPED_PRODUCTS = "moe.grouped_mm", "moe.experts"
+_LOSS, _LOG_PROBS = "llm.fused_linear_cross_entropy", "llm.fused_linear_log_probs"
 _OLDEST_FOR_PRODUCTS = 80
 
 
@@ -35,7 +37,7 @@ def portable(launch: type[simt.Launch]) -> dict[str, Kernel]:
 
     kernels = simt.kernels(launch, products, device_asserts=True)
     kernels |= {op: _unless(_too_old, kernels[op]) for op in _GROUPED_PRODUCTS}
-    return _precompiled(kernels, launch)
+    return _precompiled(kernels, launch, precompile.OPS)
 
 
 def gluon(launch: type[simt.Launch]) -> dict[str, Kernel] | Refusal:
@@ -49,7 +51,12 @@ def gluon(launch: type[simt.Launch]) -> dict[str, Kernel] | Refusal:
         return Refusal(f"Gluon has changed in Triton {triton_compat.VERSION}: {type(error).__name__}: {error}")
     kernels = simt.kernels(launch, lambda chip: hopper.HopperProducts, device_asserts=True)
     own = {op: _unless(lambda call, chip: hopper.refusal(call), kernels[op]) for op in _GROUPED_PRODUCTS}
-    return _precompiled(own, launch)
+    products = hopper.HeadProducts(launch)
+    own[_LOSS], own[_LOG_PROBS] = (
+        cross_entropy.kernel(launch, products, kernels[_LOSS]),
+        log_probs.kernel(launch, products),
+    )
+    return _precompiled(own, launch, own)
 
 
 def _too_old(call: Call, chip: Chip) -> Refusal | None:
@@ -68,7 +75,7 @@ def _unless(refusal: Callable[[Call, Chip], Refusal | None], kernel: Kernel) -> 
     return dataclasses.replace(kernel, plan=plan)
 
 
-def _precompiled(kernels: dict[str, Kernel], launch: type[simt.Launch]) -> dict[str, Kernel]:
+def _precompiled(kernels: dict[str, Kernel], launch: type[simt.Launch], ops: Container[str]) -> dict[str, Kernel]:
     if not issubclass(launch, CachedLaunch):
         return kernels
-    return {op: precompile.precompiled(kernel) if op in precompile.OPS else kernel for op, kernel in kernels.items()}
+    return {op: precompile.precompiled(kernel) if op in ops else kernel for op, kernel in kernels.items()}

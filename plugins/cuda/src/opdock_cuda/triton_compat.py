@@ -61,11 +61,18 @@ def c_launcher(compiled: Any, constants: tuple[Any, ...], device: int) -> Start 
 
 
 def gluon_builtins() -> tuple[Any, ...]:
-    """The thread barrier, the view of shared memory, the threads' asynchronous load, and TMA's load and store."""
+    """The thread barrier, the view of shared memory, the threads' asynchronous load, and TMA's load, store and add."""
+    from triton._C.libtriton import ir
     from triton.experimental.gluon import language
     from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
     _emptied_at_exit.extend(module for name, module in sys.modules.copy().items() if name.startswith(language.__name__))
+
+    def tma_add(target: Any, place: Any, source: Any, _semantic: Any = None) -> None:
+        coordinates = _semantic._convert_to_ir_values(place, require_i64=False)
+        _semantic.builder.create_async_tma_reduce(
+            ir.DESCRIPTOR_REDUCE_KIND.ADD, target.handle, coordinates, source.handle
+        )
 
     def newest(owner: Any, name: str, older_name: str) -> Any:
         return getattr(owner, name, None) or getattr(owner, older_name)
@@ -76,4 +83,5 @@ def gluon_builtins() -> tuple[Any, ...]:
         newest(async_copy, "async_load", "async_copy_global_to_shared"),  # these three from 3.8
         newest(tma, "async_load", "async_copy_global_to_shared"),
         newest(tma, "async_store", "async_copy_shared_to_global"),
+        getattr(tma, "async_atomic_add", None) or language._core.builtin(tma_add),
     )

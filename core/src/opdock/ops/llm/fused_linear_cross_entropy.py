@@ -87,6 +87,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
 
     for label, sample in loss_terms.samples(make, inputs):
         yield label, sample | {"logit_scale": 0.6} if "every option" in label else sample
+    yield "aligned", _head(make, 5, 264, 328) | {"target": torch.tensor([3, -100, 263, -100, 64], device="cpu")}
 
 
 def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from opdock.simt.common.launch import MAX_THREADS, Launch, Profile, ceil_div, po
 from opdock.simt.llm.cross_entropy_kernels import AT_ONCE, batch_factors, entropy_rows
 
 _MOST = 2**31 - 2**16  # rows or classes: positions are int32, and run two blocks past the end
-_LEAST_TILE, _USUAL_TILE = 1024, 8192
+_LEAST_TILE, _USUAL_TILE, _PER_THREAD = 1024, 8192, 32
 
 
 def too_large(rows: int, classes: int) -> Refusal | None:
@@ -50,7 +50,7 @@ def plan_rows(
 ) -> Launch:
     """`twice` is for a launch that makes both passes, over rows that are dense and aligned."""
     smoothing, softcap = call["label_smoothing"], call["softcap"]
-    block, per_thread = min(power_of_two(width), _USUAL_TILE), 16
+    block, per_thread = min(power_of_two(width), _USUAL_TILE), _PER_THREAD
     if twice:  # blocks of a quarter row keep so few rows in progress that the second pass finds them in the cache
         per_thread = 32 if call.dtype.itemsize == 2 and not smoothing and softcap is None else 16
         block = min(max(power_of_two(width) // 4, block), MAX_THREADS * per_thread)
@@ -58,6 +58,9 @@ def plan_rows(
     scalars = rows, classes, width, *strides, call["ignore_index"], smoothing, softcap or 1.0, call["z_loss"]
     flags = {"EACH": call["reduction"] == "none", "SMOOTHED": smoothing > 0, "CAPPED": softcap is not None}
     constants = {**flags, "SQUARED": call["z_loss"] > 0, "SCALE": _logit_scale(call), "ROWS": height, "BLOCK": block}
+    constants["FOLD"] = max(
+        min(per_thread, block) * call.dtype.itemsize // 16 // height, 1
+    )  # a thread's loads from one row
     grid = ceil_div(rows, height), 1, 1
     return profile.launch(entropy_rows, grid, scalars, constants, profile.warps(height * block, per_thread))
 

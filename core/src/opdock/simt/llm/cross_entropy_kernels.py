@@ -6,6 +6,7 @@ import triton.language as tl
 AT_ONCE = tl.constexpr(4096)
 _BOOST = tl.constexpr(256.0)  # lifts probabilities down to 2e-7 into fp16's normal range, and leaves room above
 _LARGE_LOGIT = tl.constexpr(64.0)
+_LOWEST = tl.constexpr(-3.4028234663852886e38)  # of fp32. Unlike -inf, it can be taken from -inf
 
 
 @triton.jit
@@ -92,6 +93,12 @@ def _scaled(x: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` takes twice the instructions, to keep subnormal results."""
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
 def _class_weights(WEIGHTS: tl.tensor, column: tl.tensor, classes: tl.tensor) -> tl.tensor:
     found = (column < classes).to(tl.float32)
     if WEIGHTS is not None:
@@ -115,12 +122,13 @@ def entropy_rows(
     rows: tl.tensor, classes: tl.tensor, width: tl.tensor, l0: tl.tensor, l1: tl.tensor, ignore_index: tl.tensor,
     smoothing: tl.tensor, softcap: tl.tensor, z_loss: tl.tensor,
     EACH: tl.constexpr, SMOOTHED: tl.constexpr, CAPPED: tl.constexpr, SQUARED: tl.constexpr, SCALE: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, FOLD: tl.constexpr,
 ) -> None:  # fmt: skip
     """With LOSSES, a first pass finds them, and else STATS has its results. With GRAD, a second pass writes that.
 
     GRAD may be LOGITS. Its rows are `width` long, and so much of each row of LOGITS may be read.
     Each pass loads a block ahead, as a wide block leaves no room on its core for another program.
+    The first keeps a maximum and a sum for every FOLD logits of a block, so that threads meet only after its loop.
     """
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     target, kept, good, weight = load_targets(TARGET, WEIGHTS, row, rows, classes, ignore_index)
@@ -133,19 +141,23 @@ def entropy_rows(
     else:
         own = capped(_scaled(tl.load(start + target * l1, good, other=0), SCALE), softcap, CAPPED)
         centre = tl.where(own == float("-inf"), 0.0, own)  # sums are taken from it, so that no offset cancels
-        top = tl.full([ROWS, 1], float("-inf"), tl.float32)
-        total, above = tl.zeros([ROWS, 1], tl.float32), tl.zeros([ROWS, 1], tl.float32)
+        tops = tl.full([ROWS, 1, BLOCK // FOLD], float("-inf"), tl.float32)
+        totals, aboves = tl.zeros_like(tops), tl.zeros_like(tops)
         ahead = load_logits(start, columns, l1, kept, width, GRAD is not None)
         for first in range(0, classes, BLOCK):
             column, z = first + columns, capped(_scaled(ahead, SCALE), softcap, CAPPED)
             ahead = load_logits(start, column + BLOCK, l1, kept, width, GRAD is not None)
             if SMOOTHED:
-                weighted = (z - centre) * _class_weights(WEIGHTS, column, classes)
-                above += tl.sum(tl.where(column < classes, weighted, 0.0), 1, keep_dims=True)
-            z = tl.where(columns < classes - first, z, float("-inf"))
-            higher = tl.maximum(top, tl.max(z, 1, keep_dims=True))
-            shift = tl.where(higher == float("-inf"), 0.0, higher)
-            total, top = total * tl.exp(top - shift) + tl.sum(tl.exp(z - shift), 1, keep_dims=True), higher
+                weighted = tl.where(column < classes, (z - centre) * _class_weights(WEIGHTS, column, classes), 0.0)
+                aboves += tl.sum(tl.reshape(weighted, [ROWS, FOLD, BLOCK // FOLD]), 1, keep_dims=True)
+            if classes - first < BLOCK:
+                z = tl.where(columns < classes - first, z, float("-inf"))
+            folded = tl.reshape(z, [ROWS, FOLD, BLOCK // FOLD])
+            higher = tl.maximum(tops, tl.max(folded, 1, keep_dims=True))
+            shifts = tl.maximum(higher, _LOWEST)
+            totals, tops = totals * _exp(tops - shifts) + tl.sum(_exp(folded - shifts), 1, keep_dims=True), higher
+        top = tl.max(tops, 2)
+        total, above = tl.sum(totals * _exp(tops - tl.maximum(top, _LOWEST)[:, :, None]), 2), tl.sum(aboves, 2)
         log_total = tl.log(total)
         top = tl.where(log_total == log_total, top, float("nan"))
         loss = hard * (top - own + log_total)
@@ -173,7 +185,7 @@ def entropy_rows(
             column, z = last - done + columns, capped(_scaled(behind, SCALE), softcap, CAPPED)
             behind = load_logits(start, column - BLOCK, l1, kept & (done < last), width, False)
             own_column = target.to(tl.int32) - (last - done)
-            grad = tl.exp(z - top - log_total) * mass - tl.where(columns == own_column, hard, 0.0)
+            grad = _exp(z - top - log_total) * mass - tl.where(columns == own_column, hard, 0.0)
             if SMOOTHED:
                 grad -= soft * _class_weights(WEIGHTS, column, classes)
             if CAPPED:

@@ -17,7 +17,6 @@ from opdock_cuda.hopper import pipeline
 
 gated = simt.Products.gated
 _SIGMOID = gl.constexpr("{ ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0; }")
-_WORDS = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=32, rank=2))
 
 
 @gluon.jit
@@ -68,7 +67,7 @@ def _take_hidden(
 ) -> Any:
     pipeline.await_stage(ring, step)
     if INTERLEAVED:  # as words of one gate and one up, which puts each beside its sum
-        stage = pipeline.reinterpret(pipeline.right_stage(ring, step), gl.int32, [2, 64, 64], _WORDS)
+        stage = pipeline.reinterpret(pipeline.right_stage(ring, step), gl.int32, [2, 64, 64], pipeline.WORDS)
         words = stage.index(HALF).load(layout)
         gate = words.to(gl.int16).to(ring[1].dtype, bitcast=True)
         up = (words >> 16).to(gl.int16).to(ring[1].dtype, bitcast=True)

@@ -1,4 +1,4 @@
-"""The ring of shared-memory stages that both Hopper products run on.
+"""The ring of shared-memory stages that all the Hopper products run on.
 
 A program stays on its core and works through 128 x 256 output tiles. One warpgroup loads, and runs ahead into the next
 tile while two others multiply and finish 64 rows each. Everything moves in boxes of 64 x 64 elements: a stage holds
@@ -20,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from opdock_cuda import triton_compat
 
-barrier, reinterpret, async_load, tma_load, tma_store = triton_compat.gluon_builtins()
+barrier, reinterpret, async_load, tma_load, tma_store, tma_add = triton_compat.gluon_builtins()
 
 # A launch gives three warpgroups a core's 65536 registers in equal parts. The loader then hands most of its own over.
 REGISTERS, MULTIPLIER_REGISTERS, LOADER_REGISTERS = 168, gl.constexpr(224), gl.constexpr(56)
@@ -30,6 +30,8 @@ _STAGES = gl.constexpr(4)  # of 48 KiB; with 32 KiB for results, that is all of 
 _BOX_BYTES = gl.constexpr(64 * 64 * 2)
 BOX = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3))
 _MATRIX = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
+FLOAT_BOX = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=32, rank=3))
+WORDS = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=32, rank=2))
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes to a thread
 
 
@@ -161,3 +163,24 @@ def store_box(
     barrier()
     tma_store(target, place, reinterpret(box, box.dtype, [1, 64, 64], BOX))
     return stored + 1
+
+
+@gluon.jit
+def store_floats(
+    ring: gl.tuple, target: tma.tensor_descriptor, place: gl.tuple, values: gl.tensor, stored: gl.tensor,
+    adds: gl.tensor, HALF: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """As `store_box`, in fp32 and so in two halves. If `adds`, the copy engine adds them to what is there."""
+    sides = halves(values)
+    for side in gl.static_range(2):
+        box, own = ring[2].index(2 * HALF + ((stored + side) & 1)), (place[0], place[1], place[2] + 32 * side)
+        tma.store_wait(1)
+        barrier()
+        reinterpret(box, gl.float32, [64, 32], WORDS).store(sides[side])
+        hopper.fence_async_shared()
+        barrier()
+        if adds:
+            tma_add(target, own, reinterpret(box, gl.float32, [1, 64, 32], FLOAT_BOX))
+        else:
+            tma_store(target, own, reinterpret(box, gl.float32, [1, 64, 32], FLOAT_BOX))
+    return stored + 2
