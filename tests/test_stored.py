@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import opdock
 from opdock.ops import graph
@@ -65,6 +66,19 @@ def test_an_exported_program(family, ops):
         found = exported(family)(*([graph.Graph(SRC, DST, 5)] if family == "graph" else []), *args)
     torch.testing.assert_close(found, expected)
     assert ops_of(calls) >= {f"{family}.{op}" for op in ops.split()}
+
+
+@needs_writers_torch
+def test_an_exported_tvd_trains():
+    (ids, table, scale, cos, sin, teacher), expected = values("llm")
+    with opdock.record() as calls:
+        found = exported("llm")(ids, table.requires_grad_(), scale, cos, sin, teacher)[-1]
+    x = F.rms_norm(table[ids], scale.shape, scale, 1e-6)
+    q, k = (t * cos[0] + torch.cat([-t[:, 4:], t[:, :4]], 1) * sin[0] for t in (x, x.flip(0)))
+    plain = F.l1_loss((F.silu(q) * k @ table.T).softmax(-1), teacher, reduction="sum") / (2 * len(ids))
+    assert "llm.tvd" in ops_of(calls)
+    torch.testing.assert_close([found, plain], [expected[-1]] * 2)
+    torch.testing.assert_close(torch.autograd.grad(found, table), torch.autograd.grad(plain, table))
 
 
 @needs_writers_torch

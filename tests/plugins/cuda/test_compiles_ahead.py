@@ -42,6 +42,8 @@ def must_store_16_bytes(launch):
         return kernel in ("take", "combine") or kernel.endswith("_product")
     if case.startswith("graph."):
         return "plain" in case
+    if case.startswith("llm.tvd"):
+        return kernel == "tvd_gradient"
     return is_row_op(case) and "odd" not in case and kernel != "sum_rows"
 
 

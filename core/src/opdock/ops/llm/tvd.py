@@ -1,4 +1,8 @@
-"""tvd: the total variation distance between rows of probabilities."""
+"""tvd: the total variation distance between rows of probabilities.
+
+Forward saves the signs of `p - q`, four to a byte. Each row is padded with zeros and cut into four quarters, and byte
+j is the sum of `4**k * sign` over column j of each quarter k. So packing is elementwise on any chip.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -13,6 +17,9 @@ from opdock.runtime.define import define_op
 
 Reduction = Literal["none", "sum", "mean", "batchmean"]
 
+_VECTOR = 8  # half-precision elements in a 16-byte load. A quarter is whole vectors, so it is as aligned as its row
+_ONES = 0b01010101  # added to a byte, it leaves `sign + 1` in each pair of bits
+
 
 def _check(call: Call) -> None:
     check_floating(call, "p", "q")
@@ -25,6 +32,28 @@ def _check(call: Call) -> None:
 
 def _loss(call: Call) -> TensorMeta:
     return TensorMeta.contiguous(call["p"].shape if call["reduction"] == "none" else (), working_dtype(call.dtype))
+
+
+def quarter(width: int) -> int:
+    """The columns in a quarter of a padded row, and so the bytes that hold its signs."""
+    return (width + 4 * _VECTOR - 1) // (4 * _VECTOR) * _VECTOR
+
+
+def _signs(call: Call) -> TensorMeta:
+    rows, width = call["p"].shape
+    return TensorMeta.contiguous((rows, quarter(width)), torch.int8)
+
+
+def _packed_signs(differences: Tensor) -> Tensor:
+    width = differences.shape[1]
+    signs = (differences > 0).to(torch.int8) - (differences < 0).to(torch.int8)
+    quarters = torch.nn.functional.pad(signs, (0, 4 * quarter(width) - width)).unflatten(1, (4, quarter(width)))
+    return (quarters[:, 0] + 4 * quarters[:, 1] + 16 * quarters[:, 2] + 64 * quarters[:, 3]).contiguous()
+
+
+def _unpacked_signs(signs: Tensor, width: int) -> Tensor:
+    pairs = signs.to(torch.int16) + _ONES
+    return torch.cat([((pairs >> 2 * k) & 3).to(torch.int8) - 1 for k in range(4)], 1)[:, :width]
 
 
 def _differences(p: Tensor, q: Tensor, labels: Tensor | None, ignore_index: int) -> Tensor:
@@ -48,14 +77,15 @@ def _forward(
     call: Call, p: Tensor, q: Tensor, labels: Tensor | None, reduction: str, ignore_index: int
 ) -> tuple[Tensor, Tensor | None]:
     differences = _differences(p, q, labels, ignore_index)
-    signs = (differences > 0).to(torch.int8) - (differences < 0).to(torch.int8) if call.needs_grad else None
+    signs = _packed_signs(differences) if call.needs_grad else None
     return _reduced(differences, labels, reduction, ignore_index), signs
 
 
 def _backward(
     call: Call, grad_loss: Tensor, p: Tensor, q: Tensor, labels: Tensor | None, signs: Tensor
 ) -> tuple[Tensor]:
-    grad = signs * (grad_loss / _divisor(p, labels, call["reduction"], call["ignore_index"]))
+    scale = grad_loss / _divisor(p, labels, call["reduction"], call["ignore_index"])
+    grad = _unpacked_signs(signs, p.shape[1]) * scale
     grad = grad if labels is None else torch.where((labels.long() != call["ignore_index"])[:, None], grad, 0)
     return (grad.to(p.dtype),)
 
@@ -74,6 +104,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     yield "mean of odd rows", sample(3, 4099, "mean", labelled=True)
     tied = sample(4, 9, "none", labelled=True)
     yield "each, with ties", tied | {"p": tied["p"].round(), "q": tied["q"].round()}
+    yield "each, in every quarter", sample(3, 61, "none")
     yield "sum against fp32", sample(7, 16, "sum") | {"q": make(7, 16, dtype=torch.float32).abs()}
     yield "all ignored", sample(2, 8, "mean") | {"labels": torch.full((2,), 7, device="cpu"), "ignore_index": 7}
     yield "no rows", sample(0, 8, "batchmean")
@@ -83,7 +114,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     "llm.tvd",
     check=_check,
     outputs={"loss": _loss},
-    residuals={"signs": lambda call: TensorMeta.contiguous(call["p"].shape, torch.int8)},
+    residuals={"signs": _signs},
     forward=_forward,
     backward=_backward,
     differentiable=["p"],
