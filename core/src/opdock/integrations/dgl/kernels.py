@@ -1,13 +1,12 @@
 """What `install` puts in the place of DGL's kernels. Each takes DGL's own function, then that function's arguments."""
 
 import logging
-import math
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from opdock.integrations.dgl import graphs, matmuls, ops
+from opdock.integrations.dgl import extremes, graphs, matmuls, ops
 from opdock.integrations.dgl.function import ALL
 from opdock.ops import graph
 from opdock.ops.graph.messages import used
@@ -28,14 +27,19 @@ _logged: set[str] = set()
 
 def gspmm(stock: Stock, index: Any, op: Any, reduce: Any, lhs: Any, rhs: Any) -> Any:
     operands = _cast(*used(op, lhs, rhs))
-    if (g := _graph_for("graph.spmm", index, operands)) is None:
+    skips_nan = reduce in extremes.START and not isinstance(index, graphs.GraphIndex)
+    # Two operands can make a NaN, as 0 * inf does, so no change to either one keeps it from opdock's kernels.
+    is_left_to_dgl = skips_nan and op not in ("copy_lhs", "copy_rhs")
+    if is_left_to_dgl or (g := _graph_for("graph.spmm", index, operands)) is None:
         return stock(index, op, reduce, lhs, rhs)
+    if skips_nan and g.num_edges:
+        return extremes.spmm(g, op, reduce, operands[op == "copy_rhs"])
     out = graph.spmm(g, op, reduce, *operands)
-    if reduce not in ("max", "min") or not g.num_edges:
+    if reduce not in extremes.START or not g.num_edges:
         return out
     # DGL turns these into zeros later. Until then they keep an edge type without messages from winning across types.
     is_isolated = (g.in_degrees() == 0).view(-1, *[1] * (out.ndim - 1))
-    return out.masked_fill(is_isolated, -math.inf if reduce == "max" else math.inf)
+    return out.masked_fill(is_isolated, extremes.START[reduce])
 
 
 def gsddmm(stock: Stock, index: Any, op: Any, lhs: Any, rhs: Any, lhs_target: Any = "u", rhs_target: Any = "v") -> Any:
@@ -57,7 +61,8 @@ def segment_reduce(stock: Stock, reduce: Any, values: Any, offsets: Tensor) -> A
     operands = _cast(values)
     if not graphs.eagerly(_is_for_opdock)("graph.segment_reduce", operands, len(values)):
         return stock(reduce, values, offsets)
-    return graph.segment_reduce(offsets.diff(), operands[0], reduce)
+    run = extremes.segment_reduce if reduce in extremes.START else graph.segment_reduce
+    return run(offsets.diff(), operands[0], reduce)
 
 
 # With no plugin these are a matmul for each type, as DGL's are. So they need not ask for one.
