@@ -47,7 +47,8 @@ def _signs(call: Call) -> TensorMeta:
 def _packed_signs(differences: Tensor) -> Tensor:
     width = differences.shape[1]
     signs = (differences > 0).to(torch.int8) - (differences < 0).to(torch.int8)
-    quarters = torch.nn.functional.pad(signs, (0, 4 * quarter(width) - width)).unflatten(1, (4, quarter(width)))
+    padded = torch.nn.functional.pad(signs, (0, 4 * quarter(width) - width))
+    quarters: Tensor = padded.unflatten(1, (4, quarter(width)))
     return (quarters[:, 0] + 4 * quarters[:, 1] + 16 * quarters[:, 2] + 64 * quarters[:, 3]).contiguous()
 
 
