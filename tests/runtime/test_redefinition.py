@@ -162,3 +162,11 @@ def test_torchs_cache_on_disk_does_not_serve_an_edited_op_the_old_graph(site):
             "-c", EDITED.format(saved=saved, backward=backward), TORCHINDUCTOR_CACHE_DIR=str(site.folder)
         )
         assert done.stdout.strip() == "1.0", done.stderr
+
+
+def test_a_graph_holds_the_checksum_of_a_built_in_op_too():
+    """A release may change what such an op saves, and torch's cache on disk outlives the upgrade."""
+    graphs = []
+    compiled = torch.compile(lambda p: opdock.ops.llm.tvd(p, p), backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled(torch.ones(2, 3))
+    assert '"definition": ' in graphs[0].code

@@ -79,8 +79,7 @@ class TracedOp:
 
     @functools.cached_property
     def op(self) -> Any:
-        op = torch_private.find_op(_library, _fronts[self._front])
-        return op if self._spec.is_built_in else _stamped(op, self._spec, self._revision)
+        return _stamped(torch_private.find_op(_library, _fronts[self._front]), self._spec, self._revision)
 
     @functools.cached_property
     def forward_op(self) -> Any:
