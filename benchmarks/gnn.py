@@ -62,8 +62,10 @@ def _batch(edges: Tensor, nodes: int, labelled: int) -> Batch:
 
 
 def _on(backend: str, step: Step) -> Step:
+    """Not strict, which would run opdock's ops where by default `patch` leaves a small graph to PyG."""
+
     def on_backend() -> Sequence[Tensor]:
-        with opdock.use(backend):
+        with opdock.use(backend, strict=False):
             return step()
 
     return on_backend
@@ -113,6 +115,7 @@ def minibatches(size: Size = SMALL, device: str = "cuda", roots: int = 1024) -> 
     batches = [_sampled(edges, size.nodes, roots) for _ in range(12 if device == "cpu" else 128)]
     models = {OURS: _patched(stock), "stock": stock}
     steps = {name: _step(model, [(x, ids.clone(), y) for x, ids, y in batches].pop) for name, model in models.items()}
+    steps = {name: _on("auto", step) for name, step in steps.items()}
     name = f"GraphSAGE step, sampled from {size.name}"
     yield compare(name, steps, device, {BEST: 1 if device == "cpu" else 1.1}, repeats=35)  # the host is noisy
 
@@ -151,6 +154,7 @@ def small_batches(count: int = 128, device: str = "cuda") -> Iterator[Comparison
         name: _step(model, [(x, (ids.clone(), *rest), y) for x, (ids, *rest), y in batches].pop)
         for name, model in {OURS: _patched(stock), "stock": stock}.items()
     }
+    steps = {name: _on("auto", step) for name, step in steps.items()}
     yield compare(f"GIN step, batches of {count} molecules", steps, device, {"stock": 1}, repeats=35, cpu_rounds=105)
 
 

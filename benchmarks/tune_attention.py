@@ -19,8 +19,8 @@ _COLUMNS, _LOADED, _SLABS = (4, 8, 16), (64, 128, 256), (256, 512, 1024)
 _CHUNKS, _ROUNDS = (32, 64, 128), (1, 4, 8, 16)
 
 
-def _time(step: Step, device: str, tunings: dict[str, Tuning]) -> float:
-    with mock.patch.dict(TUNING, tunings):
+def _time(step: Step, device: str, op: str, tunings: dict[str, Tuning]) -> float:
+    with mock.patch.dict(TUNING[f"graph.{op}"], tunings):
         caches.invalidate()
         found = time_ms({"step": step}, device)["step"]
     caches.invalidate()
@@ -29,7 +29,7 @@ def _time(step: Step, device: str, tunings: dict[str, Tuning]) -> float:
 
 def _candidates(op: str, kernel: str) -> Iterator[Tuning]:
     """The tile's three constants act together. The chunk and the rounds are each tried alone."""
-    today = TUNING[kernel]
+    today = TUNING[f"graph.{op}"][kernel]
     for columns, loaded, slab in itertools.product(_COLUMNS, _LOADED, _SLABS):
         yield today._replace(columns=columns, loaded=loaded, slab=slab)
     yield from (today._replace(chunk=chunk) for chunk in _CHUNKS)
@@ -40,10 +40,10 @@ def _candidates(op: str, kernel: str) -> Iterator[Tuning]:
 def sweep(case: Case, most: int | None = None) -> Iterator[str]:
     for op in ATTENTION_OPS:
         step = case.attention_steps(op, peers=False)[OURS]
-        rule = _time(step, case.device, {})
-        for kernel in TUNING:
+        rule = _time(step, case.device, op, {})
+        for kernel in TUNING[f"graph.{op}"]:
             candidates = itertools.islice(dict.fromkeys(_candidates(op, kernel)), most)
-            times = sorted((_time(step, case.device, {kernel: tuning}), tuning) for tuning in candidates)
+            times = sorted((_time(step, case.device, op, {kernel: tuning}), tuning) for tuning in candidates)
             best = ", ".join(f"{tuning} {time:.3f}" for time, tuning in times[:5])
             yield f"{op}, {kernel}, {case.name}: rule {rule:.3f}; {best}"
 

@@ -33,8 +33,8 @@ def small(op, **options):
 @pytest.fixture
 def tuned(monkeypatch):
     def tune(**constants):
-        for name, tuning in kernels.TUNING.items():
-            monkeypatch.setitem(kernels.TUNING, name, tuning._replace(**constants))
+        for op, tunings in kernels.TUNING.items():
+            monkeypatch.setitem(kernels.TUNING, op, {name: t._replace(**constants) for name, t in tunings.items()})
         caches.invalidate()
 
     yield tune

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ascend_compiler import to_linalg, to_ttir
+from compiler import to_linalg, to_ttir
 
 PASSES = [
     "--convert-elementwise-to-linalg",

@@ -18,7 +18,7 @@ from opdock.simt.graph.tiling import MANY_EDGES, VECTOR
 
 
 class Tuning(NamedTuple):
-    """Set from spmm's tiles and the compiler's output, and never timed. benchmarks/tune_attention.py sweeps them."""
+    """Timed on an H200, for 4 heads of 64 in fp32. benchmarks/tune_attention.py sweeps them."""
 
     chunk: int = 64  # edges; a graph with very many has four times as many in a chunk
     columns: int = 8  # of one head in each thread, if the head is wide enough
@@ -27,7 +27,15 @@ class Tuning(NamedTuple):
     rounds: int = 8  # nodes whose shares of GATv2's `att` gradient one lane adds up
 
 
-TUNING = {"attend": Tuning(), "at_destinations": Tuning(), "at_sources": Tuning()}
+TUNING = {  # by op and kernel
+    "graph.gat_attention": {
+        "attend": Tuning(columns=16, loaded=256),
+        "at_destinations": Tuning(loaded=64),
+        "at_sources": Tuning(loaded=64),
+    },
+    "graph.gatv2_attention": {"attend": Tuning(loaded=64), "at_destinations": Tuning(), "at_sources": Tuning()},
+    "graph.dot_attention": dict.fromkeys(("attend", "at_destinations", "at_sources"), Tuning(64, 4, 64, 512)),
+}
 _MOST_PER_THREAD = 16  # elements of one head; a wider head takes more warps
 _DEEPEST = 4  # edges at a time; a node's last step is partly idle
 _LEAST_PART = 64  # bytes that neighbouring threads read together
@@ -116,7 +124,7 @@ def plan(call: Call, profile: Profile) -> Plan | Refusal:
 
     def walk(kernel: Any, owners: int, others: int, a: int, b: int) -> Walk:
         """`a` and `b` are the widths of a state's rows."""
-        tuning = TUNING[kernel.fn.__name__]
+        tuning = TUNING[call.op][kernel.fn.__name__]
         tables = 1 + (is_dot or (kernel is at_sources and width > 1))
         tables += sum(meta is not None and meta.ndim == 3 for meta in (metas.edge, metas.edge_value))
         tile, depth, warps = _tile(heads, (width, value_width), out.dtype.itemsize, tables, tuning, profile)

@@ -10,7 +10,7 @@ from opdock_cuda.hopper.gradient_product import gradient_product
 from opdock_cuda.hopper.logits_product import logits_product
 from opdock_cuda.hopper.steps import Description, HopperStep, matrix, persistent
 
-BAND_BYTES = 2**23  # of x, which stay in L2 while the weight goes by
+BAND_BYTES = 2**24  # of x, which stay in L2 while the weight goes by
 
 
 def _stack(count: int, rows: int, columns: int) -> Description:
