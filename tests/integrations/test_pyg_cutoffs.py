@@ -1,6 +1,9 @@
 """Unless a back end is named, PyG's own code runs where it is faster, and the log says why."""
 
+import itertools
 import logging
+import re
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ import torch
 pytest.importorskip("torch_geometric")
 
 from torch.utils.checkpoint import checkpoint
+from torch_geometric.nn import GCNConv, GINConv
 
 import opdock
 from benchmarks import gnn
@@ -36,6 +40,28 @@ def test_a_small_graph_runs_pygs_code(kind, caplog):
         assert_same(*pair, x, edges(), runs=STOCK)
     assert f"{type(pair[0]).__name__} runs PyG's code: it is faster on cpu below 750 edges x features" in caplog.text
     assert_same(*pair, x, edges(count=5 * EDGES))
+
+
+@pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
+@pytest.mark.parametrize("kind", ["GCN", "GCN without a bias", "GIN"])
+def test_gcn_and_gin_take_fewer_aten_calls_on_a_small_graph(kind, flow):
+    def calls(layer):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            layer(x, edge_index)
+        return sum(event.cpu_parent is None for event in profile.events())
+
+    gin = partial(GINConv, torch.nn.Linear(WIDTH, 3), eps=0.3, train_eps=True)
+    pair = twins((gin if kind == "GIN" else partial(GCNConv, WIDTH, 3, bias=kind == "GCN"))(flow=flow))
+    x, edge_index = floats(NODES, WIDTH), torch.cat([edges(), torch.tensor([[1, 1, 2], [1, 1, 2]])], 1)
+    assert_same(*pair, x, edge_index, runs=STOCK)
+    assert calls(pair[1]) < calls(pair[0])
+    for row, bad in itertools.product((0, 1), (-1, NODES)):
+        edge_index = edges()
+        edge_index[row, 0] = bad
+        with pytest.raises((IndexError, RuntimeError, ValueError)) as stock:
+            pair[0](x, edge_index)
+        with pytest.raises(stock.type, match=re.escape(str(stock.value))):
+            pair[1](x, edge_index)
 
 
 @pytest.mark.parametrize(("threads", "runs"), [(1, True), (2, False)])

@@ -150,7 +150,8 @@ def _read_call(
         return None
     if coverage.class_of(layer.aggr_module) not in coverage.REDUCERS:
         return None
-    return None if is_slower(layer, "attention", x, call, layer.out_channels, layer.heads) else call
+    work: cutoffs.Work = "attention with loops" if layer.add_self_loops else "attention"
+    return None if is_slower(layer, work, x, call, layer.out_channels, layer.heads) else call
 
 
 def _edges(

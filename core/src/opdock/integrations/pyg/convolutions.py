@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.integrations.pyg import coverage, cutoffs
+from opdock.integrations.pyg import coverage, cutoffs, small
 from opdock.ops.graph import Graph, sddmm, spmm
 from opdock.ops.graph.edge_index import Edges, Layout, apply
 from opdock.ops.graph.edge_index_op import find
@@ -58,7 +58,7 @@ def is_slower(layer: Any, work: cutoffs.Work, x: Any, call: tuple[Edges, Layout]
     """Not in compiled code with self-loops, for which PyG's own code breaks the graph."""
     if call[1].loops and torch.compiler.is_compiling():
         return False
-    return cutoffs.is_slower(layer, work, ends(x)[0], coverage.count_of(call[0]), heads * width, width)
+    return cutoffs.is_slower(layer, work, ends(x)[0], coverage.count_of(call[0]), heads * width, width, call[1].num_dst)
 
 
 def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Any:
@@ -67,8 +67,11 @@ def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Any:
     if (call := coverage.read_call(layer, x, edge_index, loops=layer.add_self_loops)) is None:
         return None
     (edges, layout), weight = call, edge_weight
-    if not coverage.is_edge_weight(weight, edges) or is_slower(layer, "normalised", x, call, layer.out_channels):
+    if not coverage.is_edge_weight(weight, edges):
         return None
+    if is_slower(layer, "normalised", x, call, layer.out_channels):
+        is_covered = weight is None and layout.loops and small.covers(layer, x, edge_index)
+        return small.gcn(layer, x, edge_index) if is_covered else None
     if weight is None:  # PyG ignores `improved` here
         graph, weight, _, _ = find(edges, layout, norm=x.dtype)
     else:
@@ -89,6 +92,9 @@ def _normalised(edges: Edges, weight: Tensor, layout: Layout, loop_weight: float
 
 
 def gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Any:
+    call = size is None and small.covers(layer, x, edge_index) and coverage.read_call(layer, x, edge_index)
+    if call and is_slower(layer, "messages", x, call, x.shape[1]):
+        return small.gin(layer, x, edge_index)
     sources, roots = ends(x)
     out = layer.propagate(edge_index, x=(sources, roots), size=size)
     if roots is None:

@@ -69,8 +69,6 @@ def why_message_unsupported(layer: Any, stock: Any, name: str) -> str:
 def why_forward_unsupported(layer: Any, stock: Any, name: str) -> str:
     if changed := originals.replaced(layer, originals.layers[stock].forward):
         return f"its {changed} is not PyG's"
-    if name == "GINConv":  # opdock's forward calls `propagate`
-        return why_not_accepted(name)
     if reason := why_propagate_unsupported(layer, stock) or why_message_unsupported(layer, stock, name):
         return reason
     if layer.node_dim not in (0, -2):

@@ -16,23 +16,26 @@ from opdock.runtime.base import caches, torch_private
 from opdock.runtime.base.environment import log, warn_once
 from opdock.runtime.selection import policy
 
-Work = Literal["messages", "normalised", "attention", "scatter", "softmax"]
+Work = Literal["messages", "normalised", "attention", "attention with loops", "scatter", "softmax"]
 
 # The least edges x features at which opdock's ops run, for a graph that is new on each step.
-# On an H200 an spmm on a new graph cost the host about 1 ms more than PyG's ops, which take that long over 2**26
-# elements. A scatter alone saves a fraction of that. PyG's norm and attention take dozens of launches even when tiny.
+# On an H200 a new graph costs the host 1 to 2 ms. It pays once PyG's step would keep the device busy for that long.
+# A scatter alone saves less. PyG's attention with self-loops waits for the device in each layer, even when tiny.
 _ACCELERATOR: dict[Work, float] = {
-    "messages": 2**26,
-    "normalised": 0,
-    "attention": 0,
+    "messages": 2**27,
+    "normalised": 2**27,
+    "attention": 2**26,
+    "attention with loops": 0,
     "scatter": 2**28,
     "softmax": 2**26,
 }
+_EDGES_IN_A_NODE = 4  # on an accelerator: the layer's matmul for one node takes as long as PyG's ops for these
 # Where two layers that share a graph broke even with PyG's, forward and backward, on one x86 core.
 _CPU_KERNELS: dict[Work, float] = {
     "messages": 3 * 2**17,
     "normalised": 2**18,
     "attention": 2**19,
+    "attention with loops": 2**19,
     "scatter": 2**21,
     "softmax": 2**21,
 }
@@ -40,6 +43,7 @@ _CPU_REFERENCE: dict[Work, float] = {
     "messages": 2**20,
     "normalised": 2**19,
     "attention": 2**22,
+    "attention with loops": 2**22,
     "scatter": math.inf,
     "softmax": math.inf,
 }
@@ -65,7 +69,7 @@ def policy_of(module: Any) -> str:
     return text
 
 
-def is_slower(module: Any, work: Work, like: Tensor, edges: int, width: int, head_width: int = 0) -> bool:
+def is_slower(module: Any, work: Work, like: Tensor, edges: int, width: int, head_width: int = 0, nodes: int = 0) -> bool:
     """Whether opdock's ops would be, for so many rows of that width, with the dtype and device of `like`."""
     if torch.compiler.is_exporting():  # the program may run on any graph and device
         return False
@@ -73,9 +77,10 @@ def is_slower(module: Any, work: Work, like: Tensor, edges: int, width: int, hea
     least, narrowest, reason = _cutoff(work, device_type, like.dtype, policy_of(module))
     if least == 0:
         return False
+    size = edges * width if like.is_cpu else (edges + _EDGES_IN_A_NODE * nodes) * max(width, _LEAST_WIDTH)
     if head_width < narrowest:
         reason = f"the reference is slower for heads of fewer than {narrowest} features"
-    elif least != math.inf and not _is_below(edges * (width if like.is_cpu else max(width, _LEAST_WIDTH)), int(least)):
+    elif least != math.inf and not _is_below(size, int(least)):
         return False
     return bool(say_why(type(module).__name__, reason))
 
@@ -103,14 +108,14 @@ def _find_cutoff(
     work: Work, device_type: str, dtype: torch.dtype, policy_text: str, threads: int
 ) -> tuple[float, int, str]:
     chosen, op = policy.Policy.decode(policy_text), "graph.edge_softmax" if work == "softmax" else "graph.spmm"
-    ops = [op, *(f"graph.{kind}_attention" for kind in ("gat", "gatv2", "dot") if work == "attention")]
+    ops = [op, *(f"graph.{kind}_attention" for kind in ("gat", "gatv2", "dot") if "attention" in work)]
     if chosen.strict or any(chosen.backend_for(name) != policy.AUTO for name in ops):
         return 0, 0, ""
     no_kernel = f"no plugin has a {op} kernel for {dtype} on {device_type}, and the reference is slower"
     if has_kernel(op, device_type, dtype, policy_text):
         least, narrowest = _CPU_KERNELS[work] * threads if device_type == "cpu" else _ACCELERATOR[work], 0
     elif device_type == "cpu":
-        least, narrowest = _CPU_REFERENCE[work], _NARROWEST_HEAD if work == "attention" else 0
+        least, narrowest = _CPU_REFERENCE[work], _NARROWEST_HEAD if "attention" in work else 0
     else:
         warn_once(no_kernel, f"patched PyG layers run PyG's code: {no_kernel}")
         least, narrowest = math.inf, 0

@@ -92,7 +92,7 @@ def remember_layer(stock: Any, known: Any) -> None:
         home, name = known.__module__, known.__name__
         attends = [(home, "softmax", _SOFTMAX), *_OF_SOFTMAX, *_OF_MESSAGE[name]] if name in _OF_MESSAGE else []
         message = Watch((_original(stock, "message", home, name),), _helpers(attends))
-        methods = [] if name == "GINConv" else _inherited(stock, "update", "_check_input", "_set_size")
+        methods = _inherited(stock, "update", "_check_input", "_set_size")
         if name in ("GATConv", "GATv2Conv"):
             methods += [_original(stock, "edge_update", home, name), *_steps(stock, "edge_updater", "edge_collect")]
         if name == "HGTConv":

@@ -116,9 +116,8 @@ def _is_slower(layer: Any, fusion: Fusion, edges: Edges, kwargs: Mapping[str, An
     x = x[0] if isinstance(x, (tuple, list)) and x else x
     if not coverage.is_rows(x, edges) or not -x.ndim <= layer.node_dim < x.ndim:
         return True
-    return cutoffs.is_slower(
-        layer, fusion.work, x, coverage.count_of(edges), x.numel() // x.shape[layer.node_dim], x.shape[-1]
-    )
+    nodes = x.shape[layer.node_dim]
+    return cutoffs.is_slower(layer, fusion.work, x, coverage.count_of(edges), x.numel() // nodes, x.shape[-1], nodes)
 
 
 class _Deferring:

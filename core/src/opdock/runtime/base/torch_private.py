@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -79,6 +79,14 @@ def tracing() -> bool:
 def is_plain(tensor: Tensor) -> bool:
     """Whether a kernel that reads the tensor's memory sees its values."""
     return type(tensor) in _PLAIN_TYPES and _has_storage(tensor) and not (tensor.is_neg() or tensor.is_meta)
+
+
+def kernel_can_read(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether each `is_plain`, with no mode or transform on. Every backward asks, so it calls nothing in Python."""
+    for t in tensors:
+        if t is not None and (type(t) not in _PLAIN_TYPES or not _has_storage(t) or t.is_neg() or t.is_meta):
+            return False
+    return not (dispatch_modes() or _functorch_active() or forward_ad._current_level >= 0)
 
 
 def after_collective(tensor: Tensor | None) -> Tensor | None:

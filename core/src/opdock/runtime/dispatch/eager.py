@@ -19,15 +19,6 @@ from opdock.runtime.selection.decision import note, recordings
 from opdock.runtime.verify import purity
 
 
-def _kernel_can_read(tensors: Sequence[Any]) -> bool:
-    if torch_private.dispatch_modes() or torch_private.transforms_active():
-        return False
-    for tensor in tensors:  # noqa: SIM110 (a generator would cost more than the checks)
-        if tensor is not None and not torch_private.is_plain(tensor):
-            return False
-    return True
-
-
 def applier(spec: OpSpec) -> Callable[..., Any]:
     """`apply(bound, *arguments)`, for a bound that `differentiates` or `is_open`."""
     hidden = torch_private.direct_apply(_autograd_function(spec))
@@ -114,7 +105,7 @@ def _autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
         if torch.is_grad_enabled():
             guarded = purity.for_recomputing(spec, tensors[taken:])
             gradients = reference.backward_with_graph(guarded, bound.call, tensors[:taken])
-        elif _kernel_can_read(nested.flat(tensors) if has_lists else tensors):
+        elif torch_private.kernel_can_read(nested.flat(tensors) if has_lists else tensors):
             gradients = bound.backward(*tensors) if tape is None else bound.backward_on(tape, *tensors)
         else:  # batched or traced gradients
             tensors = tensors if tape is None else wrapped.with_residuals(spec, bound.call, tensors)

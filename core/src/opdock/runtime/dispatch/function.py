@@ -89,6 +89,8 @@ def autocast_dtype(value: Any) -> torch.dtype | None:
 
 
 def autocast_operand(value: Any) -> Any:
+    if type(value) in (Tensor, torch.nn.Parameter) and value.is_cuda and not torch.is_autocast_enabled("cuda"):
+        return value  # the usual case, without the cost of naming its device
     dtype = autocast_dtype(value)
     return value if dtype is None else value.to(dtype)
 

@@ -49,9 +49,9 @@ class HopperStep:
     descriptions: tuple[Description | None, ...] = field(repr=False)
 
     def __call__(self, *tensors: Tensor | None) -> None:
-        aligned = [None if tensor is None else _aligned(tensor) for tensor in tensors]  # alive until the launch
+        aligned = [_aligned(t) if t is not None and t.data_ptr() % _ALIGNMENT else t for t in tensors]  # kept alive
         pairs = zip(aligned, self.descriptions, strict=True)
-        arguments = tuple(tensor if tensor is None or not describe else describe(tensor) for tensor, describe in pairs)
+        arguments = tuple([describe(t) if describe and t is not None else t for t, describe in pairs])
         if isinstance(self.launch, CachedLaunch):
             self.launch.with_descriptors(arguments)
         else:
@@ -60,7 +60,5 @@ class HopperStep:
 
 def _aligned(tensor: Tensor) -> Tensor:
     """Only a caller's tensors can be misaligned. Those are read and never written, so a copy serves."""
-    if tensor.data_ptr() % _ALIGNMENT == 0:
-        return tensor
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
