@@ -10,10 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks import timing
 from opdock.ops import graph
 
 TURBO = "Turbo-GNN"
 _SLOPE = 0.2
+_TURBO_WARPS = {
+    f"{step}_{nodes}_warps": counts
+    for step in ("forward", "backward")
+    for nodes, counts in (("light", (1, 2, 4)), ("heavy", (8, 16, 32)))
+}
 
 
 def _composed(op: str, g: graph.Graph, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
@@ -42,12 +48,28 @@ def _pyg(op: str, edges: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
 
 
 def _turbo(op: str, edges: Tensor, nodes: int) -> Callable[..., Tensor]:
-    """It takes GATv2's destinations first, and calls the destinations' rows keys."""
+    """It takes GATv2's destinations first, and calls the destinations' rows keys. The first call tunes its warps."""
     turbo: Any = importlib.import_module("turbo_gnn")
     g = turbo.AdjacencyForwardBackwardWithNodeBuckets.from_edge_list(edges, nodes, index_dtype=torch.int32)
-    if op == "gatv2_attention":
-        return lambda src, dst, att: turbo.gatv2_aggr(g, dst, src, att, _SLOPE).view_as(src)
-    return lambda q, k, v: turbo.graph_transformer_aggr(g, q.flatten(1), k, q, v, q.shape[2] ** -0.5).view_as(v)
+    best: dict[str, int] = {}
+
+    def attend(warps: dict[str, int], a: Tensor, b: Tensor, c: Tensor) -> Any:
+        if op == "gatv2_attention":
+            return turbo.gatv2_aggr(g, b, a, c, _SLOPE, **warps).view_as(a)
+        return turbo.graph_transformer_aggr(g, a.flatten(1), b, a, c, a.shape[2] ** -0.5, **warps).view_as(c)
+
+    def ms(operands: tuple[Tensor, ...], warps: dict[str, int]) -> float:
+        def step() -> object:
+            return torch.autograd.grad(out := attend(warps, *operands), operands, out.detach())
+
+        return timing.typical_ms(step, 20)
+
+    def tuned(*operands: Tensor) -> Any:
+        for name, counts in () if best else _TURBO_WARPS.items():
+            best.update(min((best | {name: count} for count in counts), key=partial(ms, operands)))
+        return attend(best, *operands)
+
+    return tuned
 
 
 def of(op: str, g: graph.Graph, edges: Tensor) -> dict[str, Callable[..., Tensor]]:

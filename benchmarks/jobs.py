@@ -118,20 +118,13 @@ def _loss_through(head: Callable[..., Tensor], model: Any, tokens: Tensor) -> Te
     return head(hidden.flatten(0, 1), model.lm_head.weight, F.pad(tokens[:, 1:], (0, 1), value=-100).flatten())
 
 
-def _ligers_patch(model: Any) -> Any:
-    """None without Liger, or for a family that it lacks."""
-    if not importlib.util.find_spec("liger_kernel"):
-        return None
-    return peers.load("liger_kernel.transformers.monkey_patch:MODEL_TYPE_TO_APPLY_LIGER_FN").get(
-        model.config.model_type
-    )
-
-
 def _under_liger(model: Any) -> Callable[[Any, Tensor], Tensor]:
     """Patches the model. Liger also replaces globals of its module, which the other contenders must not see."""
     module = sys.modules[type(model).__module__]
     before = dict(vars(module))
-    _ligers_patch(model)(model=model)
+    peers.load("liger_kernel.transformers.monkey_patch:MODEL_TYPE_TO_APPLY_LIGER_FN")[model.config.model_type](
+        model=model
+    )
     replaced = {name: value for name, value in vars(module).items() if value is not before.get(name)}
     vars(module).update(before)
 
@@ -162,7 +155,7 @@ def _training_steps(job: Job, device: str, backend: str) -> dict[str, Step]:
         steps[BY_LAYER] = step_of(_compiled_by_layer(copy.deepcopy(stock), backend), partial(_loss_through, head))
     if job.also_compiled:
         steps[PATCHED_BY_LAYER] = step_of(_compiled_by_layer(_patched(stock), backend))
-    if device == "cuda" and _ligers_patch(stock):
+    if device == "cuda" and importlib.util.find_spec("liger_kernel"):
         steps["liger"] = step_of(model := copy.deepcopy(stock), _under_liger(model))
     return steps
 
