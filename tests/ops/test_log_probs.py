@@ -67,6 +67,7 @@ def test_the_kernels_logits_fit_in_256_mib_and_the_room_of_the_gradients(hidden,
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_whole_vocabulary_in_many_chunks(triton_backend, monkeypatch, dtype):
     monkeypatch.setattr(kernel.head, "CHUNK_BYTES", 2 * 2 * 128320)
+    opdock.set_default(f"{triton_backend.plugin}/triton", strict=True)
     x, weight = torch.randn(5, 8), torch.randn(128259, 8) / 32
     x[:, 0], weight[70000, 0] = 1, 2
     floats = {"x": x.to(triton_backend.device, dtype), "weight": weight.to(triton_backend.device, dtype)}

@@ -1,6 +1,6 @@
 """The cuda plugin's head products in plain torch, as `head.rows.Products` describes them, for machines without Hopper.
 
-Each reads and writes just what the kernel does, and leaves NaN wherever the kernel leaves a value that is not to be used.
+Each reads and writes the same parts of its tensors as the kernel does.
 """
 
 import math

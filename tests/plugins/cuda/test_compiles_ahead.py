@@ -16,8 +16,9 @@ from support.pages import ROOT
 SCRIPT = Path(__file__).with_name("compile_ahead.py")
 CHIPS = {"sm_90": ("cuda", 90, 32, 232448), "sm_86": ("cuda", 86, 32, 101376)}
 ENDS = {"oldest": triton_compat.C_LAUNCHER_RELEASES[0], "newest": triton_compat.C_LAUNCHER_RELEASES[-1]}
+FOLDERS = "head", "hopper"
 TOKENS = {"llm": 64, "losses": 64, "moe": 2048, "other-moe": 2048, "rare-moe": 2048, "graph": 3000, "other-graph": 3000}
-TOKENS["remaining"] = 2048
+TOKENS |= {"head": 2048, "remaining": 2048}
 
 
 def compile_for(*arguments, **variables):
@@ -66,7 +67,7 @@ def assert_fit(launches, chip):
 def kernels_in_the_source():
     """The jit functions that no other jit function names."""
     defined, named = set(), set()
-    for source, folder in (("core/src", "opdock/simt"), ("plugins/cuda/src", "opdock_cuda/hopper")):
+    for source, folder in (("core/src", "opdock/simt"), *(("plugins/cuda/src", f"opdock_cuda/{f}") for f in FOLDERS)):
         for path in (ROOT / source / folder).rglob("*.py"):
             module = ".".join(path.relative_to(ROOT / source).with_suffix("").parts)
             for node in ast.parse(path.read_text()).body:
@@ -87,11 +88,18 @@ def test_every_kernel_compiles_for_hopper(end):
     assert_fit(launches, CHIPS["sm_90"])
 
 
-@pytest.mark.thorough(only="sm_90|rare|remaining|sm_86-(other|losses|moe)")
+@pytest.mark.thorough(only="sm_90|rare|remaining|sm_86-(other|losses|moe|head)")
 @pytest.mark.parametrize("family", TOKENS)
 @pytest.mark.parametrize("chip", CHIPS)
 def test_kernels_fit_the_chip_with_this_triton(chip, family):
     assert_fit(compile_for(family, *CHIPS[chip], TOKENS[family]), CHIPS[chip])
+
+
+@pytest.mark.thorough
+def test_hoppers_head_compiles_with_every_option_and_for_no_new_token_count():
+    first, others = (compile_for("other-head", *CHIPS["sm_90"], *tokens) for tokens in ([2048], [1, 17, 3000]))
+    assert_fit(first, CHIPS["sm_90"])
+    assert {launch["hash"] for launch in others} == {launch["hash"] for launch in first}
 
 
 def test_new_graph_sizes_compile_no_new_kernels():

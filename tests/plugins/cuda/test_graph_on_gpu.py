@@ -73,7 +73,9 @@ def test_large_graphs_match_fp64_and_repeat_their_bits(op, nodes, edges):
 @pytest.mark.parametrize("op", ["gat_attention", "gatv2_attention", "dot_attention"])
 def test_attention_on_large_graphs_matches_fp64_and_repeats_its_bits(op, nodes, edges):
     g, rows = graph.Graph.from_edge_index(skewed(nodes, edges), nodes), (nodes, 2, 32)
-    shapes = {"gat_attention": [rows[:2], rows[:2], rows], "gatv2_attention": [rows, rows, rows[1:]]}.get(op, [rows] * 3)
+    shapes = {"gat_attention": [rows[:2], rows[:2], rows], "gatv2_attention": [rows, rows, rows[1:]]}.get(
+        op, [rows] * 3
+    )
     function, tensors = partial(getattr(graph, op), g), [torch.randn(shape, device="cuda") / 2 for shape in shapes]
     found = step(function, tensors, grad := torch.randn(rows, device="cuda"))
     torch.testing.assert_close(step(function, tensors, grad), found, rtol=0, atol=0)

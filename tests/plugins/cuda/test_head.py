@@ -176,6 +176,16 @@ def test_a_chunk_of_classes_fits_in_256_mib_and_the_room_of_the_gradients(hidden
     assert chunks.width // 128 * (hidden // 256) % 132 in (0, *range(100, 132))  # whole waves, or nearly
 
 
+@each_op
+def test_a_new_token_count_is_not_planned_again(op, monkeypatch):
+    planned, plan = [], rows.Rows.plan
+    monkeypatch.setattr(rows.Rows, "plan", lambda *args: planned.append(args[1].rows) or plan(*args))
+    for count in (9, 10, 11):
+        planned.clear()
+        check_call(op, head(op, count, 16, 40))
+    assert planned == []
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [(5000, 520, 9001, 0.0), (9000, 1024, 32000, 0.6), (3, 4096, 50000, 0.0)], ids=str)
 @each_op

@@ -59,7 +59,7 @@ def test_the_c_launcher_gets_what_triton_would_pass(monkeypatch):
     runner = fake_runner(calls := [])
     runner(5, 6, 7, 101, 77, (4, 1, 0), None, None, None, 1024, 0, 9, 0.5)
     compiled = SimpleNamespace(run=runner, function=77, packed_metadata=(4, 1, 0))
-    triton_compat.c_launcher(compiled, (0.5,), 0)((5, 6, 7), [1024, 0], [9])
+    triton_compat.c_launcher(compiled, (0.5,), 0)((5, 6, 7), [9])([1024, 0])
     theirs, ours = calls
     assert ours == theirs
 

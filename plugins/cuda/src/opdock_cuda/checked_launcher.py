@@ -47,15 +47,15 @@ class CheckedLaunch(launcher.CachedLaunch):
         if gcd(_ALIGNMENT, *pointers) != _ALIGNMENT or launcher.is_holding_back():
             self.through_triton(arguments)
         elif self._start:
-            self._start(self.grid, leading, self.scalars)
+            self._start(leading)
         else:
             compiled = self.through_triton(arguments)
             if _works(next(value.device for value in arguments if isinstance(value, Tensor))):
                 self._start = self._shortcut(compiled)
 
     def _shortcut(self, compiled: Any) -> triton_compat.Start:
-        start, constants = compiled[self.grid], tuple(self.constants.values())
-        return lambda grid, tensors, scalars: start(*tensors, *scalars, *constants)
+        start, rest = compiled[self.grid], (*self.scalars, *self.constants.values())
+        return lambda tensors: start(*tensors, *rest)
 
 
 def _works(device: torch.device) -> bool:
@@ -70,9 +70,7 @@ def _fault(device: torch.device) -> str:
     first, second = (torch.arange(start, start + 40, dtype=torch.float32, device=device) for start in (0, 40))
     out, launch = torch.zeros_like(first), CheckedLaunch(_scale_and_add, (3, 1, 1), (37, 1, 0.5), {"BLOCK": 16}, 1)
     try:
-        launch._shortcut(launch.through_triton((first, None, out)))(
-            launch.grid, [second.data_ptr(), 0, out.data_ptr()], launch.scalars
-        )
+        launch._shortcut(launch.through_triton((first, None, out)))([second.data_ptr(), 0, out.data_ptr()])
     except Exception as error:
         return f"it raised {type(error).__name__}: {error}"
     return "" if out.tolist() == [n / 2 + 1 for n in range(40, 77)] + [0] * 3 else "it gave wrong values"

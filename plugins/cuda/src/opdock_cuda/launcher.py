@@ -13,10 +13,10 @@ from torch import Tensor
 
 from opdock.simt import Launch
 from opdock_cuda import triton_compat
-from opdock_cuda.triton_compat import Start, has_launch_hooks
+from opdock_cuda.triton_compat import Start, Starter, has_launch_hooks
 
 _ALIGNMENT = 16  # Triton specialises a kernel on which of its pointers and integers are multiples of this
-_starts: dict[Hashable, dict[Hashable, Start | None]] = {}  # by all else that Triton looks at, then by the tensors
+_starts: dict[Hashable, dict[Hashable, Starter | None]] = {}  # by all else that Triton looks at, then by the tensors
 _held_back: dict[int, list[Callable[[], None]]] = {}  # by thread
 
 
@@ -67,14 +67,14 @@ class CachedLaunch(Launch):
         elif self._start or self._finds_start(
             tensors, [None if tensor is None else tensor.dtype for tensor in tensors]
         ):
-            self._start(self.grid, pointers, self.scalars)  # type: ignore[misc]
+            self._start(pointers)  # type: ignore[misc]
 
     def with_descriptors(self, arguments: tuple[Any, ...]) -> None:
         """For a kernel that takes some tensors as TMA descriptors, all with one box. The caller has aligned them."""
         if _held_back or has_launch_hooks():
             self.through_triton(arguments)
         elif self._start or self._finds_start(arguments, [_type_of(value) for value in arguments]):
-            self._start(self.grid, arguments, self.scalars)  # type: ignore[misc]
+            self._start(arguments)  # type: ignore[misc]
 
     def _finds_start(self, arguments: tuple[Any, ...], types: list[Any]) -> bool:
         """If it does not, it has launched the kernel through Triton."""
@@ -82,13 +82,12 @@ class CachedLaunch(Launch):
             if isinstance(value, Tensor):
                 device = value.get_device()
                 break
-        self._start = self._starts.get(key := (device, *types))
-        if self._start:
-            return True
-        compiled = self.through_triton(arguments)
-        constants = tuple(self.constants.values())  # they only fill their places
-        self._start = self._starts[key] = triton_compat.c_launcher(compiled, constants, device)
-        return False
+        is_found = (starter := self._starts.get(key := (device, *types))) is not None
+        if not is_found:
+            constants = tuple(self.constants.values())  # they only fill their places
+            starter = self._starts[key] = triton_compat.c_launcher(self.through_triton(arguments), constants, device)
+        self._start = starter(self.grid, self.scalars) if starter else None
+        return is_found
 
     def through_triton(self, tensors: tuple[Tensor | None, ...]) -> Any:
         if (builds := _held_back.get(threading.get_ident())) is None:

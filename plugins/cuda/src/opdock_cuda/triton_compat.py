@@ -9,7 +9,8 @@ from typing import Any
 
 import triton
 
-Start = Callable[[tuple[int, int, int], Sequence[Any], Sequence[Any]], None]  # takes a grid, tensors and scalars
+Start = Callable[[Sequence[Any]], None]  # takes the tensors
+Starter = Callable[[tuple[int, int, int], Sequence[Any]], Start]  # takes the grid and the scalars
 
 VERSION = triton.__version__.partition("+")[0]
 RELEASE = tuple(map(int, re.findall(r"\d+", VERSION)[:2]))
@@ -40,7 +41,7 @@ def build_launcher(compiled: Any) -> None:
     triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 
-def c_launcher(compiled: Any, constants: tuple[Any, ...], device: int) -> Start | None:
+def c_launcher(compiled: Any, constants: tuple[Any, ...], device: int) -> Starter | None:
     """For the C_LAUNCHER_RELEASES. None if Triton has something to allocate or add for each launch."""
     runner = compiled.run
     if runner.global_scratch_size or runner.profile_scratch_size or getattr(runner, "gsan_enabled", False):
@@ -48,16 +49,22 @@ def c_launcher(compiled: Any, constants: tuple[Any, ...], device: int) -> Start 
     launch, raw_stream = runner.launch, triton.runtime.driver.active.get_current_stream
     kernel = compiled.function, runner.launch_cooperative_grid, runner.launch_pdl
     metadata, scratch = (compiled.packed_metadata, None, None, None), (None, None)  # no hooks, nor metadata for them
-    if not hasattr(runner, "arg_annotations"):  # 3.6
-        before = *kernel, *scratch, *metadata
-        return lambda grid, tensors, scalars: launch(*grid, raw_stream(device), *before, *tensors, *scalars, *constants)
-    fixed = *kernel, *metadata, *scratch, runner.arg_annotations, runner.kernel_signature
+    is_flat = not hasattr(runner, "arg_annotations")  # 3.6
+    fixed: tuple[Any, ...] = *kernel, *scratch, *metadata
+    if not is_flat:
+        fixed = *kernel, *metadata, *scratch, runner.arg_annotations, runner.kernel_signature
 
-    # From 3.8, freeing the compiled kernel unloads its code.
-    def start(grid: Sequence[int], tensors: Sequence[Any], scalars: Sequence[Any], kept_loaded: Any = compiled) -> None:
-        launch(*grid, raw_stream(device), *fixed, (*tensors, *scalars, *constants))
+    def starter(grid: tuple[int, int, int], scalars: Sequence[Any]) -> Start:
+        (x, y, z), rest = grid, (*scalars, *constants)
+        if is_flat:
+            return lambda tensors: launch(x, y, z, raw_stream(device), *fixed, *tensors, *rest)
 
-    return start
+        def start(tensors: Sequence[Any], kept_loaded: Any = compiled) -> None:  # from 3.8, freeing it unloads its code
+            launch(x, y, z, raw_stream(device), *fixed, (*tensors, *rest))
+
+        return start
+
+    return starter
 
 
 def gluon_builtins() -> tuple[Any, ...]:

@@ -69,7 +69,9 @@ def policy_of(module: Any) -> str:
     return text
 
 
-def is_slower(module: Any, work: Work, like: Tensor, edges: int, width: int, head_width: int = 0, nodes: int = 0) -> bool:
+def is_slower(
+    module: Any, work: Work, like: Tensor, edges: int, width: int, head_width: int = 0, nodes: int = 0
+) -> bool:
     """Whether opdock's ops would be, for so many rows of that width, with the dtype and device of `like`."""
     if torch.compiler.is_exporting():  # the program may run on any graph and device
         return False

@@ -89,8 +89,8 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     everything = {"temperature": 0.7, "logit_scale": 0.6, "softcap": 2.0, "ignore_index": 3}
     yield "plain", sample(7, 40)
     yield "every option", sample(5, 37, torch.int32, bias=make(37) / 16, **everything)
-    yield "many classes", sample(2, 4200, torch.int16, temperature=1.3)
     yield "aligned", _head(make, 5, 264, 328) | {"target": torch.tensor([3, -100, 0, -100, 263], device="cpu")}
+    yield "many classes", sample(2, 4200, torch.int16, temperature=1.3)
     yield "no rows", sample(0, 8)
 
 

@@ -18,7 +18,6 @@ from opdock_cuda.head.rows import FLOOR, LOG2_E, Products, Rows, Step, Transform
 from opdock_cuda.head.schedule import ELSEWHERE, IGNORED, TILE_COLUMNS, TILE_ROWS, Chunks, ceil_div, places
 
 CHUNK_BYTES = 2**28  # and as much again as the inputs that need gradients
-_SIZES = ["rows", "tiles"]
 
 
 @triton.jit
@@ -28,7 +27,7 @@ def _log1p(x: tl.tensor) -> tl.tensor:
     return tl.where(total == 1, x, tl.log(total) * (x / (total - 1)))
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=["rows", "tiles"])
 def merge_summaries(
     PARTS: tl.tensor, ORDER: tl.tensor, STEP: tl.tensor, TARGETS: tl.tensor, OWN: tl.tensor,
     LOG_PROBS: tl.tensor, ENTROPY: tl.tensor, IS_TOP1: tl.tensor, STATS: tl.tensor,
@@ -76,11 +75,11 @@ def merge_summaries(
         tl.store(STATS + 4 * row + 3, tl.where(kept, miss, 0.0), exists)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=["rows"])
 def gradient_terms(
     ORDER: tl.tensor, STEP: tl.tensor, TARGETS: tl.tensor, STATS: tl.tensor, GRAD_LOG_PROBS: tl.tensor,
     GRAD_ENTROPY: tl.tensor, GIVEN: tl.tensor,
-    rows: tl.tensor, height: tl.tensor, tiles: tl.tensor, slope: tl.tensor, HEIGHT: tl.constexpr, BLOCK: tl.constexpr,
+    rows: tl.tensor, height: tl.tensor, slope: tl.tensor, HEIGHT: tl.constexpr,
 ) -> None:  # fmt: skip
     """What the product is given for each place. A negative `miss` says that the target is in another shard."""
     local, _, row, live = places(ORDER, STEP, tl.program_id(0), rows, HEIGHT)
@@ -179,9 +178,10 @@ def kernel(launch: type[simt.Launch], products: Products) -> Kernel:
         transform, backward = Transform.of(call), None
         if call.needs_grad:
             planned = Rows.plan(call, chunks := _by_classes(call, chip["cores"]), launch)
+            scalars, tile = (chunks.rows, chunks.height, call["logit_scale"] / call["temperature"]), TILE_ROWS.value
             backward = Backward(
                 planned,
-                planned.each_place(gradient_terms, launch, (call["logit_scale"] / call["temperature"],), {}),
+                launch(gradient_terms, (chunks.height // tile, 1, 1), scalars, {"HEIGHT": tile}, 4),
                 products.logits(chunks, "gradient", transform),
                 products.of_x(chunks) if "x" in call.needs_grad else None,
                 products.of_weight(chunks) if "weight" in call.needs_grad else None,

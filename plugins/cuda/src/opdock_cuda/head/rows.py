@@ -23,7 +23,7 @@ POWER_SCALE = tl.constexpr(2.0**-46)
 PARTS_BYTES = 2**26  # of a chunk's statistics for each tile
 softcapped = simt.softcapped
 _ASSERTING = {"debug": True, "sanitize_overflow": False}
-_MOST = 2**30  # rows, classes, tiles or boxes: all are counted in int32
+_MOST = 2**28  # rows, classes, tiles or boxes: small multiples of them are counted in int32
 _VECTOR = 8  # elements in TMA's unit for strides
 _GATHERED, _SCATTERED, _BLOCK = 4, 8, 1024
 
@@ -135,7 +135,7 @@ def scatter_rows(
     SLOTS: tl.tensor, ORDER: tl.tensor, STEP: tl.tensor, FACTORS: tl.tensor, OUT: tl.tensor, rows: tl.tensor,
     HIDDEN: tl.constexpr, HEIGHT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sums each place's parts, times any FACTORS, into its row of OUT. A row that was left out takes the last place's."""
+    """Sums each place's parts, times any FACTORS, into its row of OUT. One that was left out takes the last's."""
     across: tl.constexpr = (HIDDEN + TILE_COLUMNS - 1) // TILE_COLUMNS
     local, exists, row, live = places(ORDER, STEP, tl.program_id(0) // across, rows, HEIGHT)
     held, whole, column = (

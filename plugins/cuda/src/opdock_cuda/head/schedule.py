@@ -50,12 +50,14 @@ class Chunks(NamedTuple):
 
     @property
     def most_splits(self) -> int:
-        return int(min(max(self.width // (BOX.value * _LEAST_PART), 1), _MOST_SPLITS.value))
+        most: int = min(max(self.width // (BOX.value * _LEAST_PART), 1), _MOST_SPLITS.value)
+        return most
 
     @property
     def slots(self) -> int:
         tiles: int = self.height // TILE_ROWS.value * ceil_div(self.hidden, TILE_COLUMNS.value)
-        return int(min(tiles * self.most_splits, tiles + _SPLIT_WAVES.value * self.cores))
+        parts: int = _SPLIT_WAVES.value * self.cores
+        return min(tiles * self.most_splits, tiles + parts)
 
 
 @triton.jit(do_not_specialize=["rows", "classes", "ignore_index"])
@@ -124,7 +126,7 @@ def order_rows(
 def places(
     ORDER: tl.tensor, STEP: tl.tensor, tile: tl.tensor, rows: tl.tensor, HEIGHT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """[HEIGHT, 1] of a chunk's places: their number in it, whether each has a row, that row, and if it is multiplied."""
+    """[HEIGHT, 1] of a chunk's places: each one's number in it, if it has a row, that row, and if it is multiplied."""
     local = tile * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     place = tl.load(STEP + FIRST_ROW) + local
     return local, place < rows, tl.load(ORDER + place, place < rows, other=0).to(tl.int64), local < tl.load(STEP + ROWS)

@@ -43,9 +43,9 @@ def _load(
 
 
 @gluon.jit
-def _columns(box: gl.tensor, number: gl.constexpr) -> gl.tensor:
-    """Within the tile."""
-    return 64 * number + gl.arange(0, 64, gl.SliceLayout(0, box.type.layout))[None, :]
+def _columns(box: gl.tensor) -> gl.tensor:
+    """Within the box. The compiler keeps them in registers, and would keep four times as many for the tile."""
+    return gl.arange(0, 64, gl.SliceLayout(0, box.type.layout))[None, :]
 
 
 @gluon.jit
@@ -58,10 +58,10 @@ def _rounded(boxes: gl.tuple, classes: gl.tensor) -> Any:
     """The logits, rounded to bf16, and -inf past the tile's `classes`."""
     a, b, c, d = [gl.inline_asm_elementwise(_ROUND, "=r,=r,r,r", [box], gl.float32, True, 2) for box in boxes]
     if classes < 256:
-        a = gl.where(_columns(a, 0) < classes, a, float("-inf"))
-        b = gl.where(_columns(b, 1) < classes, b, float("-inf"))
-        c = gl.where(_columns(c, 2) < classes, c, float("-inf"))
-        d = gl.where(_columns(d, 3) < classes, d, float("-inf"))
+        a = gl.where(_columns(a) < classes, a, float("-inf"))
+        b = gl.where(_columns(b) < classes - 64, b, float("-inf"))
+        c = gl.where(_columns(c) < classes - 128, c, float("-inf"))
+        d = gl.where(_columns(d) < classes - 192, d, float("-inf"))
     return a, b, c, d
 
 
@@ -73,11 +73,11 @@ def _largest(boxes: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def _store_own(boxes: gl.tuple, OWN: gl.tensor, own: gl.tensor) -> None:
+def _own_logits(boxes: gl.tuple, own: gl.tensor) -> gl.tensor:
     found = gl.zeros_like(own).to(gl.float32)
     for box in gl.static_range(4):
-        found += gl.sum(gl.where(_columns(boxes[box], box) == own[:, None], boxes[box], 0.0), 1)
-    gl.store(OWN, found, (own >= 0) & (own < 256))
+        found += gl.sum(gl.where(_columns(boxes[box]) == own[:, None] - 64 * box, boxes[box], 0.0), 1)
+    return found
 
 
 @gluon.jit
@@ -105,7 +105,7 @@ def _finish_powers(
         level = level_of(boxes[box], scale, softcap, CAPPED)
         powers = gl.exp2((level - shift[:, None]) * (rate * LOG2_E))
         if CAPPED:
-            powers = gl.where(_columns(powers, box) < classes, powers, 0.0)
+            powers = gl.where(_columns(powers) < classes - 64 * box, powers, 0.0)
         total += gl.sum(powers, 1)
         if buffer is not None:
             if CAPPED:
@@ -126,7 +126,8 @@ def _finish_summary(
     if has_target:
         best = gl.full_like(own, 256)
         for box in gl.static_range(4):
-            best = gl.minimum(best, gl.min(gl.where(boxes[box] == top[:, None], _columns(boxes[box], box), 256), 1))
+            first = gl.min(gl.where(boxes[box] == top[:, None], _columns(boxes[box]), 256), 1)
+            best = gl.minimum(best, 64 * box + first)
         gl.store(BEST, best.to(gl.float32), (own >= 0) & (own < 256))
     peak = level_of(top, scale, softcap, CAPPED)
     ties, rest, moment = gl.full_like(top, -1.0), gl.zeros_like(top), gl.zeros_like(top)
@@ -135,7 +136,7 @@ def _finish_summary(
         is_top = boxes[box] == top[:, None]
         powers = gl.where(is_top, 0.0, gl.exp2(bits))
         if CAPPED:
-            inside = _columns(powers, box) < classes
+            inside = _columns(powers) < classes - 64 * box
             is_top, powers = is_top & inside, gl.where(inside, powers, 0.0)
         ties += gl.sum(gl.where(is_top, 1.0, 0.0), 1)
         rest += gl.sum(powers, 1)
@@ -146,27 +147,39 @@ def _finish_summary(
 
 
 @gluon.jit
+def _gradient(
+    logits: gl.tensor, top: gl.tensor, log_total: gl.tensor, t: gl.tensor, u: gl.tensor, w: gl.tensor,
+    transform: gl.tuple, CAPPED: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    rate, scale, softcap = transform
+    level = level_of(logits, scale, softcap, CAPPED)
+    below = level - level_of(top, scale, softcap, CAPPED)
+    if CAPPED:
+        below = gl.where(logits == top, 0.0, below)  # the compiler may round the two levels differently
+    grad = gl.exp2(below * (rate * LOG2_E) - log_total * LOG2_E) * (u + (w * rate) * gl.maximum(below, FLOOR / rate))
+    if t is not None:
+        grad += t
+    if CAPPED:
+        grad *= _cap_slope(level, softcap)
+    return grad
+
+
+@gluon.jit
 def _finish_gradient(
     ring: gl.tuple, boxes: gl.tuple, buffer: tma.tensor_descriptor, first_box: gl.tensor, stored: gl.tensor,
     kept: gl.tensor, given: gl.tuple, own: gl.tensor, has_target: gl.tensor, transform: gl.tuple,
     CAPPED: gl.constexpr, HALF: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    rate, scale, softcap = transform
     top, log_total, t, u, v, w = [_beside(values, boxes[0])[:, None] for values in given]
-    peak = level_of(top, scale, softcap, CAPPED)
+    if has_target:
+        t = _gradient(_own_logits(boxes, own)[:, None], top, log_total, t, v, w, transform, CAPPED)
     for box in gl.static_range(4):
-        level = level_of(boxes[box], scale, softcap, CAPPED)
-        below = level - peak
-        if CAPPED:
-            below = gl.where(boxes[box] == top, 0.0, below)  # the compiler may round the two levels differently
-        p = gl.exp2(below * (rate * LOG2_E) - log_total * LOG2_E)
-        below = gl.maximum(below, FLOOR / rate)
-        grad = p * (u + (w * rate) * below)
+        grad = _gradient(boxes[box], top, log_total, None, u, w, transform, CAPPED)
         if has_target:
-            grad = gl.where(_columns(p, box) == own[:, None], t + p * (v + (w * rate) * below), grad)
-        if CAPPED:
-            grad *= _cap_slope(level, softcap)
-        stored = pipeline.store_box(ring, buffer, (first_box + box, 0, 0), _if_kept(kept, grad, rate), stored, HALF)
+            grad = gl.where(_columns(grad) == own[:, None] - 64 * box, t, grad)
+        stored = pipeline.store_box(
+            ring, buffer, (first_box + box, 0, 0), _if_kept(kept, grad, transform[0]), stored, HALF
+        )
     return stored
 
 
@@ -207,7 +220,7 @@ def _multiply(
         else:
             parts, apart = PARTS + tile * height + local, column_tiles * height
             if has_target:
-                _store_own(boxes, OWN + local, own)
+                gl.store(OWN + local, _own_logits(boxes, own), (own >= 0) & (own < 256))
             if FINISH == "powers":
                 stored = _finish_powers(
                     ring, boxes, buffer, first_box, stored, parts, apart, kept, _beside(shift, boxes[0]), classes,
