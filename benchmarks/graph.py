@@ -150,10 +150,10 @@ def targets(size: Size, device: str = "cuda") -> Iterator[Comparison]:
     yield case.segment_reduce({BEST: 1 if is_small else 2})
 
 
-def attention(size: Size, device: str = "cuda") -> Iterator[Comparison]:
-    case, is_small = Case(size, device, shuffled=True), size.name == SMALL.name
+def attention(size: Size, device: str = "cuda", *, peers: bool = True) -> Iterator[Comparison]:
+    case = Case(size, device, shuffled=True)
     for op, target in zip(ATTENTION_OPS, (None, 1.5, 1.8), strict=True):
-        yield case.attention(op, {attention_peers.TURBO: target} if target and is_small else None)
+        yield case.attention(op, {attention_peers.TURBO: target} if target and peers else None, peers=peers)
 
 
 def variations(size: Size, device: str = "cuda") -> Iterator[Comparison]:
@@ -190,7 +190,10 @@ ON_ANY_MACHINE: dict[str, Callable[[], Iterator[Comparison]]] = {
 ON_A_GPU: dict[str, Callable[[], Iterator[Comparison]]] = {
     **{f"graph targets {size.name}": partial(targets, size) for size in (SMALL, DENSE, LARGE)},
     **{f"graph variations {size.name}": partial(variations, size) for size in (SMALL, DENSE, LARGE)},
-    **{f"graph attention {size.name}": partial(attention, size) for size in (SMALL, DENSE)},
-    "graph attention growth": partial(attention_growth, "cuda"),
     "graph growth gpu": partial(growth, "cuda"),
+}
+ATTENTION_ROWS: dict[str, Callable[[], Iterator[Comparison]]] = {
+    "graph attention small": partial(attention, SMALL),
+    "graph attention growth": partial(attention_growth, "cuda"),
+    "graph attention dense": partial(attention, DENSE, peers=False),
 }

@@ -1,7 +1,5 @@
 """The workloads of `embedding` and `tvd`, in bf16 with Llama 3's vocabulary."""
 
-from collections.abc import Iterator
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,7 +16,7 @@ def _plain_tvd(p: Tensor, q: Tensor) -> Tensor:
     return (widened(p) - widened(q)).abs().sum() / (2 * p.shape[0])
 
 
-def _embedding(count: int) -> Workload:
+def embedding(count: int) -> Workload:
     def inputs() -> list[Tensor]:
         return [torch.randint(CLASSES, (count,), device="cuda"), random(CLASSES, _HIDDEN).requires_grad_()]
 
@@ -29,13 +27,9 @@ def _embedding(count: int) -> Workload:
     return Workload(f"embedding {count} of {CLASSES}x{_HIDDEN}", inputs, llm.embedding, F.embedding, others, least, 1.0)
 
 
-def _tvd(rows: int) -> Workload:
+def tvd(rows: int) -> Workload:
     def inputs() -> list[Tensor]:
         return [random(rows, CLASSES).softmax(1).requires_grad_(), random(rows, CLASSES).softmax(1)]
 
     others, least = peers(_plain_tvd, "tvd", None, "batchmean"), 3 * rows * CLASSES * _BYTES
     return Workload(f"tvd {rows}x{CLASSES}", inputs, llm.tvd, _plain_tvd, others, least, 1.3, eager_only=("liger",))
-
-
-def workloads() -> Iterator[Workload]:
-    yield from (_embedding(16384), _tvd(4096))
