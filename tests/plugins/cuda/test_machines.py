@@ -31,7 +31,7 @@ def chip_of(monkeypatch, capability, triton="3.9.0"):
     ("machine", "evidence", "has_gluon"),
     [
         ((90, "3.6.0"), "hardware", True),
-        ((90, "3.9.0"), "hardware", True),
+        ((90, "3.9.0"), "hardware untried", True),
         ((90, "3.10.0"), "untried", True),
         ((80, "3.9.0"), "untried", False),
         ((100, "3.9.0"), "untried", False),
@@ -39,7 +39,7 @@ def chip_of(monkeypatch, capability, triton="3.9.0"):
 )
 def test_hardware_evidence_is_for_hopper_and_the_tritons_that_ran(monkeypatch, machine, evidence, has_gluon):
     chip = chip_of(monkeypatch, *machine)
-    assert {entry.evidence_on(chip) for entry in CLAIMS if entry.evidence != "simulated"} == {evidence}
+    assert {entry.evidence_on(chip) for entry in CLAIMS if entry.evidence != "simulated"} == set(evidence.split())
     assert {entry.name for entry in CLAIMS if not entry.why_unfit(chip)} == {"triton", *["gluon"] * has_gluon}
 
 

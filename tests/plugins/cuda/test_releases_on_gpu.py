@@ -51,8 +51,8 @@ def test_a_patched_qwen3_moe_follows_stocks_loss_on_the_tuned_kernels_in_silence
     record_property("run", done.stdout)
     stock, ours, served = json.loads(done.stdout)
     assert ours == pytest.approx(stock, abs=0.01 * stock[0]) and stock[-1] < 0.8 * stock[0]
-    portable = "llm.embedding", "llm.rms_norm", "llm.rope", "llm.fused_linear_cross_entropy"
-    assert served == {"moe.experts": "gluon"} | dict.fromkeys(portable, "triton")
+    portable = dict.fromkeys(("llm.embedding", "llm.rms_norm", "llm.rope"), "triton")
+    assert served == portable | dict.fromkeys(("moe.experts", "llm.fused_linear_cross_entropy"), "gluon")
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_on_an_untried_triton_the_answers_say_what_is_off(later_triton):
 
 @needs_gluon
 def test_gluon_that_computes_nothing_on_an_untried_triton_gives_way(later_triton, logged_warnings, monkeypatch):
-    monkeypatch.setattr("opdock_cuda.hopper.HopperStep.__call__", lambda self, *tensors: None)
+    monkeypatch.setattr("opdock_cuda.hopper.steps.HopperStep.__call__", lambda self, *tensors: None)
     with opdock.record() as calls:
         check_call("moe.experts", layer("cuda", torch.bfloat16, 512, 64, 64, 8, 2))
     assert [call.kernel for call in calls] == ["triton"]
