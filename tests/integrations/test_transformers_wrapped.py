@@ -201,7 +201,7 @@ def test_a_peft_model():
     expected, report = step(model)[0], patch(model, strict=True, fused_loss=True)
     found, ops = step(model)
     torch.testing.assert_close(found, expected, **CLOSE)
-    assert ops.keys() == {entry.op for entry in report.replaced} and len(ops) == 5 and ops["llm.rms_norm"] == 9
+    assert ops.keys() == {entry.op for entry in report.replaced} and len(ops) == 6 and ops["llm.rms_norm"] == 9
 
 
 class Int8Linear(nn.Linear):

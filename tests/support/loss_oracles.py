@@ -1,4 +1,4 @@
-"""The losses, embedding and the two other rotary ops in fp64, written apart from their references."""
+"""The losses, LoRA, embedding and the two other rotary ops in fp64, written apart from their references."""
 
 import torch
 import torch.nn.functional as F
@@ -62,6 +62,11 @@ def fused_linear_distillation(x, weight, teacher_x, teacher_weight, labels=None,
     kept = torch.ones(len(x)) if labels is None else labels != given.get("ignore_index", -100)
     each = {0: p * (p / q).log(), 1: q * (q / p).log()}.get(beta, terms).sum(1) * kept
     return (each if reduction == "none" else each.sum() / (max(int(kept.sum()), 1) if reduction == "mean" else 1),)
+
+
+def lora_linear(x, weight, lora_a, lora_b, bias=None, adapter_x=None, scale=1.0):
+    change = torch.einsum("...i,oi->...o", x if adapter_x is None else adapter_x, scale * lora_b @ lora_a)
+    return (torch.einsum("...i,oi->...o", x, weight) + change + (0 if bias is None else bias),)
 
 
 def embedding(indices, weight, padding_idx=None):

@@ -1,4 +1,4 @@
-"""Runs a Hugging Face transformers model's embedding, norms, gated MLPs, experts, rope and loss on opdock's ops."""
+"""Runs a Hugging Face transformers model's embedding, norms, gated MLPs, experts, rope, LoRA and loss on opdock's ops."""
 
 import warnings
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from torch import nn
 from opdock.integrations import patching
 from opdock.integrations.patching import unpatch
 from opdock.integrations.report import Entry, Report
-from opdock.integrations.transformers import embedding, loss, recognition
+from opdock.integrations.transformers import embedding, lora, loss, recognition
 
 __all__ = ["Report", "patch", "unpatch"]
 
@@ -32,8 +32,8 @@ def patch(
         fused_loss: when a call with labels gets its loss without the logits, leaving those until they are used:
             "auto" wherever they can still be computed and in all training, True always, and False never.
         strict: raise, and change nothing, if a module that was not excluded cannot be replaced, or if none can. Later,
-            raise FallbackError if a replaced one would run its own code. An embedding may always keep its own code,
-            and so may the loss unless `fused_loss` is True.
+            raise FallbackError if a replaced one would run its own code. An embedding or a LoRA layer may always keep
+            its own code, and so may the loss unless `fused_loss` is True.
     """
     patching.check_model("patch", model)
     if not isinstance(fused_loss, bool) and fused_loss != "auto":
@@ -81,8 +81,8 @@ def patch(
 
 
 def _note(replaced: Sequence[Entry], skipped: Sequence[Entry]) -> str:
-    """A model's time is in its layers, and not at its two ends."""
-    ends = embedding.KIND.name, loss.KIND.name
+    """A model's time is in its layers, and not at its two ends or in its adapters."""
+    ends = embedding.KIND.name, loss.KIND.name, lora.KIND.name
     done, kept = (sum(entry.kind not in ends for entry in entries) for entries in (replaced, skipped))
     if not done:
         return "Little was replaced: no norm, gated MLP, rope or experts. The layers run as fast as before."

@@ -78,7 +78,7 @@ def _why_unsupported(model: Any, head: Any, stock_loss: Any, *, may_be_sharded: 
     kind = type(head)
     is_wrapped = kind is not nn.Linear and hasattr(head, "_get_fsdp_state") and not hasattr(head, "parametrizations")
     if (kind.__bases__[-1] if is_wrapped else kind) is not nn.Linear:
-        return f"its head is a {kind.__module__}.{kind.__name__}, not a plain nn.Linear"
+        return f"its head is a {patching.stock_class(head).__module__}.{kind.__name__}, not a plain nn.Linear"
     is_placed = is_altered(head)
     if is_placed and not _is_only_placed(head):
         return "its head has a hook or another forward, or stays sharded"

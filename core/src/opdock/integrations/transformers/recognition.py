@@ -9,11 +9,12 @@ from typing import Any
 from torch import nn
 
 from opdock.integrations import patching, report, wrappers
-from opdock.integrations.transformers import attention, embedding, experts, hub_kernels, loss, mlp, norms
+from opdock.integrations.transformers import attention, embedding, experts, hub_kernels, lora, loss, mlp, norms
 from opdock.integrations.transformers.replacement import Kind
 from opdock.integrations.transformers.verdicts import Verdict, Verdicts
 
-KINDS = (embedding.KIND, loss.KIND, experts.KIND, attention.KIND, norms.KIND, mlp.KIND)  # the first to match has it
+# The first to match a module has it.
+KINDS = (embedding.KIND, lora.KIND, loss.KIND, experts.KIND, attention.KIND, norms.KIND, mlp.KIND)
 _VERDICTS = {kind: Verdicts(kind.match) for kind in KINDS}
 
 Restore = Callable[[Any], nn.Module]
@@ -38,8 +39,10 @@ def _verdict(kind: Kind, module: nn.Module) -> Verdict:
 def _kinds_for(module: nn.Module) -> Iterable[Kind]:
     if isinstance(module, nn.Embedding):
         return KINDS[:1]
+    if lora.KIND.looks_like(module):
+        return KINDS[1:2]
     is_torchs = patching.own_class(module).__module__.startswith("torch.")  # containers, and layers that aten has fused
-    return () if is_torchs else KINDS[1:]
+    return () if is_torchs else KINDS[2:]
 
 
 def _is_own_forward(module: nn.Module) -> Callable[[Any], bool]:

@@ -63,7 +63,7 @@ def is_running(model: nn.Module) -> bool:
 def _why_not_weights(model: Any) -> str:
     layer = model.get_output_embeddings()
     if type(layer) is not nn.Linear:
-        return f"the head is a {type(layer).__module__}.{type(layer).__name__}, not a plain nn.Linear"
+        return f"the head is a {patching.stock_class(layer).__module__}.{type(layer).__name__}, not a plain nn.Linear"
     if is_altered(layer):
         return "the head has a hook or another forward"
     if hasattr(layer.weight, "ds_id"):

@@ -7,6 +7,7 @@ from opdock.ops.llm.fused_linear_distillation import fused_linear_distillation
 from opdock.ops.llm.fused_linear_log_probs import fused_linear_log_probs
 from opdock.ops.llm.gated_rms_norm import gated_rms_norm
 from opdock.ops.llm.glu import geglu, swiglu
+from opdock.ops.llm.lora_linear import lora_linear
 from opdock.ops.llm.rms_norm import fused_add_rms_norm, rms_norm
 from opdock.ops.llm.rope import rope
 from opdock.ops.llm.rope_variants import llama4_rope, qwen2vl_mrope
@@ -22,6 +23,7 @@ __all__ = [
     "gated_rms_norm",
     "geglu",
     "llama4_rope",
+    "lora_linear",
     "qwen2vl_mrope",
     "rms_norm",
     "rope",

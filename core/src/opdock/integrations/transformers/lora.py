@@ -1,0 +1,115 @@
+"""peft's LoRA on a linear layer, while exactly one plain adapter is active there."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opdock.integrations import patching
+from opdock.integrations.transformers import numerics
+from opdock.integrations.transformers.guards import is_altered, why_op_declines
+from opdock.integrations.transformers.replacement import OTHER_ARGUMENTS, Kind, Replacement
+from opdock.integrations.transformers.stock_code import Assumptions, NoMatch, attribute
+from opdock.ops import llm
+from opdock.ops.floats import working_dtype
+from opdock.runtime.dispatch.function import autocast_dtype
+from opdock.runtime.schema.spec import find_spec
+
+_OP, _HOME = "llm.lora_linear", "peft.tuners.lora.layer"
+# The methods that the op stands for, and all that each may name. One more name could be an option that it lacks.
+_NAMES = {
+    "forward": """_check_forward_args pop VARIANT_KWARG_KEYS disable_adapters merged unmerge base_layer
+        _mixed_batch_forward dtype lora_A keys active_adapters lora_B lora_dropout scaling _cast_input_dtype weight
+        lora_variant forward to""",
+    "_cast_input_dtype": "getattr dtype to",
+}
+
+
+def _looks_like(module: nn.Module) -> bool:
+    return any((cls.__module__, cls.__name__) == (_HOME, "Linear") for cls in type(module).__mro__)
+
+
+def _active(module: Any) -> list[str]:
+    return [name for name in module.active_adapters if name in module.lora_A]
+
+
+def _applies(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Not where only the base layer runs, nor in a compiler, which fuses peft's code with what lies around it."""
+    return not (torch.compiler.is_compiling() or module.disable_adapters or module.merged) and bool(_active(module))
+
+
+def _why_unsupported(module: Any, names: list[str]) -> str:
+    if len(names) > 1:
+        return "it has several active adapters"
+    if not names:
+        return ""
+    if names[0] in module.lora_variant:
+        return "its adapter is DoRA or another variant"
+    base, lora_a, lora_b = module.base_layer, module.lora_A[names[0]], module.lora_B[names[0]]
+    if type(base) is not nn.Linear:
+        return f"its base layer is a {type(base).__name__}, not a plain nn.Linear"
+    if type(lora_a) is not nn.Linear or type(lora_b) is not nn.Linear:
+        return "its adapter's layers are wrapped"
+    if is_altered(base) or is_altered(lora_a) or is_altered(lora_b):
+        return "one of its layers has a hook or another forward"
+    if lora_a.bias is not None or lora_b.bias is not None:
+        return "its adapter has a bias"
+    return "" if type(module.scaling[names[0]]) in (float, int) else "its scaling is not a number"
+
+
+def _has_usual_dtypes(module: Any, x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor) -> bool:
+    if autocast_dtype(x):
+        return torch.float64 not in (weight.dtype, lora_a.dtype, lora_b.dtype)
+    is_widened = lora_a.dtype == working_dtype(x.dtype) and getattr(module, "cast_input_dtype_enabled", True)
+    return x.dtype == weight.dtype and lora_a.dtype == lora_b.dtype and (lora_a.dtype == x.dtype or is_widened)
+
+
+def _dropped(module: Any, dropout: Any, x: Tensor, dtype: torch.dtype) -> Any:
+    """None if the layer changes nothing. It is given what peft gives it, so that it draws the same mask."""
+    is_idle = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not (dropout.training and dropout.p))
+    return None if is_idle and not is_altered(dropout) else dropout(module._cast_input_dtype(x, dtype))
+
+
+def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 1 or not isinstance(x := args[0], Tensor):
+        return OTHER_ARGUMENTS
+    if reason := _why_unsupported(self, names := _active(self)):
+        return reason
+    name, base = names[0], self.base_layer
+    weight, bias, lora_a, lora_b = base.weight, base.bias, self.lora_A[name].weight, self.lora_B[name].weight
+    if reason := why_op_declines(llm.lora_linear, x, weight, lora_a, lora_b, bias):
+        return reason
+    if not _has_usual_dtypes(self, x, weight, lora_a, lora_b):
+        return "its input, its weight and its adapter differ in dtype"
+    dropped = _dropped(self, self.lora_dropout[name], x, lora_a.dtype)
+    return llm.lora_linear(x, weight, lora_a, lora_b, bias, dropped, scale=float(self.scaling[name]))
+
+
+def _require_same_values(module: Any, stock: Any) -> None:
+    x, weight, lora_a, lora_b = numerics.numbers((5, 8), (7, 8), (3, 8), (7, 3))
+
+    def layer(matrix: Tensor) -> nn.Linear:
+        linear = nn.Linear(1, 1, bias=False, device="meta")
+        linear.weight = nn.Parameter(matrix)
+        return linear
+
+    parts = {"lora_A": layer(lora_a), "lora_B": layer(lora_b), "lora_dropout": torch.sin, "scaling": 0.7}
+    state = {"active_adapters": ["a"], "disable_adapters": False, "merged": False, "lora_variant": {}}
+    values = {name: {"a": part} for name, part in parts.items()} | state | {"base_layer": layer(weight)}
+    expected = find_spec(llm.lora_linear).reference(x, weight, lora_a, lora_b, None, x.sin(), scale=0.7)
+    if not numerics.agrees(numerics.result_of(stock.forward, numerics.StandIn(module, values), x), expected):
+        raise NoMatch("its values differ from those of a low-rank adapter")
+
+
+def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
+    for name, known in _NAMES.items():
+        assumptions.watch(method := attribute(stock, name))
+        is_pefts = hasattr(method.value, "__globals__") and patching.home_of(method.value).startswith("peft.")
+        if not is_pefts or not set(known.split()).issuperset(method.value.__code__.co_names):
+            raise NoMatch(f"its {name} has been changed, or differs in this release of peft")
+    assumptions.trust(*(attribute(kind, "forward") for kind in (nn.Linear, nn.Identity, nn.Dropout)))
+    _require_same_values(module, stock)
+    return Replacement(lambda fall_back: _forward, lambda own: (_OP, _why_unsupported(own, _active(own))), "", _applies)
+
+
+KIND = Kind("LoRA", (_OP,), _match, _looks_like, is_optional=True)
