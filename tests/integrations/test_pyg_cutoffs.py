@@ -64,6 +64,19 @@ def test_gcn_and_gin_take_fewer_aten_calls_on_a_small_graph(kind, flow):
             pair[1](x, edge_index)
 
 
+@pytest.mark.parametrize("make", [partial(GCNConv, 1, 1), partial(GINConv, torch.nn.Tanh())], ids=["GCN", "GIN"])
+def test_an_infinite_feature_of_a_small_graph_gives_no_nan(make):
+    x, edge_index = torch.tensor([[torch.inf], [1.0]], dtype=torch.float64), torch.tensor([[0, 0], [0, 1]])
+    torch.testing.assert_close(*(layer(x, edge_index) for layer in twins(make())))
+
+
+def test_a_small_gcns_edges_may_be_written_to_before_backward():
+    x, edge_index = floats(NODES, WIDTH), edges()
+    outputs = [layer(x, edge_index) for layer in twins(GCNConv(WIDTH, 3))]
+    edge_index.zero_()
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), x) for out in outputs))
+
+
 @pytest.mark.parametrize(("threads", "runs"), [(1, True), (2, False)])
 def test_more_threads_need_a_larger_graph(threads, runs, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)

@@ -2,16 +2,17 @@
 
 import copy
 import pickle
+from functools import partial
 
+import peft
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-peft = pytest.importorskip("peft")
-
 import opdock
 from opdock.integrations.transformers import patch, unpatch
+from opdock.ops import llm
 from support.language_models import some_ids, tiny
 
 OP = "llm.lora_linear"
@@ -96,9 +97,10 @@ CHANGES = {
     "two adapters": (lambda model: second_adapter(model, ["default", "other"]), False),
     "rescaled": (lambda model: layer_of(model).scale_layer(0.25), True),
     "an unfrozen base": (lambda model: model.requires_grad_(), True),
-    "a frozen lora_A": (lambda model: layer_of(model).lora_A.requires_grad_(False), True),
+    "a frozen lora_A": (lambda model: layer_of(model).lora_A.requires_grad_(False), False),
     "a frozen lora_B": (lambda model: layer_of(model).lora_B.requires_grad_(False), True),
-    "a hook on the dropout": (doubling_hook("lora_dropout.default"), True),
+    "a hook on the dropout": (doubling_hook("lora_dropout.default"), False),
+    "another cast": (lambda model: vars(layer_of(model)).update(_cast_input_dtype=lambda x, dtype: 2 * x), False),
     **{
         f"a hook on {name}": (doubling_hook(name), False) for name in ("base_layer", "lora_A.default", "lora_B.default")
     },
@@ -139,6 +141,46 @@ def test_a_change_to_pefts_forward_takes_effect(monkeypatch, before):
 def test_the_result_may_be_written_to_and_the_layer_checkpointed():
     assert_same(adapted(), True, call=lambda layer, x: layer(x).relu_())
     assert_same(adapted(lora_dropout=0.3), True, call=lambda layer, x: checkpoint(layer, x, use_reentrant=False))
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_the_input_may_be_written_to_as_under_peft(checkpointed, dropout):
+    def block(layer, x):
+        hidden = x * 1
+        hidden += layer(hidden)[..., :16]
+        return hidden.sin()
+
+    call = partial(checkpoint, block, use_reentrant=False) if checkpointed else block
+    (expected, _), (found, fused) = (
+        step(m, torch.bfloat16, call) for m in adapted(torch.bfloat16, lora_dropout=dropout)
+    )
+    assert fused and all((a - b).norm() < 0.05 * b.norm() for a, b in zip(found, expected, strict=True))
+
+
+def test_a_dropout_in_place_and_a_sparse_input_keep_pefts_code():
+    assert_same(pair := adapted(lora_dropout=0.3), False, call=lambda layer, x: layer.eval()(x[0].to_sparse()))
+    for model in pair:
+        layer_of(model.train()).lora_dropout["default"].inplace = True
+    assert_same(pair, False, call=lambda layer, x: layer(x * 1))
+
+
+def test_a_large_scale_neither_overflows_nor_underflows_fp16():
+    x, weight, lora_a = (
+        torch.full(shape, value).half() for shape, value in (((1, 8), 2e3), ((4, 8), 0.1), ((2, 8), 1))
+    )
+    assert torch.equal(llm.lora_linear(x, weight, lora_a, torch.zeros(4, 2).half(), scale=32), x @ weight.T)
+    out = llm.lora_linear(x, weight, lora_a.requires_grad_(), torch.full((4, 2), 2.0**-14).half(), scale=2.0**12)
+    (found,) = torch.autograd.grad(out, lora_a, torch.full_like(out, 2.0**-14))
+    assert found.unique().tolist() == [2e3 * 2.0**-14]
+
+
+def test_second_derivatives_with_dropout_and_a_bias():
+    def call(layer, x):
+        leaves = [parameter for parameter in layer.parameters() if parameter.requires_grad]
+        return sum(g.square().sum() for g in torch.autograd.grad(layer(x).sin().sum(), leaves, create_graph=True))
+
+    assert_same(adapted(torch.float64, lora_dropout=0.3, bias="all"), True, dtype=torch.float64, call=call)
 
 
 @pytest.mark.usefixtures("fresh_compiler")

@@ -18,7 +18,7 @@ def covers(layer: Any, x: Any, edge_index: Any) -> bool:
         return False
     if not isinstance(x, Tensor) or x.dtype not in (torch.float32, torch.float64) or torch_private.any_autocast():
         return False
-    return coverage.REDUCERS.get(coverage.class_of(layer.aggr_module)) == "sum"
+    return x.is_contiguous() and coverage.REDUCERS.get(coverage.class_of(layer.aggr_module)) == "sum"
 
 
 def _ends(layer: Any, edge_index: Tensor) -> tuple[Tensor, ...]:
@@ -30,23 +30,23 @@ def _added(out: Tensor, dst: Tensor, messages: Tensor) -> Tensor:
 
 
 def gcn(layer: Any, x: Tensor, edge_index: Tensor) -> Tensor | None:
-    """Without edge weights. A self-loop gets the weight 0, as removing it would wait for the device."""
-    src, dst = _ends(layer, edge_index)
-    counts = (src != dst).to(x.dtype)
+    """Without edge weights. A self-loop's message is cleared, as removing the loop would wait for the device."""
+    src, dst = _ends(layer, edge_index.clone())  # PyG's backward keeps a copy too
+    others = src != dst
     try:
-        scales = x.new_ones(x.shape[0]).scatter_add_(0, dst, counts).rsqrt_()
-        weights = scales.index_select(0, src).mul_(counts).mul_(scales.index_select(0, dst))
+        scales = x.new_ones(x.shape[0]).scatter_add_(0, dst, others.to(x.dtype)).rsqrt_()
+        weights = scales.index_select(0, src).mul_(scales.index_select(0, dst))
     except (IndexError, RuntimeError):
         return None
     rows, own = layer.lin(x), scales.square_()[:, None]
     out = rows * own if layer.bias is None else torch.addcmul(layer.bias, rows, own)
-    return _added(out, dst, rows.index_select(0, src) * weights[:, None])
+    return _added(out, dst, torch.where(others[:, None], rows.index_select(0, src) * weights[:, None], 0))
 
 
 def gin(layer: Any, x: Tensor, edge_index: Tensor) -> Any:
     src, dst = _ends(layer, edge_index)
     try:
-        out = _added(torch.addcmul(x, x, layer.eps), dst, x.index_select(0, src))
+        out = _added(x * (layer.eps + 1), dst, x.index_select(0, src))
     except (IndexError, RuntimeError):
         return None
     return layer.nn(out)

@@ -1,4 +1,4 @@
-"""Runs a Hugging Face transformers model's embedding, norms, gated MLPs, experts, rope, LoRA and loss on opdock's ops."""
+"""Runs a transformers model's embedding, norms, gated MLPs, experts, rope, LoRA and loss on opdock's ops."""
 
 import warnings
 from collections.abc import Iterable, Sequence
@@ -64,7 +64,8 @@ def patch(
             failures += [f"{path or 'the model'} ({name}): {found.reason}"] * is_required
         else:
             replaced.append(Entry(path, name, found.op, kind=found.kind.name))
-            changes.append((module, found, fused_loss if is_loss else True, strict and is_required))
+            setting = lora.setting(modules[path.rpartition(".")[0]]) if found.kind is lora.KIND else True
+            changes.append((module, found, fused_loss if is_loss else setting, strict and is_required))
     if not replaced and not skipped:
         skipped.append(Entry("", type(model).__name__, "", "none of its modules computes what an op does"))
     if strict and (failures or not replaced):

@@ -12,10 +12,12 @@ from opdock.integrations.transformers.replacement import OTHER_ARGUMENTS, Kind, 
 from opdock.integrations.transformers.stock_code import Assumptions, NoMatch, attribute
 from opdock.ops import llm
 from opdock.ops.floats import working_dtype
+from opdock.runtime.base import torch_private
 from opdock.runtime.dispatch.function import autocast_dtype
 from opdock.runtime.schema.spec import find_spec
 
 _OP, _HOME = "llm.lora_linear", "peft.tuners.lora.layer"
+_SHARES_INPUT = "shares its input"
 # The methods that the op stands for, and all that each may name. One more name could be an option that it lacks.
 _NAMES = {
     "forward": """_check_forward_args pop VARIANT_KWARG_KEYS disable_adapters merged unmerge base_layer
@@ -35,7 +37,15 @@ def _active(module: Any) -> list[str]:
 
 def _applies(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Not where only the base layer runs, nor in a compiler, which fuses peft's code with what lies around it."""
-    return not (torch.compiler.is_compiling() or module.disable_adapters or module.merged) and bool(_active(module))
+    if torch.compiler.is_compiling() or torch_private.jit_tracing():
+        return False
+    return not (module.disable_adapters or module.merged) and bool(_active(module))
+
+
+def setting(parent: nn.Module) -> Any:
+    """peft may keep a copy of a layer's input, which leaves its caller free to write to the input. The op keeps the
+    input itself, as nn.Linear does. transformers' own code allows for that, and any other's input is copied."""
+    return _SHARES_INPUT if patching.own_class(parent).__module__.startswith("transformers.") else True
 
 
 def _why_unsupported(module: Any, names: list[str]) -> str:
@@ -54,6 +64,12 @@ def _why_unsupported(module: Any, names: list[str]) -> str:
         return "one of its layers has a hook or another forward"
     if lora_a.bias is not None or lora_b.bias is not None:
         return "its adapter has a bias"
+    dropout = module.lora_dropout[names[0]]
+    if type(dropout) not in (nn.Identity, nn.Dropout) or getattr(dropout, "inplace", False) or is_altered(dropout):
+        return "its dropout is not peft's own"
+    # For all of a layer's adapters alike, as DPO compares two of them.
+    if any(b.weight.requires_grad > module.lora_A[name].weight.requires_grad for name, b in module.lora_B.items()):
+        return "only its lora_B is trained, for which peft's code keeps less memory"
     return "" if type(module.scaling[names[0]]) in (float, int) else "its scaling is not a number"
 
 
@@ -62,12 +78,6 @@ def _has_usual_dtypes(module: Any, x: Tensor, weight: Tensor, lora_a: Tensor, lo
         return torch.float64 not in (weight.dtype, lora_a.dtype, lora_b.dtype)
     is_widened = lora_a.dtype == working_dtype(x.dtype) and getattr(module, "cast_input_dtype_enabled", True)
     return x.dtype == weight.dtype and lora_a.dtype == lora_b.dtype and (lora_a.dtype == x.dtype or is_widened)
-
-
-def _dropped(module: Any, dropout: Any, x: Tensor, dtype: torch.dtype) -> Any:
-    """None if the layer changes nothing. It is given what peft gives it, so that it draws the same mask."""
-    is_idle = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not (dropout.training and dropout.p))
-    return None if is_idle and not is_altered(dropout) else dropout(module._cast_input_dtype(x, dtype))
 
 
 def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +91,13 @@ def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return reason
     if not _has_usual_dtypes(self, x, weight, lora_a, lora_b):
         return "its input, its weight and its adapter differ in dtype"
-    dropped = _dropped(self, self.lora_dropout[name], x, lora_a.dtype)
+    if not x.layout == weight.layout == lora_a.layout == lora_b.layout == torch.strided:
+        return "it is given a sparse tensor"
+    dropout, dropped = self.lora_dropout[name], None
+    if dropout.training and type(dropout) is nn.Dropout and dropout.p:
+        dropped = dropout(self._cast_input_dtype(x, lora_a.dtype))  # in peft's dtype, so that it draws the same mask
+    elif torch.is_grad_enabled() and (getattr(self, patching.SETTING) is True or x.is_inference()):
+        x = x.clone()
     return llm.lora_linear(x, weight, lora_a, lora_b, bias, dropped, scale=float(self.scaling[name]))
 
 
@@ -105,6 +121,7 @@ def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
     for name, known in _NAMES.items():
         assumptions.watch(method := attribute(stock, name))
         is_pefts = hasattr(method.value, "__globals__") and patching.home_of(method.value).startswith("peft.")
+        is_pefts = is_pefts and (name == "forward" or not assumptions.is_overridden(module, method))
         if not is_pefts or not set(known.split()).issuperset(method.value.__code__.co_names):
             raise NoMatch(f"its {name} has been changed, or differs in this release of peft")
     assumptions.trust(*(attribute(kind, "forward") for kind in (nn.Linear, nn.Identity, nn.Dropout)))

@@ -49,12 +49,17 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)  # `to` costs the host as much as a launch
 
 
-def _add_product(total: Tensor, low: Tensor, matrix: Tensor) -> None:
+def _product(a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """Scaled before it is rounded, so that fp16 neither overflows nor underflows sooner than it must."""
+    return torch.addmm(a.new_zeros(()), a, b, beta=0, alpha=scale)
+
+
+def _add_product(total: Tensor, low: Tensor, matrix: Tensor, scale: float = 1.0) -> None:
     """A wider product is taken in bf16, which has fp32's range. fp16 would lose small gradients, or overflow."""
     if total.dtype == torch.float16 and low.dtype != torch.float16:
-        total.add_(low @ matrix)
+        total.add_(low @ matrix, alpha=scale)
     else:
-        total.addmm_(_as(low, total.dtype), _as(matrix, total.dtype))
+        total.addmm_(_as(low, total.dtype), _as(matrix, total.dtype), alpha=scale)
 
 
 def _forward(
@@ -62,8 +67,8 @@ def _forward(
 ) -> tuple[Tensor, Tensor | None]:
     """The layer's own product comes first and alone, so that an adapter of zeros changes none of its bits."""
     out = F.linear(x, weight, bias).contiguous()
-    low = F.linear(_as(x, lora_a.dtype) if adapter_x is None else adapter_x, lora_a).mul_(scale).contiguous()
-    _add_product(_rows(out), _rows(low), lora_b.T)
+    low = F.linear(_as(x, lora_a.dtype) if adapter_x is None else adapter_x, lora_a).contiguous()
+    _add_product(_rows(out), _rows(low), lora_b.T, scale)
     return out, low if "lora_b" in call.needs_grad else None
 
 
@@ -76,9 +81,9 @@ def _backward(
     if not wanted.isdisjoint(("lora_a", "lora_b", source)):
         wide = _as(grad, lora_a.dtype)
         if "lora_b" in wanted:
-            found["lora_b"] = wide.T @ _rows(low)
+            found["lora_b"] = _product(wide.T, _rows(low), call["scale"])
         if "lora_a" in wanted or source in wanted:
-            grad_low = (wide @ lora_b).mul_(call["scale"])
+            grad_low = _product(wide, lora_b, call["scale"])
         del wide
     if "lora_a" in wanted:
         found["lora_a"] = grad_low.T @ _rows(_as(x, lora_a.dtype) if adapter_x is None else adapter_x)
@@ -94,6 +99,15 @@ def _backward(
     if "bias" in wanted:
         found["bias"] = grad.sum(0)
     return tuple(map(found.get, _TENSORS))
+
+
+def _unread(call: Call) -> Iterator[str]:
+    """The gradient of `lora_b` rests on the adapter's input too, which `create_graph` needs in place of `low`."""
+    trains = not call.needs_grad.isdisjoint(("lora_a", "lora_b"))
+    if call["bias"] is not None:
+        yield "bias"
+    if "weight" not in call.needs_grad and (call["adapter_x"] is not None or not trains):
+        yield "x"
 
 
 def _layer(make: Callable[..., Tensor], shape: tuple[int, ...], width: int, rank: int) -> dict[str, Any]:
@@ -122,6 +136,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     residuals={"low": lambda call: _with_width(call, "lora_a") if "lora_b" in call.needs_grad else None},
     forward=_forward,
     backward=_backward,
+    unread=_unread,
     autocast=_TENSORS,
     samples=_samples,
     workload=lambda make, rows, width=1024: _layer(make, (rows, width), 64 if width > 1024 else width, 16),
