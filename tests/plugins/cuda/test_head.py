@@ -77,6 +77,7 @@ def with_logits(op, logits, target, **options):
     return on_device(op, torch.eye(8)[: len(logits)], weight, target, ["weight"], **options)
 
 
+@pytest.mark.thorough(only=r"-0\.0\]")
 @pytest.mark.parametrize("ignored", [0.0, 0.7, 1.0])
 @each_op
 def test_several_chunks_of_ragged_tiles(small_chunks, op, ignored):
@@ -97,6 +98,7 @@ def test_frozen_inputs(op, trained):
     check_call(op, head(op, 9, 16, 300, 0.3, trained=trained))
 
 
+@pytest.mark.thorough(only="sum|none-None")
 @pytest.mark.parametrize("softcap", [None, 2.0])
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_the_losss_options(reduction, softcap):
@@ -111,6 +113,7 @@ def test_the_log_probabilities_options(softcap):
     check_call(LOG_PROBS, arguments | {"target": arguments["target"].short()})
 
 
+@pytest.mark.thorough(only=r"-3000|10000")
 @pytest.mark.parametrize("offset", [0, -3000, 2**17])
 @pytest.mark.parametrize("loss", [60, 70, 1e4, 1e30])
 def test_a_loss_beyond_the_range_of_the_powers(loss, offset):
