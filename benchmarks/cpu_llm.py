@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import opdock
-from benchmarks import harness, timing
+from benchmarks import harness, jobs, timing
 from benchmarks import llm as plain
 from benchmarks.harness import Workload
 from benchmarks.results import BEST, OURS, Comparison
@@ -65,26 +65,29 @@ def workloads(dtype: torch.dtype, rows: int = 4096, width: int = 4096, classes: 
     yield workload("cross_entropy", f"{rows}x{classes}", loss_inputs, loss, 3 * rows * classes, F.cross_entropy)
 
 
-def smollm2(batch: int = 4, tokens: int = 256, **sizes: int) -> Iterator[Comparison]:
+def smollm2(batch: int = 4, tokens: int = 256, lora_rank: int = 0, **sizes: int) -> Iterator[Comparison]:
     """Forward and backward in fp32, with random weights."""
     import transformers  # slow to import, and no other row here needs it
 
     torch.manual_seed(0)
     config: dict[str, Any] = _SMOLLM2 | sizes
     stock: Any = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config))
+    stock = jobs.with_lora(stock, lora_rank) if lora_rank else stock
     models, ids = {OURS: copy.deepcopy(stock), "stock": stock}, torch.randint(config["vocab_size"], (batch, tokens))
     opdock.integrations.transformers.patch(models[OURS], strict=True)
 
     def step(model: Any) -> tuple[Tensor, ...]:
         loss = model(ids, labels=ids, use_cache=False).loss
-        return loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))
+        return loss.detach(), *torch.autograd.grad(loss, [each for each in model.parameters() if each.requires_grad])
 
     steps = {name: partial(step, model) for name, model in models.items()}
     if not (error := harness.relative_error(steps[OURS](), steps["stock"]())) < 1e-4:
         raise AssertionError(f"the patched SmolLM2 differs from stock, with a relative error of {error:.3g}")
     peaks = {name: timing.host_peak_bytes(step) for name, step in steps.items()}
-    yield Comparison(f"SmolLM2-135M step, {batch}x{tokens} tokens", timing.host_ms(steps), peaks, targets={BEST: 1.1})
+    name = f"SmolLM2-135M step{' with LoRA' * bool(lora_rank)}, {batch}x{tokens} tokens"
+    yield Comparison(name, timing.host_ms(steps), peaks, targets={} if lora_rank else {BEST: 1.1})
 
 
 def rows() -> dict[str, Callable[[], Iterator[Comparison]]]:
-    return {**harness.by_name(*workloads(torch.float32), *workloads(torch.bfloat16)), "SmolLM2 step": smollm2}
+    models: dict[str, Any] = {"SmolLM2 step": smollm2, "SmolLM2 with LoRA": partial(smollm2, lora_rank=16)}
+    return {**harness.by_name(*workloads(torch.float32), *workloads(torch.bfloat16)), **models}

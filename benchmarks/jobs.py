@@ -77,6 +77,17 @@ GENERATION = Job(
 )
 
 
+def with_lora(model: Any, rank: int) -> Any:
+    import peft
+
+    adapters = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    model = peft.get_peft_model(model, adapters).get_base_model()
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:  # at zero, the other halves would have no gradients to compare
+            torch.nn.init.normal_(weight, std=0.01)
+    return model
+
+
 def _stock(job: Job, device: str) -> tuple[Any, Tensor]:
     import transformers  # slow to import
 
@@ -86,15 +97,7 @@ def _stock(job: Job, device: str) -> tuple[Any, Tensor]:
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         tokens = torch.randint(config.vocab_size, job.batch)
-    if job.lora_rank:
-        import peft
-
-        adapters = peft.LoraConfig(r=job.lora_rank, lora_alpha=2 * job.lora_rank, target_modules="all-linear")
-        model = peft.get_peft_model(model, adapters).get_base_model()
-        for name, weight in model.named_parameters():
-            if "lora_B" in name:  # at zero, the other halves would have no gradients to compare
-                torch.nn.init.normal_(weight, std=0.01)
-    return model, tokens
+    return with_lora(model, job.lora_rank) if job.lora_rank else model, tokens
 
 
 def _patched(stock: Any) -> Any:

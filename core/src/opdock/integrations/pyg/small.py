@@ -18,6 +18,8 @@ def covers(layer: Any, x: Any, edge_index: Any) -> bool:
         return False
     if not isinstance(x, Tensor) or x.dtype not in (torch.float32, torch.float64) or torch_private.any_autocast():
         return False
+    if not (x.is_cpu or x.is_cuda):  # it has been timed on no other
+        return False
     return x.is_contiguous() and coverage.REDUCERS.get(coverage.class_of(layer.aggr_module)) == "sum"
 
 
