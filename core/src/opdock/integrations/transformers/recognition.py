@@ -13,8 +13,8 @@ from opdock.integrations.transformers import attention, embedding, experts, hub_
 from opdock.integrations.transformers.replacement import Kind
 from opdock.integrations.transformers.verdicts import Verdict, Verdicts
 
-# The first to match a module has it.
-KINDS = (embedding.KIND, lora.KIND, loss.KIND, experts.KIND, attention.KIND, norms.KIND, mlp.KIND)
+_BY_CODE = (loss.KIND, experts.KIND, attention.KIND, norms.KIND, mlp.KIND)  # the first to match a module has it
+KINDS = (embedding.KIND, lora.KIND, *_BY_CODE)
 _VERDICTS = {kind: Verdicts(kind.match) for kind in KINDS}
 
 Restore = Callable[[Any], nn.Module]
@@ -37,12 +37,11 @@ def _verdict(kind: Kind, module: nn.Module) -> Verdict:
 
 
 def _kinds_for(module: nn.Module) -> Iterable[Kind]:
-    if isinstance(module, nn.Embedding):
-        return KINDS[:1]
-    if lora.KIND.looks_like(module):
-        return KINDS[1:2]
+    for kind in (embedding.KIND, lora.KIND):  # these go by class
+        if kind.looks_like(module):
+            return (kind,)
     is_torchs = patching.own_class(module).__module__.startswith("torch.")  # containers, and layers that aten has fused
-    return () if is_torchs else KINDS[2:]
+    return () if is_torchs else _BY_CODE
 
 
 def _is_own_forward(module: nn.Module) -> Callable[[Any], bool]:

@@ -58,9 +58,8 @@ def plan_rows(
     scalars = rows, classes, width, *strides, call["ignore_index"], smoothing, softcap or 1.0, call["z_loss"]
     flags = {"EACH": call["reduction"] == "none", "SMOOTHED": smoothing > 0, "CAPPED": softcap is not None}
     constants = {**flags, "SQUARED": call["z_loss"] > 0, "SCALE": _logit_scale(call), "ROWS": height, "BLOCK": block}
-    constants["FOLD"] = max(
-        min(per_thread, block) * call.dtype.itemsize // 16 // height, 1
-    )  # a thread's loads from one row
+    loads = min(per_thread, block) * call.dtype.itemsize // 16 // height  # of one thread from one row
+    constants["FOLD"] = max(loads, 1)
     grid = ceil_div(rows, height), 1, 1
     return profile.launch(entropy_rows, grid, scalars, constants, profile.warps(height * block, per_thread))
 
