@@ -1,4 +1,4 @@
-"""The workloads of a language model's head and loss, in bf16, with Llama 3's and Qwen3's vocabularies."""
+"""The workloads of a language model's head and loss, in bf16 unless named, with Llama 3's and Qwen3's vocabularies."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -98,6 +98,30 @@ def _mean_loss(hidden: int, classes: int, ignored: float = 0) -> Workload:
     )
 
 
+def _portable_loss(hidden: int, classes: int, ignored: float = 0) -> Workload:
+    """Hopper's own head takes no fp16. The loss is a sum, as a mean's gradients would underflow."""
+
+    def inputs() -> list[Tensor]:
+        *floats, target = _inputs(hidden, classes, ignored)
+        return [*(tensor.detach().half().requires_grad_() for tensor in floats), target]
+
+    def trl_sum(function: Any, x: Tensor, weight: Tensor, target: Tensor) -> Any:
+        kept = (target != _IGNORED).nonzero()[:, 0]
+        return _trl_per_token(function, x[kept], weight, target[kept]).sum()
+
+    compiled = torch.compile(partial(plain_head, reduction="sum"), dynamic=False, fullgraph=True)
+    return Workload(
+        f"fused_linear_cross_entropy {_TOKENS}x{hidden}x{classes}, fp16" + f", {ignored:.0%} ignored" * bool(ignored),
+        inputs,
+        partial(llm.fused_linear_cross_entropy, reduction="sum"),
+        lambda *inputs: _exact_per_token(*inputs).sum(),
+        {"compile": compiled} | _trl(trl_sum),
+        least_bytes=2 * (_TOKENS + classes) * hidden * _BYTES,
+        flops=round(6 * _TOKENS * (1 - ignored) * hidden * classes),
+        eager_only=["trl"],
+    )
+
+
 def _per_token(hidden: int, classes: int) -> Workload:
     compiled = torch.compile(partial(plain_head, reduction="none"), dynamic=False, fullgraph=True)
     others = {"compile": compiled} | _trl(_trl_per_token)
@@ -150,6 +174,7 @@ def workloads() -> Iterator[Workload]:
     yield _cross_entropy(4096)
     for shape in (_LLAMA, _QWEN):
         yield from (_mean_loss(*shape), _mean_loss(*shape, ignored=0.7), _per_token(*shape))
+    yield from (_portable_loss(*_QWEN), _portable_loss(*_QWEN, ignored=0.7))
 
 
 def log_prob_workloads() -> Iterator[Workload]:

@@ -6,6 +6,7 @@ from opdock.runtime.base.errors import CompileError, PluginError
 from opdock.runtime.chunked_head import ChunkedHead
 from opdock.runtime.devices.host_streams import HostStreams
 from opdock.runtime.devices.streams import DeviceModuleStreams, Streams
+from opdock.runtime.kept_rows import KeptRows
 from opdock.runtime.plugins.kernel import Chip, Kernel, Refusal
 from opdock.runtime.plugins.manifest import API_VERSION
 from opdock.runtime.schema.call import Call, IndexRule, RowAccess, TensorMeta, like
@@ -33,6 +34,7 @@ __all__ = [
     "DeviceModuleStreams",
     "HostStreams",
     "IndexRule",
+    "KeptRows",
     "Kernel",
     "PluginError",
     "Refusal",

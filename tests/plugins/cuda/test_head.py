@@ -1,4 +1,7 @@
-"""Hopper's head. Without that GPU its Triton kernels are interpreted, around products in plain torch."""
+"""Hopper's head. Without that GPU its Triton kernels are interpreted, around products in plain torch.
+
+The last tests are of the portable head on any GPU, at a size where it counts its ignored rows on the host.
+"""
 
 import math
 
@@ -17,6 +20,8 @@ from support.head_products import PlainProducts
 from support.oracles import floats_of, run_oracle
 
 LOSS, LOG_PROBS = OPS = "llm.fused_linear_cross_entropy", "llm.fused_linear_log_probs"
+DISTILLATION = "llm.fused_linear_distillation"
+LARGE = 12288, 4096, 8001  # rows, hidden and classes
 CHIP = {"warp_size": 32, "cores": 3, "shared_memory": 232448}
 DEVICE = "cuda" if HAS_GPU else "cpu"
 each_op = pytest.mark.parametrize("op", OPS)
@@ -29,6 +34,9 @@ def kernels():
 
 @pytest.fixture(autouse=True)
 def _on_the_head(monkeypatch, request):
+    if "triton_backend" in request.fixturenames:
+        yield
+        return
     if HAS_GPU and not runs_gluon():
         pytest.skip("needs an H100 or H200 and Triton 3.6 or later, or no GPU")
     if not HAS_GPU:
@@ -215,3 +223,70 @@ def test_more_tiles_than_cores_give_the_same_bits_in_a_graph_with_other_targets(
         for ours, right in zip(found, exact, strict=True):
             assert (ours - right).norm() <= 2**-7 * right.norm()
         arguments["target"][torch.rand(sizes[0]) < 0.4] = -100
+
+
+def large_portable_head(op):
+    """Its arguments with 70% of the targets ignored, the targets' name, and a function for its results."""
+    count, hidden, classes = LARGE
+    arguments, name = head(LOSS, count, hidden, classes, 0.7), "labels" if op == DISTILLATION else "target"
+    arguments[name] = arguments.pop("target")
+    if op == DISTILLATION:
+        arguments["teacher_x"] = torch.randn(count, 256, dtype=torch.bfloat16, device=DEVICE)
+        arguments["teacher_weight"] = torch.randn(classes, 256, dtype=torch.bfloat16, device=DEVICE) / 16
+    else:
+        arguments |= {key: arguments[key].detach().half() for key in ("x", "weight")}
+    # A mean's gradients would underflow fp16.
+    grads = torch.randn(2, count, device=DEVICE) if op == LOG_PROBS else torch.full((1,), float(count), device=DEVICE)
+
+    def step(given):
+        outputs = floats_of(as_tuple(function_of(op)(**given)))
+        gradients = torch.autograd.grad(outputs, [given["x"], given["weight"]], list(grads.to(outputs[0].dtype)))
+        return [tensor.detach() for tensor in (*outputs, *gradients)]
+
+    opdock.set_default("cuda/triton", strict=True)
+    return with_grad(op, arguments), name, step
+
+
+def assert_near_fp64(op, found, arguments, step):
+    wide = {name: value.detach().double() for name, value in arguments.items() if value.is_floating_point()}
+    with opdock.use("reference"):
+        exact = step(with_grad(op, arguments | wide))
+    for ours, right in zip(found, exact, strict=True):
+        assert (ours - right).norm() <= 2**-7 * right.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", [*OPS, DISTILLATION])
+def test_a_large_portable_head_leaves_ignored_rows_out(triton_backend, monkeypatch, op):
+    arguments, name, step = large_portable_head(op)
+    assert opdock.explain(op, **arguments).plan.drops_ignored
+    first, heights, start = step(arguments), [], opdock.plugin.ChunkedHead.__init__
+
+    def counted(self, x, *args, **options):
+        heights.append(len(x))
+        start(self, x, *args, **options)
+
+    monkeypatch.setattr(opdock.plugin.ChunkedHead, "__init__", counted)
+    assert all(map(torch.equal, step(arguments), first))
+    ignored = arguments[name] == -100
+    assert set(heights) == {int((~ignored).sum()) + 1} and not first[-2][ignored].any()
+    assert_near_fp64(op, first, arguments, step)
+    arguments[name].fill_(-100)
+    assert not any(tensor.any() for tensor in step(arguments)) and heights[-1] == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", [*OPS, DISTILLATION])
+def test_a_large_portable_head_is_captured_and_replayed_with_other_targets(triton_backend, op):
+    (arguments, name, step), stream, graph = large_portable_head(op), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(arguments)
+    with torch.cuda.graph(graph, stream=stream):
+        captured = step(arguments)
+    for ignored in (0.0, 0.4):
+        others = torch.randperm(LARGE[0]) % LARGE[2]
+        arguments[name].copy_(others.where(torch.rand(LARGE[0]) >= ignored, -100))
+        graph.replay()
+        assert_near_fp64(op, captured, arguments, step)
+        assert_near_fp64(op, step(with_grad(op, arguments)), arguments, step)

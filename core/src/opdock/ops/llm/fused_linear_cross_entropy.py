@@ -14,7 +14,7 @@ from torch import Tensor
 from opdock.ops.floats import widen, working_dtype
 from opdock.ops.llm import head, loss_terms, sharded_head
 from opdock.ops.llm.loss_terms import Objective, Reduction
-from opdock.plugin import Call, TensorMeta
+from opdock.plugin import Call, KeptRows, TensorMeta
 from opdock.runtime.define import define_op
 
 
@@ -43,7 +43,8 @@ def _sweep(
     upstream: Tensor | None = None,
 ) -> tuple[Any, ...]:
     """Each row's loss, then the wanted gradients of x, weight and bias in the working dtype."""
-    classes, losses = weight.shape[0], []
+    classes, losses, kept = weight.shape[0], [], KeptRows(x, target, call["ignore_index"], x.is_cpu)
+    x, target, upstream = kept.gather(x, target, upstream)
     objective = Objective.of(target, class_weight, classes, x.dtype, call.args)
 
     def step(rows: slice, logits: Tensor) -> Tensor | None:
@@ -53,8 +54,8 @@ def _sweep(
         losses.append(objective.losses(z, stats, rows))
         return objective.gradient(z, stats, rows, upstream) if wanted else None
 
-    gradients = head.sweep(step, x, weight, bias, wanted, upstream)
-    return torch.cat(losses), *gradients
+    of_x, *others = head.sweep(step, x, weight, bias, wanted, upstream)
+    return *kept.scatter(torch.cat(losses), of_x), *others
 
 
 def _forward(

@@ -16,7 +16,7 @@ from opdock.ops.indices import check_integer, check_shape
 from opdock.ops.llm.divergence_terms import Divergence, softened
 from opdock.ops.llm.head import TOLERANCE, check_positive
 from opdock.ops.llm.loss_terms import Reduction
-from opdock.plugin import Call, ChunkedHead, TensorMeta
+from opdock.plugin import Call, ChunkedHead, KeptRows, TensorMeta
 from opdock.runtime.define import define_op
 
 _STUDENT, _TEACHER = ("x", "weight", "bias"), ("teacher_x", "teacher_weight", "teacher_bias")
@@ -80,6 +80,8 @@ def _reduced(losses: Tensor, kept: Tensor, reduction: str) -> Tensor:
 def _sweep(call: Call, tensors: tuple[Any, ...], wanted: frozenset[str], upstream: Tensor | None) -> tuple[Any, ...]:
     """The loss, then the wanted gradients of x, weight and bias in the working dtype."""
     x, weight, teacher_x, teacher_weight, labels, bias, teacher_bias = tensors
+    multiplied = KeptRows(x, labels, call["ignore_index"], x.is_cpu)
+    x, teacher_x, labels, upstream = multiplied.gather(x, teacher_x, labels, upstream)
     wide, kept, losses = working_dtype(x.dtype), _kept(x, labels, call["ignore_index"]), []
     scale, softcap, temperature = call["logit_scale"], call["softcap"], call["temperature"]
     teacher = _head(teacher_x, teacher_weight, teacher_bias, kept, wide)
@@ -100,8 +102,9 @@ def _sweep(call: Call, tensors: tuple[Any, ...], wanted: frozenset[str], upstrea
     chunk = max(1, min(_CHUNK // weight.shape[0], _MOST_ROWS, (x.shape[0] + 1) // 2))
     dtype = x.dtype if x.dtype == torch.bfloat16 else wide  # a mean's gradients underflow fp16
     head = ChunkedHead(x, weight, bias, [name in wanted for name in _STUDENT], like=upstream)
-    gradients = head.run(step, chunk, dtype=dtype, project=_head(x, weight, bias, kept, wide))
-    return _reduced(torch.cat(losses), kept, call["reduction"]), *gradients
+    of_x, *others = head.run(step, chunk, dtype=dtype, project=_head(x, weight, bias, kept, wide))
+    each, of_x = multiplied.scatter(torch.cat(losses), of_x)
+    return _reduced(each, kept, call["reduction"]), of_x, *others
 
 
 def _forward(call: Call, *arguments: Any) -> tuple[Any, ...]:

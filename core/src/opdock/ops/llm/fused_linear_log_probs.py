@@ -13,7 +13,7 @@ from torch import Tensor
 from opdock.ops.floats import working_dtype
 from opdock.ops.llm import head, log_prob_terms, loss_terms, sharded_head
 from opdock.ops.llm.log_prob_terms import STATISTICS, Transform
-from opdock.plugin import Call, TensorMeta
+from opdock.plugin import Call, KeptRows, TensorMeta
 from opdock.runtime.base import torch_private
 from opdock.runtime.define import define_op
 
@@ -42,14 +42,15 @@ def _each_row(call: Call, *more: int) -> TensorMeta:
 def _forward(
     call: Call, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, *options: Any
 ) -> tuple[Tensor | None, ...]:
-    transform, chunks = Transform.of(call.args), []
+    transform, chunks, kept = Transform.of(call.args), [], KeptRows(x, target, call["ignore_index"], x.is_cpu)
+    x, target = kept.gather(x, target)
 
     def step(rows: slice, logits: Tensor) -> None:
         chunks.append(log_prob_terms.results(logits, target[rows], call["ignore_index"], transform))
 
     head.sweep(step, x, weight, bias, frozenset())
     *outputs, stats = (torch.cat(parts) for parts in zip(*chunks, strict=True))
-    return *outputs, stats if call.needs_grad else None
+    return kept.scatter(*outputs, stats if call.needs_grad else None)
 
 
 def _backward(
@@ -62,14 +63,16 @@ def _backward(
     bias: Tensor | None,
     stats: Tensor,
 ) -> tuple[Tensor | None, ...]:
-    transform = Transform.of(call.args)
+    transform, kept = Transform.of(call.args), KeptRows(x, target, call["ignore_index"], x.is_cpu)
+    x, target, stats, grad_log_probs, grad_entropy = kept.gather(x, target, stats, grad_log_probs, grad_entropy)
 
     def step(rows: slice, logits: Tensor) -> Tensor:
         of_rows = stats[rows], grad_log_probs[rows], grad_entropy[rows]
         return log_prob_terms.gradient(logits, target[rows], call["ignore_index"], transform, *of_rows)
 
     like = grad_log_probs + grad_entropy  # under vmap, either may be the batched one
-    gradients = head.sweep(step, x, weight, bias, call.needs_grad, like)
+    of_x, *others = head.sweep(step, x, weight, bias, call.needs_grad, like)
+    gradients = *kept.scatter(of_x), *others
     return tuple(None if gradient is None else gradient.to(x.dtype) for gradient in gradients)
 
 

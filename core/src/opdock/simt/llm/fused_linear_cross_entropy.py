@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.plugin import Call, ChunkedHead, Refusal
+from opdock.plugin import Call, ChunkedHead, KeptRows, Refusal
 from opdock.simt.common.launch import Launch, Profile
 from opdock.simt.llm.cross_entropy import Factors, plan_rows, too_large
-from opdock.simt.llm.head import INPUTS, add_matmul, buffer_width, chunk_rows, plan_scaling, scaled
+from opdock.simt.llm.head import INPUTS, add_matmul, buffer_width, chunk_rows, for_rows, plan_scaling, scaled
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Plan:
     whole: Launch
     last: Launch
     mixed_products: bool
+    drops_ignored: bool
+    ignore_index: int = field(repr=False)
     factors: Factors = field(repr=False)
     width: int = field(repr=False)  # of the logits' buffer
     each: bool = field(repr=False)
@@ -43,6 +45,8 @@ def plan(call: Call, profile: Profile) -> Plan | Refusal:
         chunk,
         *launches(),
         profile.mixed_products,
+        KeptRows.worth_a_sync(call),
+        call["ignore_index"],
         Factors.plan(call, classes, profile, boosted=boosted),
         width,
         each,
@@ -57,22 +61,23 @@ def _sweep(
 ) -> tuple[Any, ...]:
     """Each row's loss and, unless they must wait for `upstream`, the fp32 gradients of x, weight and bias."""
     wanted = [scale is not None and plan.each == (upstream is not None) for scale in plan.scales]
-    head = ChunkedHead(x, weight, bias, wanted)
-    whole, last = plan.again if plan.again and upstream is not None else (plan.whole, plan.last)
+    launches = plan.again if plan.again and upstream is not None else (plan.whole, plan.last)
     target, class_weight, factors = plan.factors(target, class_weight)
-    count, losses = x.shape[0], x.new_empty(x.shape[0], dtype=torch.float32)
-    buffer = x.new_empty(plan.chunk, plan.width)
+    kept = KeptRows(x, target, plan.ignore_index, plan.drops_ignored)
+    x, target, upstream = kept.gather(x, target, upstream)
+    head, losses = ChunkedHead(x, weight, bias, wanted), x.new_empty(x.shape[0], dtype=torch.float32)
 
     def step(rows: slice, logits: Tensor) -> Tensor:
-        launch, grads = whole if rows.stop < count else last, None if upstream is None else upstream[rows]
-        launch(buffer, target[rows], class_weight, factors, grads, None, losses[rows], buffer if any(wanted) else None)
+        launch, grads = for_rows(launches, logits.shape[0]), None if upstream is None else upstream[rows]
+        launch(logits, target[rows], class_weight, factors, grads, None, losses[rows], logits if any(wanted) else None)
         return logits
 
-    gradients = head.run(step, plan.chunk, buffer=buffer, add_matmul=partial(add_matmul, plan.mixed_products))
+    chunk, add = min(plan.chunk, x.shape[0]), partial(add_matmul, plan.mixed_products)
+    gradients = head.run(step, chunk, buffer=x.new_empty(chunk, plan.width), add_matmul=add)
     for gradient in gradients:
         if plan.boosted and gradient is not None:
             gradient.div_(factors[3])
-    return losses, *gradients
+    return *kept.scatter(losses, gradients[0]), *gradients[1:]
 
 
 def fused_linear_cross_entropy(

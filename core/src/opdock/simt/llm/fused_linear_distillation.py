@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.plugin import Call, ChunkedHead, Refusal
+from opdock.plugin import Call, ChunkedHead, KeptRows, Refusal
 from opdock.simt.common.launch import Launch, Profile, ceil_div, power_of_two
 from opdock.simt.llm import distillation_kernels as kernels
 from opdock.simt.llm.cross_entropy import too_large
@@ -17,6 +17,7 @@ from opdock.simt.llm.head import (
     add_matmul,
     buffer_width,
     chunk_rows,
+    for_rows,
     multiplies_into_fp32,
     plan_scaling,
     scaled,
@@ -34,6 +35,7 @@ class Plan:
     whole: Launch
     last: Launch
     mixed_products: bool
+    drops_ignored: bool
     width: int = field(repr=False)  # of the buffers: an odd vocabulary would misalign their rows
     reduction: str = field(repr=False)
     ignore_index: int = field(repr=False)
@@ -68,6 +70,7 @@ def plan(call: Call, profile: Profile) -> Plan | Refusal:
         chunk,
         *launches(),
         profile.mixed_products,
+        KeptRows.worth_a_sync(call),
         width,
         call["reduction"],
         call["ignore_index"],
@@ -79,7 +82,7 @@ def plan(call: Call, profile: Profile) -> Plan | Refusal:
 
 def _head(plan: Plan, x: Tensor, weight: Tensor) -> Callable[[slice], Tensor]:
     """From a slice of rows to their logits without the bias, at the top left of one fp32 buffer."""
-    buffer = x.new_empty(plan.chunk, plan.width, dtype=torch.float32)
+    buffer = x.new_empty(min(plan.chunk, x.shape[0]), plan.width, dtype=torch.float32)
     mixed = multiplies_into_fp32(plan.mixed_products, x.dtype)
     matrix = (weight if mixed else weight.float()).T
 
@@ -94,22 +97,22 @@ def _head(plan: Plan, x: Tensor, weight: Tensor) -> Callable[[slice], Tensor]:
     return project
 
 
-def _sweep(plan: Plan, tensors: tuple[Any, ...], upstream: Tensor | None) -> tuple[Any, ...]:
-    """The loss and, unless they must wait for `upstream`, the fp32 gradients of x, weight and bias."""
+def _chunks(plan: Plan, tensors: tuple[Any, ...], upstream: Tensor | None) -> tuple[Any, ...]:
+    """The loss's divisor, each row's loss and the gradients. The logits' buffers end with this function."""
     x, weight, teacher_x, teacher_weight, labels, bias, teacher_bias = tensors
     count, each = x.shape[0], plan.reduction == "none"
     wanted = [scale is not None and each == (upstream is not None) for scale in plan.scales]
-    whole, last = plan.again if plan.again and upstream is not None else (plan.whole, plan.last)
+    launches = plan.again if plan.again and upstream is not None else (plan.whole, plan.last)
     kept = x.new_ones(count, dtype=torch.int32) if labels is None else (labels.long() != plan.ignore_index).int()
     divisor = kept.sum().clamp(min=1) if plan.reduction == "mean" else 1
     losses, teacher = x.new_empty(count, dtype=torch.float32), _head(plan, teacher_x, teacher_weight)
     biases = [None if found is None else found.contiguous() for found in (bias, teacher_bias)]
-    grad, factors = x.new_empty(plan.chunk, plan.width) if any(wanted) else None, upstream
+    grad, factors = x.new_empty(min(plan.chunk, count), plan.width) if any(wanted) else None, upstream
     if grad is not None and upstream is None:
         factors = torch.full_like(losses, plan.boost) if plan.boost else torch.ones_like(losses).div_(divisor)
 
     def step(rows: slice, logits: Tensor) -> Tensor | None:
-        launch, own = whole if rows.stop < count else last, None if factors is None else factors[rows]
+        launch, own = for_rows(launches, logits.shape[0]), None if factors is None else factors[rows]
         launch(logits, teacher(rows), *biases, kept[rows], own, losses[rows], grad)
         return None if grad is None else grad[: logits.shape[0], : logits.shape[1]]
 
@@ -118,7 +121,17 @@ def _sweep(plan: Plan, tensors: tuple[Any, ...], upstream: Tensor | None) -> tup
     for gradient in gradients:
         if plan.boost and gradient is not None:
             gradient.div_(losses.new_full((), plan.boost) * divisor)
-    return losses if each else losses.sum() / divisor, *gradients
+    return divisor, losses, *gradients
+
+
+def _sweep(plan: Plan, tensors: tuple[Any, ...], upstream: Tensor | None) -> tuple[Any, ...]:
+    """The loss and, unless they must wait for `upstream`, the fp32 gradients of x, weight and bias."""
+    x, weight, teacher_x, teacher_weight, labels, *biases = tensors
+    kept = KeptRows(x, labels, plan.ignore_index, plan.drops_ignored)
+    x, teacher_x, labels, upstream = kept.gather(x, teacher_x, labels, upstream)
+    divisor, losses, of_x, *others = _chunks(plan, (x, weight, teacher_x, teacher_weight, labels, *biases), upstream)
+    losses, of_x = kept.scatter(losses, of_x)
+    return losses if plan.reduction == "none" else losses.sum() / divisor, of_x, *others
 
 
 def fused_linear_distillation(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.plugin import Call, ChunkedHead, Refusal
+from opdock.plugin import Call, ChunkedHead, KeptRows, Refusal
 from opdock.simt.common.launch import Launch, Profile, ceil_div, power_of_two
 from opdock.simt.llm import head
 from opdock.simt.llm.cross_entropy import too_large
@@ -25,6 +25,8 @@ class Plan:
     chunk: int  # rows
     forward: tuple[Launch, Launch]  # for a whole chunk, and for the last
     mixed_products: bool
+    drops_ignored: bool
+    ignore_index: int = field(repr=False)
     backward: tuple[Launch, Launch] | None = field(repr=False)
     width: int = field(repr=False)  # of the logits' buffer
     slope: float = field(repr=False)  # the most by which the softmax's logits change with the head's
@@ -61,6 +63,8 @@ def plan(call: Call, profile: Profile) -> Plan | Refusal:
         chunk,
         launches(log_prob_rows, 1, profile.asserting),
         profile.mixed_products,
+        KeptRows.worth_a_sync(call),
+        call["ignore_index"],
         launches(log_prob_gradient, ceil_div(width, block), {}) if call.needs_grad else None,
         width,
         slope,
@@ -79,16 +83,18 @@ def fused_linear_log_probs(
     softcap: float | None,
     ignore_index: int,
 ) -> tuple[Tensor | None, ...]:
-    count, target, buffer = x.shape[0], target.contiguous(), x.new_empty(plan.chunk, plan.width)
+    kept = KeptRows(x, target, ignore_index, plan.drops_ignored)
+    x, target = kept.gather(x, target.contiguous())
+    count, chunk = x.shape[0], min(plan.chunk, x.shape[0])
     outputs = [x.new_empty(count, dtype=dtype) for dtype in (torch.float32, torch.float32, torch.bool)]
     stats = x.new_empty(count, 4, dtype=torch.float32) if plan.backward else None
 
     def step(rows: slice, logits: Tensor) -> None:
-        launch = plan.forward[rows.stop >= count]
-        launch(buffer, target[rows], *[output[rows] for output in outputs], None if stats is None else stats[rows])
+        launch = head.for_rows(plan.forward, logits.shape[0])
+        launch(logits, target[rows], *[output[rows] for output in outputs], None if stats is None else stats[rows])
 
-    ChunkedHead(x, weight, bias, [False] * 3).run(step, plan.chunk, buffer=buffer)
-    return *outputs, stats
+    ChunkedHead(x, weight, bias, [False] * 3).run(step, chunk, buffer=x.new_empty(chunk, plan.width))
+    return kept.scatter(*outputs, stats)
 
 
 def _boost(plan: Plan, grad_log_probs: Tensor, grad_entropy: Tensor, stats: Tensor) -> Tensor:
@@ -104,16 +110,19 @@ def _boost(plan: Plan, grad_log_probs: Tensor, grad_entropy: Tensor, stats: Tens
 def _sweep(
     plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None, of_rows: list[Tensor], boost: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    """The fp32 gradients. The logits' buffer ends with this function."""
+    """The fp32 gradients. The chunks are forward's, so that the logits are rounded as they were for the statistics."""
     assert plan.backward
-    launches, buffer = plan.backward, x.new_empty(plan.chunk, plan.width)
+    launches, kept = plan.backward, KeptRows(x, of_rows[0], plan.ignore_index, plan.drops_ignored)
+    x, *of_rows = kept.gather(x, *of_rows)
 
     def step(rows: slice, logits: Tensor) -> Tensor:
-        launches[rows.stop >= x.shape[0]](buffer, *[each[rows] for each in of_rows], boost)
+        head.for_rows(launches, logits.shape[0])(logits, *[each[rows] for each in of_rows], boost)
         return logits
 
     chunked = ChunkedHead(x, weight, bias, [scale is not None for scale in plan.scales])
-    return chunked.run(step, plan.chunk, buffer=buffer, add_matmul=partial(head.add_matmul, plan.mixed_products))
+    chunk, add = min(plan.chunk, x.shape[0]), partial(head.add_matmul, plan.mixed_products)
+    of_x, *others = chunked.run(step, chunk, buffer=x.new_empty(chunk, plan.width), add_matmul=add)
+    return *kept.scatter(of_x), *others
 
 
 def fused_linear_log_probs_backward(

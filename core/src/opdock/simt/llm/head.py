@@ -1,5 +1,7 @@
 """What the kernels that fuse a model's head share: the size of a chunk, its matrix products and the last scaling."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,17 @@ def chunk_rows(rows: int, row_bytes: int, most_bytes: int = CHUNK_BYTES) -> int:
     most = max(min(most_bytes, CHUNK_BYTES) // row_bytes, 1)
     unit = _ALIGNED_ROWS if min(most, rows // 2) >= _ALIGNED_ROWS else 1
     return ceil_div(ceil_div(rows, max(ceil_div(rows, most // unit * unit), 2)), unit) * unit
+
+
+def for_rows(launches: tuple[Launch, Launch], rows: int) -> Launch:
+    """The plan has those of a whole chunk and of the last. Without the ignored rows, the last may have any height."""
+    for launch in launches:
+        planned, *others = launch.scalars
+        if planned == rows:
+            return launch
+    height = launch.constants["ROWS"]
+    programs = launch.grid[0] // ceil_div(int(planned), height) * ceil_div(rows, height)
+    return replace(launch, grid=(programs, 1, 1), scalars=(rows, *others))
 
 
 def plan_scaling(count: int, profile: Profile) -> Launch:

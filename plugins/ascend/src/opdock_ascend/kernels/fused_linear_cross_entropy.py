@@ -1,11 +1,12 @@
 """fused_linear_cross_entropy: torch's matrix products on the cube cores, around the cross-entropy's two kernels."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from opdock.plugin import Call, Chip, ChunkedHead
+from opdock.plugin import Call, Chip, ChunkedHead, KeptRows
 from opdock_ascend.kernels import cross_entropy
 from opdock_ascend.kernels.launch import ceil_div
 from opdock_ascend.kernels.layouts import in_plain_format
@@ -21,6 +22,7 @@ class Plan:
     chunk: int  # rows
     loss: cross_entropy.Plan
     wanted: tuple[bool, ...]
+    drops_ignored: bool
 
 
 def chunk_rows(call: Call) -> int:
@@ -31,13 +33,17 @@ def chunk_rows(call: Call) -> int:
 
 def plan(call: Call, chip: Chip) -> Plan:
     chunk, classes = chunk_rows(call), call["weight"].shape[0]
-    return Plan(chunk, cross_entropy.plan_rows(call, chip, chunk, classes), tuple(n in call.needs_grad for n in INPUTS))
+    wanted = tuple(name in call.needs_grad for name in INPUTS)
+    return Plan(chunk, cross_entropy.plan_rows(call, chip, chunk, classes), wanted, KeptRows.worth_a_sync(call))
 
 
 def _sweep(
-    plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None, targets: cross_entropy.Targets, upstream: Tensor | None
+    plan: Plan, x: Tensor, weight: Tensor, target: Tensor, bias: Any, class_weight: Any, upstream: Tensor | None
 ) -> tuple[Tensor, _Gradients]:
     """Each row's loss and, unless they must wait for `upstream`, the fp32 gradients of x, weight and bias."""
+    kept = KeptRows(x, target, plan.loss.ignore_index, plan.drops_ignored)
+    x, target, upstream = kept.gather(x, target, upstream)
+    targets = cross_entropy.Targets.of(plan.loss, target, class_weight)
     waits = plan.loss.reduction == "none" and upstream is None
     wanted, losses = [want and not waits for want in plan.wanted], []
     # A mean's gradients are too small for fp16, and a gradient scaler's factor comes only in backward.
@@ -51,8 +57,9 @@ def _sweep(
             return None
         return targets.gradient(logits, rows, stats, None if upstream is None else upstream[rows], logits)
 
-    gradients = ChunkedHead(x, weight, bias, wanted).run(step, plan.chunk, dtype=dtype)
-    return torch.cat(losses), gradients
+    of_x, *others = ChunkedHead(x, weight, bias, wanted).run(step, plan.chunk, dtype=dtype)
+    each, of_x = kept.scatter(torch.cat(losses), of_x)
+    return each, (of_x, *others)
 
 
 def forward(
@@ -69,7 +76,7 @@ def forward(
     class_weight: Tensor | None,
     logit_scale: float,
 ) -> _Gradients:
-    losses, units = _sweep(plan, x, weight, bias, cross_entropy.Targets.of(plan.loss, target, class_weight), None)
+    losses, units = _sweep(plan, x, weight, target, bias, class_weight, None)
     return losses if reduction == "none" else losses.sum(), *units
 
 
@@ -86,9 +93,7 @@ def backward(
     unit_bias: Tensor | None,
 ) -> _Gradients:
     if plan.loss.reduction == "none":
-        _, gradients = _sweep(
-            plan, x, weight, bias, cross_entropy.Targets.of(plan.loss, target, class_weight), grad_loss
-        )
+        _, gradients = _sweep(plan, x, weight, target, bias, class_weight, grad_loss)
         return tuple(None if gradient is None else gradient.to(x.dtype) for gradient in gradients)
     return scaled((unit_x, unit_weight, unit_bias), grad_loss, x)
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opdock.plugin import Call, Chip, ChunkedHead
+from opdock.plugin import Call, Chip, ChunkedHead, KeptRows
 from opdock_ascend.kernels.device.distillation import divergence, softmax_totals
 from opdock_ascend.kernels.fused_linear_cross_entropy import INPUTS, chunk_rows, scaled
 from opdock_ascend.kernels.launch import Launch, Tiling
@@ -29,6 +29,7 @@ class Plan:
     ignore_index: int
     reduction: str
     wanted: tuple[bool, ...]
+    drops_ignored: bool
 
 
 def plan(call: Call, chip: Chip) -> Plan:
@@ -40,7 +41,8 @@ def plan(call: Call, chip: Chip) -> Plan:
         for head in ("", "teacher_")
     )
     wanted = tuple(name in call.needs_grad for name in INPUTS)
-    return Plan(chunk, totals, terms, softenings, float(call["beta"]), call["ignore_index"], call["reduction"], wanted)
+    options = float(call["beta"]), call["ignore_index"], call["reduction"]
+    return Plan(chunk, totals, terms, softenings, *options, wanted, KeptRows.worth_a_sync(call))
 
 
 def _head(x: Tensor, weight: Tensor, bias: Tensor | None) -> Callable[[slice], Tensor]:
@@ -51,6 +53,8 @@ def _head(x: Tensor, weight: Tensor, bias: Tensor | None) -> Callable[[slice], T
 def _sweep(plan: Plan, tensors: tuple[Any, ...], upstream: Tensor | None) -> tuple[Any, ...]:
     """The loss and, unless they must wait for `upstream`, the fp32 gradients of x, weight and bias."""
     x, weight, teacher_x, teacher_weight, labels, bias, teacher_bias = tensors
+    kept = KeptRows(x, labels, plan.ignore_index, plan.drops_ignored)
+    x, teacher_x, labels, upstream = kept.gather(x, teacher_x, labels, upstream)
     count, beta, teacher = x.shape[0], plan.beta, _head(teacher_x, teacher_weight, teacher_bias)
     wanted = [want and (plan.reduction != "none" or upstream is not None) for want in plan.wanted]
     ignored = x.new_zeros(count, dtype=torch.bool) if labels is None else labels.long() == plan.ignore_index
@@ -73,8 +77,8 @@ def _sweep(plan: Plan, tensors: tuple[Any, ...], upstream: Tensor | None) -> tup
 
     dtype = x.dtype if x.dtype == torch.bfloat16 else torch.float32  # a mean's gradients are too small for fp16
     gradients = ChunkedHead(x, weight, bias, wanted).run(step, plan.chunk, dtype=dtype, project=_head(x, weight, bias))
-    losses = losses.masked_fill(ignored, 0)
-    return losses if plan.reduction == "none" else losses.sum() / divisor, *gradients
+    each, of_x = kept.scatter(losses.masked_fill(ignored, 0), gradients[0])
+    return each if plan.reduction == "none" else each.sum() / divisor, of_x, *gradients[1:]
 
 
 def forward(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from opdock.plugin import Call, Chip, ChunkedHead
+from opdock.plugin import Call, Chip, ChunkedHead, KeptRows
 from opdock_ascend.kernels.device.log_probs import log_prob_gradient, log_prob_rows
 from opdock_ascend.kernels.fused_linear_cross_entropy import INPUTS, chunk_rows
 from opdock_ascend.kernels.launch import Launch, Tiling
@@ -23,6 +23,7 @@ class Plan:
     ignore_index: int
     options: tuple[float, float, float, int]  # the kernels' rate, scale, cap and capped
     wanted: tuple[bool, ...]
+    drops_ignored: bool
 
 
 def plan(call: Call, chip: Chip) -> Plan:
@@ -34,6 +35,7 @@ def plan(call: Call, chip: Chip) -> Plan:
         call["ignore_index"],
         ((scale if cap is None else 1) / call["temperature"], scale, cap or 1.0, int(cap is not None)),
         tuple(name in call.needs_grad for name in INPUTS),
+        KeptRows.worth_a_sync(call),
     )
 
 
@@ -55,6 +57,8 @@ def forward(
     softcap: float | None,
     ignore_index: int,
 ) -> tuple[Tensor | None, ...]:
+    multiplied = KeptRows(x, target, ignore_index, plan.drops_ignored)
+    x, target = multiplied.gather(x, target)
     safe, kept, good = _targets(plan, target, weight.shape[0])
     top, rest, moment, below = found = x.new_empty(4, x.shape[0], dtype=torch.float32).unbind()
     best = torch.empty_like(safe)
@@ -70,7 +74,7 @@ def forward(
     if any(plan.wanted):
         stats = torch.where(kept[:, None], torch.stack([top, log_total, gap, -log_probs.expm1()], 1), 0)
     is_top1 = kept & (safe == best) & ~log_probs.isnan()
-    return torch.where(kept, log_probs, 0), torch.where(kept, log_total + gap, 0), is_top1, stats
+    return multiplied.scatter(torch.where(kept, log_probs, 0), torch.where(kept, log_total + gap, 0), is_top1, stats)
 
 
 def backward(
@@ -83,6 +87,8 @@ def backward(
     bias: Tensor | None,
     stats: Tensor,
 ) -> tuple[Tensor | None, ...]:
+    multiplied = KeptRows(x, target, plan.ignore_index, plan.drops_ignored)
+    x, target, stats, grad_log_probs, grad_entropy = multiplied.gather(x, target, stats, grad_log_probs, grad_entropy)
     safe, kept, good = _targets(plan, target, weight.shape[0])
     top, log_total, gap, miss = stats.t().contiguous().unbind()
     column = torch.where(kept, torch.where(miss < 0, -2, safe), -1)
@@ -95,5 +101,6 @@ def backward(
         plan.gradient(logits, *[each[rows] for each in of_rows], out, *logits.shape, *plan.options)
         return out
 
-    gradients = ChunkedHead(x, weight, bias, plan.wanted).run(step, plan.chunk, dtype=dtype)
+    of_x, *others = ChunkedHead(x, weight, bias, plan.wanted).run(step, plan.chunk, dtype=dtype)
+    gradients = *multiplied.scatter(of_x), *others
     return tuple(None if gradient is None else gradient.to(x.dtype) for gradient in gradients)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdock.plugin import ChunkedHead, Kernel
+from opdock.plugin import ChunkedHead, KeptRows, Kernel
 from opdock_cpu.library import empty, on_huge_pages
 from opdock_cpu.llm.cross_entropy import Plan, Targets, plan, reduced
 
@@ -28,18 +28,6 @@ def _add_matmul(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
         total.addmm_(a, b, beta=0 if first else 1)
 
 
-def _without_ignored(x: Tensor, ignored: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows to compute, and which of them gives each row's results.
-
-    An ignored row's zero gradient still carries a NaN between x and the weight, as in torch. So one such row stands for
-    the others, and any that is not finite stays.
-    """
-    first = ignored.int().argmax()
-    stays = (~ignored | ~x.sum(1).isfinite()).index_fill_(0, first, True)
-    places = stays.cumsum(0) - 1
-    return stays.nonzero()[:, 0], torch.where(stays, places, places[first])
-
-
 def _sweep(
     plan: Plan,
     x: Tensor,
@@ -52,10 +40,8 @@ def _sweep(
 ) -> tuple[Any, ...]:
     """Each row's loss, then the wanted gradients of x, weight and bias in fp32."""
     count, classes = x.shape[0], weight.shape[0]
-    ignored, sources = target.long() == plan.call["ignore_index"], None
-    if int(ignored.sum()) > 1:
-        kept, sources = _without_ignored(x, ignored)
-        x, target, upstream = x[kept], target[kept], None if upstream is None else upstream[kept]
+    kept = KeptRows(x, target, plan.call["ignore_index"])
+    x, target, upstream = kept.gather(x, target, upstream)
     targets, losses = Targets(plan, target, class_weight), empty(target.shape, torch.float32)
 
     def step(rows: slice, logits: Tensor) -> Tensor:
@@ -63,15 +49,12 @@ def _sweep(
         targets.score(logits, rows, losses=losses[rows], upstream=outer, grad=logits if any(wanted) else None)
         return logits
 
-    def spread(values: Tensor | None) -> Tensor | None:
-        return values if values is None or sources is None else values.index_select(0, sources)
-
     chunk = max(1, min(_CHUNK // classes, _MOST_ROWS, (count + 1) // 2, x.shape[0]))
     # Rows that lie a multiple of 4 KB apart compete for the same few places in the cache, which slows the matmuls.
     line = _CACHE_LINE // x.dtype.itemsize
     buffer = empty((chunk, (-(-classes // line) | 1) * line), x.dtype)
     of_x, *others = ChunkedHead(x, weight, bias, wanted).run(step, chunk, buffer=buffer, add_matmul=_add_matmul)
-    return spread(losses), spread(of_x), *others
+    return *kept.scatter(losses, of_x), *others
 
 
 def forward(
