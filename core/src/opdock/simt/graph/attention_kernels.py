@@ -11,11 +11,11 @@ slope. VALUE and EDGE_VALUE are [rows, H, DV], and without VALUE the value is SR
 import triton
 import triton.language as tl
 
+from opdock.simt.common.exponential import exp
 from opdock.simt.graph.attention_states import (
     SIZES,
     columns,
     empty_state,
-    exp,
     over_steps,
     own_edges,
     own_lanes,

@@ -14,6 +14,7 @@ exponential the rest is relative. Otherwise all are sums. A width of 0 stands fo
 import triton
 import triton.language as tl
 
+from opdock.simt.common.exponential import exp
 from opdock.simt.graph.node_kernels import BUNDLE, whole_pieces
 
 SIZES = ["tiles", "count", "owners", "others"]
@@ -22,7 +23,6 @@ _STATE_DEPTH = tl.constexpr(2)  # states that are loaded together
 # The lanes must get them, so there they trade places with the steps. Only speed depends on it.
 _STEP_AXIS = tl.constexpr(0 if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 7) else 2)
 _LANE_AXIS = tl.constexpr(2 - _STEP_AXIS.value)
-_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def state_size(a: int, b: int) -> int:
@@ -117,12 +117,6 @@ def empty_state(
 @triton.jit
 def over_steps(terms: tl.tensor) -> tl.tensor:
     return tl.sum(terms, _STEP_AXIS, keep_dims=True)
-
-
-@triton.jit
-def exp(x: tl.tensor) -> tl.tensor:
-    """`tl.exp` takes three more instructions, to reach results below 2**-126."""
-    return tl.exp2(x * _LOG2_E)
 
 
 @triton.jit

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from opdock.simt.common.exponential import exp
+
 AT_ONCE = tl.constexpr(4096)
 _BOOST = tl.constexpr(256.0)  # lifts probabilities down to 2e-7 into fp16's normal range, and leaves room above
 _LARGE_LOGIT = tl.constexpr(64.0)
@@ -93,12 +95,6 @@ def _scaled(x: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _exp(x: tl.tensor) -> tl.tensor:
-    """`tl.exp` takes twice the instructions, to keep subnormal results."""
-    return tl.exp2(x * 1.4426950408889634)
-
-
-@triton.jit
 def _class_weights(WEIGHTS: tl.tensor, column: tl.tensor, classes: tl.tensor) -> tl.tensor:
     found = (column < classes).to(tl.float32)
     if WEIGHTS is not None:
@@ -155,9 +151,9 @@ def entropy_rows(
             folded = tl.reshape(z, [ROWS, FOLD, BLOCK // FOLD])
             higher = tl.maximum(tops, tl.max(folded, 1, keep_dims=True))
             shifts = tl.maximum(higher, _LOWEST)
-            totals, tops = totals * _exp(tops - shifts) + tl.sum(_exp(folded - shifts), 1, keep_dims=True), higher
+            totals, tops = totals * exp(tops - shifts) + tl.sum(exp(folded - shifts), 1, keep_dims=True), higher
         top = tl.max(tops, 2)
-        total, above = tl.sum(totals * _exp(tops - tl.maximum(top, _LOWEST)[:, :, None]), 2), tl.sum(aboves, 2)
+        total, above = tl.sum(totals * exp(tops - tl.maximum(top, _LOWEST)[:, :, None]), 2), tl.sum(aboves, 2)
         log_total = tl.log(total)
         top = tl.where(log_total == log_total, top, float("nan"))
         loss = hard * (top - own + log_total)
@@ -185,7 +181,7 @@ def entropy_rows(
             column, z = last - done + columns, capped(_scaled(behind, SCALE), softcap, CAPPED)
             behind = load_logits(start, column - BLOCK, l1, kept & (done < last), width, False)
             own_column = target.to(tl.int32) - (last - done)
-            grad = _exp(z - top - log_total) * mass - tl.where(columns == own_column, hard, 0.0)
+            grad = exp(z - top - log_total) * mass - tl.where(columns == own_column, hard, 0.0)
             if SMOOTHED:
                 grad -= soft * _class_weights(WEIGHTS, column, classes)
             if CAPPED:
