@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import opdock
-from benchmarks.graph_data import DENSE, SMALL, Size, Step, compare, random_edges
+from benchmarks.graph_data import DENSE, SMALL, Size, Step, compare, random_edges, require_same, sample_of
 from benchmarks.results import BEST, OURS, Comparison
 
 _FEATURES, _HIDDEN, _CLASSES = 128, 256, 40
@@ -71,6 +71,35 @@ def _on(backend: str, step: Step) -> Step:
     return on_backend
 
 
+def _exact_layer(layer: Any, x: Tensor, edges: Tensor, sample: Tensor) -> Tensor:
+    """A stock layer's results at these nodes, from only the edges into them. It may change the layer."""
+    into = edges[:, x.new_zeros(len(x), dtype=torch.bool).index_fill_(0, sample, True)[edges[1]]]
+    if type(layer).__name__ != "GCNConv":
+        return layer(x, into)[sample]  # type: ignore[no-any-return]
+    layer.normalize = False  # its norm needs the degrees in the whole graph
+    scales = (torch.bincount(edges[1][edges[0] != edges[1]], minlength=len(x)) + 1).to(x.dtype).rsqrt()
+    into = torch.cat([into[:, into[0] != into[1]], sample.expand(2, -1)], 1)
+    return layer(x, into, scales[into[0]] * scales[into[1]])[sample]  # type: ignore[no-any-return]
+
+
+def check_layers(name: str, stock: Any, patched: Any, edges: Tensor, nodes: int) -> None:
+    """For a graph that no peer fits: a sample of nodes, and all the gradients that come from them, against fp64.
+
+    It takes one layer at a time, as three reach the whole graph from any node.
+    """
+
+    def outcome(layer: Any, x: Tensor, rows: Tensor, grad: Tensor) -> list[Tensor]:
+        of_x, *rest = torch.autograd.grad(rows, [x, *layer.parameters()], grad.to(rows.dtype))
+        return [*rows.detach(), of_x, torch.cat([each.flatten() for each in rest])]
+
+    for place, (theirs, ours) in enumerate(zip(stock.convs, patched.convs, strict=True)):
+        x = torch.randn(nodes, ours.in_channels, device=edges.device, requires_grad=True)
+        sample, grad = sample_of(edges, nodes, out := ours(x, edges))
+        exact, wide = copy.deepcopy(theirs).double(), x.detach().double().requires_grad_()
+        expected = outcome(exact, wide, _exact_layer(exact, wide, edges, sample), grad[sample])
+        require_same(f"{name}: layer {place} in fp64", expected, outcome(ours, x, out[sample], grad[sample]))
+
+
 def full_batch(
     size: Size,
     device: str = "cuda",
@@ -90,7 +119,10 @@ def full_batch(
         if "reference" in peers:
             steps["reference"] = _on("reference", steps["reference"])
         wanted = targets or {peer: ratio for peer, ratio in _TARGETS[kind].items() if peer in peers}
-        yield compare(f"{kind} step, {size.name} shuffled", steps, device, wanted)
+        row = f"{kind} step, {size.name} shuffled"
+        if not peers:
+            check_layers(row, stock, patched, batch[1], size.nodes)
+        yield compare(row, steps, device, wanted)
 
 
 def _sampled(edges: Tensor, nodes: int, roots: int) -> Batch:
@@ -121,18 +153,21 @@ def minibatches(size: Size = SMALL, device: str = "cuda", roots: int = 1024) -> 
 
 
 class _Molecules(nn.Module):
-    """A 5-layer GIN that classifies each graph of a batch."""
+    """A 5-layer GIN, or a 3-layer GAT or GATv2, that classifies each graph of a batch."""
 
-    def __init__(self) -> None:
+    def __init__(self, kind: str) -> None:
         import torch_geometric.nn as pyg
 
         super().__init__()
-        self.gin, self.pool = pyg.GIN(_FEATURES, _HIDDEN, 5), pyg.MeanAggregation()
-        self.head = nn.Linear(_HIDDEN, _CLASSES)
+        if kind == "GIN":
+            self.gnn = pyg.GIN(_FEATURES, _HIDDEN, 5)
+        else:
+            self.gnn = pyg.GAT(_FEATURES, _HIDDEN, 3, heads=4, v2=kind == "GATv2")
+        self.pool, self.head = pyg.MeanAggregation(), nn.Linear(_HIDDEN, _CLASSES)
 
     def forward(self, x: Tensor, graphs: tuple[Tensor, Tensor, int]) -> Tensor:
         edge_index, owners, count = graphs
-        logits: Tensor = self.head(self.pool(self.gin(x, edge_index), owners, dim_size=count))
+        logits: Tensor = self.head(self.pool(self.gnn(x, edge_index), owners, dim_size=count))
         return logits
 
 
@@ -146,16 +181,36 @@ def _molecules(count: int, device: str) -> Batch:
     return x, (edges, owners.to(device), count), labels
 
 
-def small_batches(count: int = 128, device: str = "cuda") -> Iterator[Comparison]:
+def small_batches(count: int = 128, device: str = "cuda", kind: str = "GIN") -> Iterator[Comparison]:
     """Each step gets a new batch of molecules, with sizes of its own."""
     torch.manual_seed(0)
-    stock, batches = _Molecules().to(device), [_molecules(count, device) for _ in range(128)]
+    stock, batches = _Molecules(kind).to(device), [_molecules(count, device) for _ in range(128)]
     steps = {
         name: _step(model, [(x, (ids.clone(), *rest), y) for x, (ids, *rest), y in batches].pop)
         for name, model in {OURS: _patched(stock), "stock": stock}.items()
     }
     steps = {name: _on("auto", step) for name, step in steps.items()}
-    yield compare(f"GIN step, batches of {count} molecules", steps, device, {"stock": 1}, repeats=35, cpu_rounds=105)
+    yield compare(f"{kind} step, batches of {count} molecules", steps, device, {"stock": 1}, repeats=35, cpu_rounds=105)
+
+
+def new_graphs(size: Size = CORA, device: str = "cuda", kind: str = "GAT") -> Iterator[Comparison]:
+    """Each step gets a new graph, within a tenth of that size."""
+    stock, batches = _model(kind, device), []
+    for factor in (0.9 + 0.2 * torch.rand(12 if device == "cpu" else 128)).tolist():
+        own = Size(size.name, round(factor * size.nodes), round(factor * size.edges))
+        batches.append(_batch(random_edges(own, device, shuffled=True), own.nodes, own.nodes))
+    steps = {
+        name: _on("auto", _step(model, [(x, ids.clone(), y) for x, ids, y in batches].pop))
+        for name, model in {OURS: _patched(stock), "stock": stock}.items()
+    }
+    yield compare(f"{kind} step, new {size.name} graphs", steps, device, {"stock": 1}, repeats=35)
+
+
+def attention_on_new_graphs() -> Iterator[Comparison]:
+    for kind in ("GAT", "GATv2"):
+        yield from small_batches(32, kind=kind)
+        yield from small_batches(128, kind=kind)
+        yield from new_graphs(kind=kind)
 
 
 ON_ANY_MACHINE: dict[str, Callable[[], Iterator[Comparison]]] = {}
@@ -169,4 +224,5 @@ if importlib.util.find_spec("torch_geometric"):
     ON_A_GPU["gnn gpu Cora-sized"] = partial(full_batch, CORA, peers=("stock",), kinds=("GAT",), targets={"stock": 1.2})
     ON_A_GPU["gnn gpu dense"] = partial(full_batch, DENSE, peers=(), kinds=("GCN", "GAT", "GATv2"))
     ON_A_GPU["gnn gpu molecules"] = small_batches
+    ON_A_GPU["gnn gpu new graphs"] = attention_on_new_graphs
     ON_A_GPU["gnn gpu sampled"] = minibatches

@@ -5,10 +5,22 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import attention_peers
-from benchmarks.graph_data import DENSE, LARGE, SMALL, Size, Step, compare, random_edges, with_backward
+from benchmarks.graph_data import (
+    DENSE,
+    LARGE,
+    SMALL,
+    Size,
+    Step,
+    compare,
+    random_edges,
+    require_same,
+    sample_of,
+    with_backward,
+)
 from benchmarks.results import BEST, OURS, Comparison
 from opdock.ops import graph
 
@@ -19,6 +31,17 @@ Targets = Mapping[str, float] | None
 
 def _forward(function: Callable[..., Tensor], *args: object) -> Step:
     return lambda: [function(*args)]
+
+
+def _attention_at(op: str, node: int, src: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """One node's result, from the sources of its edges."""
+    if op == "gat_attention":
+        scores, values = F.leaky_relu(a[src] + b[node], 0.2), c[src]
+    elif op == "gatv2_attention":
+        scores, values = (F.leaky_relu(a[src] + b[node], 0.2) * c).sum(2), a[src]
+    else:
+        scores, values = (a[node] * b[src]).sum(2) * a.shape[2] ** -0.5, c[src]
+    return (scores.softmax(0)[:, :, None] * values).sum(0)
 
 
 class Case:
@@ -107,8 +130,8 @@ class Case:
         }
         return self.row("segment_reduce sum 4", steps, values.nbytes + lengths.nbytes + 16 * self.size.nodes, targets)
 
-    def attention_steps(self, op: str, peers: bool) -> dict[str, Step]:
-        """Forward and backward, for 4 heads of 64."""
+    def attention_operands(self, op: str) -> tuple[list[Tensor], Tensor]:
+        """For 4 heads of 64, and the result's gradient."""
         nodes, shape = self.size.nodes, (self.size.nodes, 4, 64)
         shapes: dict[str, list[tuple[int, ...]]] = {
             "gat_attention": [(nodes, 4), (nodes, 4), shape],
@@ -118,7 +141,21 @@ class Case:
         *operands, grad = (torch.randn(size, device=self.device) for size in (*shapes[op], shape))
         if op == "gatv2_attention":
             operands[2] /= 8  # scores of about 1
-        leaves = [operand.requires_grad_() for operand in operands]
+        return [operand.requires_grad_() for operand in operands], grad
+
+    def check_attention(self, op: str) -> None:
+        """For a graph that no peer fits: a sample of nodes, and all the gradients that come from them, against fp64."""
+        leaves = self.attention_operands(op)[0]
+        out = getattr(graph, op)(self.graph, *leaves)
+        sample, grad = sample_of(self.edges, self.size.nodes, out)
+        wide, (src, dst) = [leaf.detach().double().requires_grad_() for leaf in leaves], self.edges
+        exact = torch.stack([_attention_at(op, node, src[dst == node], *wide) for node in sample.tolist()])
+        expected = *exact, *torch.autograd.grad(exact, wide, grad[sample].double())
+        require_same(f"{op}, {self.name}: fp64", expected, (*out[sample], *torch.autograd.grad(out, leaves, grad)))
+
+    def attention_steps(self, op: str, peers: bool) -> dict[str, Step]:
+        """Forward and backward."""
+        leaves, grad = self.attention_operands(op)
 
         def step(function: Callable[..., Tensor]) -> tuple[Tensor, ...]:
             out = function(*leaves)
@@ -129,6 +166,8 @@ class Case:
         return {name: partial(step, function) for name, function in functions.items()}
 
     def attention(self, op: str, targets: Targets = None, *, peers: bool = True) -> Comparison:
+        if not peers:
+            self.check_attention(op)
         return self.row(f"{op} 4 x 64, forward and backward", self.attention_steps(op, peers), 0, targets)
 
     def build(self) -> Comparison:

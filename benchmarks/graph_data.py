@@ -11,6 +11,7 @@ from benchmarks import timing
 from benchmarks.results import OURS, Comparison
 
 Step = Callable[[], Sequence[Tensor]]
+_SAMPLED = 24  # nodes
 
 
 class Size(NamedTuple):
@@ -35,6 +36,18 @@ def random_edges(size: Size, device: str, *, shuffled: bool = False) -> Tensor:
     )
     ends = order[ranks.long()]
     return ends if shuffled else ends[:, (ends[1] * size.nodes + ends[0]).argsort()]
+
+
+def sample_of(edges: Tensor, nodes: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Some nodes that have edges, and a gradient for `like` that is 0 at the others, so that no other edge counts.
+
+    They are the two with the most edges, and others spread evenly by degree. Each adds about as much to the gradients.
+    """
+    degrees = torch.bincount(edges[1], minlength=nodes)
+    ranked = degrees.argsort(descending=True)[: int(degrees.count_nonzero())]
+    sample = torch.cat([ranked[:2], ranked[-1:], ranked[:: max(len(ranked) // _SAMPLED, 1)]]).unique()
+    scales = degrees[sample].sqrt().view(-1, *[1] * (like.ndim - 1))
+    return sample, torch.zeros_like(like).index_copy_(0, sample, torch.randn_like(like[sample]) * scales)
 
 
 def with_backward(function: Callable[..., Tensor], x: Tensor, grad: Tensor) -> Step:
@@ -68,7 +81,7 @@ def compare(
     ours, unable, working = steps[OURS](), {}, {OURS: steps[OURS]}
     for peer in (peer for peer in steps if peer != OURS):
         try:
-            _require_same(f"{name}: {peer}", steps[peer](), ours)
+            require_same(f"{name}: {peer}", steps[peer](), ours)
             working[peer] = steps[peer]
         except (torch.OutOfMemoryError, NotImplementedError) as error:
             unable[peer] = type(error).__name__
@@ -81,7 +94,7 @@ def compare(
     return Comparison(name, times, {who: peak(step) for who, step in working.items()}, {}, floor, targets or {}, unable)
 
 
-def _require_same(who: str, found: Sequence[Tensor], ours: Sequence[Tensor]) -> None:
+def require_same(who: str, found: Sequence[Tensor], ours: Sequence[Tensor]) -> None:
     for theirs, own in zip(found, ours, strict=True):
         error = ((theirs.float() - own.float()).norm() / own.float().norm()).item()
         if not error < (1e-3 if own.dtype == torch.float32 else 5e-2):

@@ -11,12 +11,14 @@ import torch
 pytest.importorskip("torch_geometric")
 
 from torch.utils.checkpoint import checkpoint
-from torch_geometric.nn import GCNConv, GINConv
+from torch_geometric import EdgeIndex
+from torch_geometric.nn import GCNConv, GINConv, TransformerConv
 
 import opdock
-from benchmarks import gnn
-from benchmarks.graph_data import Size
+from benchmarks import gnn, graph
+from benchmarks.graph_data import Size, random_edges
 from opdock.integrations.pyg import cutoffs
+from opdock.ops.graph import structure
 from opdock.runtime.base import caches
 from support.pyg import EDGES, FUSED, LAYERS, NODES, STOCK, WIDTH, assert_same, edges, floats, twins
 
@@ -43,15 +45,15 @@ def test_a_small_graph_runs_pygs_code(kind, caplog):
 
 
 @pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
-@pytest.mark.parametrize("kind", ["GCN", "GCN without a bias", "GIN"])
-def test_gcn_and_gin_take_fewer_aten_calls_on_a_small_graph(kind, flow):
+@pytest.mark.parametrize("kind", ["GCN", "GCN without a bias", "GIN", "sage", "gat", "gat_v2"])
+def test_common_layers_take_fewer_aten_calls_on_a_small_graph(kind, flow):
     def calls(layer):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             layer(x, edge_index)
         return sum(event.cpu_parent is None for event in profile.events())
 
     gin = partial(GINConv, torch.nn.Linear(WIDTH, 3), eps=0.3, train_eps=True)
-    pair = twins((gin if kind == "GIN" else partial(GCNConv, WIDTH, 3, bias=kind == "GCN"))(flow=flow))
+    pair = twins(({**LAYERS, "GIN": gin}.get(kind) or partial(GCNConv, WIDTH, 3, bias=kind == "GCN"))(flow=flow))
     x, edge_index = floats(NODES, WIDTH), torch.cat([edges(), torch.tensor([[1, 1, 2], [1, 1, 2]])], 1)
     assert_same(*pair, x, edge_index, runs=STOCK)
     assert calls(pair[1]) < calls(pair[0])
@@ -62,6 +64,80 @@ def test_gcn_and_gin_take_fewer_aten_calls_on_a_small_graph(kind, flow):
             pair[0](x, edge_index)
         with pytest.raises(stock.type, match=re.escape(str(stock.value))):
             pair[1](x, edge_index)
+
+
+@pytest.mark.parametrize("kind", ["gat", "gat_v2"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dropout": 0.4, "residual": True, "concat": False},
+        {"add_self_loops": False, "bias": False},
+        {"flow": "target_to_source", "edge_dim": 2, "fill_value": 0.5},
+        {"edge_dim": 1, "fill_value": 1.0},
+        {"edge_dim": 2},
+        {"edge_dim": 2, "add_self_loops": False},
+        {"inputs": (WIDTH, WIDTH), "heads": 1},
+        {"aggr": "mean"},
+    ],
+    ids=str,
+)
+def test_attention_on_a_small_graph(kind, options):
+    pair, width = twins(LAYERS[kind](**options)), options.get("edge_dim")
+    attributes = width and (floats(EDGES) if width == 1 else floats(EDGES, width))
+    check = partial(assert_same, *pair, edge_attr=attributes, runs=STOCK)
+    check(floats(NODES, WIDTH), edges(), return_attention_weights=True)
+    check(floats(NODES, WIDTH), EdgeIndex(edges(), sparse_size=(NODES, NODES)))
+    for count in () if "flow" in options or options == {"edge_dim": 2} else (NODES - 3, NODES + 3):  # or PyG raises
+        check((floats(NODES, WIDTH), floats(count, WIDTH)), edges(NODES, count))
+        if kind == "gat" and "residual" not in options:
+            check((floats(NODES, WIDTH), None), edges(NODES, count), size=(NODES, count))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"edge_dim": 2, "dropout": 0.4, "beta": True}, {"flow": "target_to_source", "concat": False}],
+    ids=str,
+)
+def test_a_transformer_on_a_small_graph(options):
+    pair, attributes = twins(TransformerConv(WIDTH, 4, 3, **options)), floats(EDGES, 2) if "beta" in options else None
+    count = NODES if "flow" in options else 6
+    assert_same(*pair, floats(NODES, WIDTH), edges(), attributes, runs=STOCK)
+    assert_same(*pair, (floats(NODES, WIDTH), floats(count, WIDTH)), edges(NODES, count), attributes, runs=STOCK)
+    with pytest.raises(IndexError, match="Found indices in 'edge_index' that are larger"):
+        pair[1](floats(NODES, WIDTH), edges() + NODES, attributes)
+
+
+@pytest.mark.parametrize("kind", ["sage", "gin"])
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+def test_pairs_of_features_on_a_small_graph(kind, reduce):
+    options = {"project": True, "normalize": True} if kind == "sage" else {}
+    pair, x = twins(LAYERS[kind](aggr=reduce, **options)), floats(NODES, WIDTH)
+    assert_same(*pair, (x, floats(6, WIDTH)), edges(NODES, 6), runs=STOCK)
+    assert_same(*pair, (x, None), edges(NODES, 6), size=(NODES, 6), runs=STOCK)
+    assert_same(*pair, (x, None), edges(), runs=STOCK)
+
+
+@pytest.mark.parametrize("kind", ["sage", "gat", "gat_v2"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_small_graph_keeps_pygs_roundings(kind, autocast):
+    dtype = torch.float32 if autocast else torch.bfloat16
+    pair, inputs = twins(LAYERS[kind](), dtype), (floats(NODES, WIDTH, dtype=dtype), edges())
+    with torch.autocast("cpu", enabled=autocast):
+        torch.testing.assert_close(*(layer(*inputs) for layer in pair), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["gat", "gat_v2"])
+@pytest.mark.parametrize("count", [EDGES, 5 * EDGES])
+def test_padding_with_self_loops_on_no_node_is_dropped(kind, count):
+    edge_index = torch.cat([edges(count=count), torch.tensor([[-1, NODES]] * 2)], 1)
+    assert_same(*twins(LAYERS[kind]()), floats(NODES, WIDTH), edge_index, runs=STOCK if count == EDGES else FUSED)
+
+
+@pytest.mark.parametrize("kind", ["sage", "gat", "gat_v2"])
+def test_a_small_graph_may_be_checkpointed(kind):
+    (stock, patched), x, edge_index = twins(LAYERS[kind]()), floats(NODES, WIDTH), edges()
+    results = checkpoint(patched, x, edge_index, use_reentrant=False), stock(x, edge_index)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in results))
 
 
 @pytest.mark.parametrize("make", [partial(GCNConv, 1, 1), partial(GINConv, torch.nn.Tanh())], ids=["GCN", "GIN"])
@@ -120,4 +196,27 @@ def test_compiled_code_chooses_by_size_too():
 def test_the_benchmarks_rows_agree_with_their_peers_on_tiny_graphs():
     kinds, peers = ("GATv2", "TransformerConv"), ("stock", "reference")
     rows = [*gnn.full_batch(Size("small", 60, 500), "cpu", peers=peers, kinds=kinds), *gnn.small_batches(2, "cpu")]
-    assert [set(row.speedups) for row in rows] == [set(peers), set(peers), {"stock"}]
+    rows += [*gnn.small_batches(2, "cpu", "GATv2"), *gnn.new_graphs(Size("small", 60, 500), "cpu")]
+    assert [set(row.speedups) for row in rows] == [set(peers), set(peers), *[{"stock"}] * 3]
+
+
+@pytest.mark.parametrize("kind", ["GCN", "GAT", "GATv2", *graph.ATTENTION_OPS])
+def test_a_row_without_peers_is_checked_at_a_hub(kind, monkeypatch):
+    def check():
+        if kind in graph.ATTENTION_OPS:
+            return graph.Case(size, "cpu", shuffled=True).check_attention(kind)
+        stock = gnn._model(kind, "cpu")
+        return gnn.check_layers(kind, stock, gnn._patched(stock), random_edges(size, "cpu"), size.nodes)
+
+    def with_a_wrong_edge(edges, *rest):
+        edges, into_hub = edges.clone(), edges[1] == edges[1].mode().values
+        edges[0, into_hub.nonzero()[0]] = (edges[0, into_hub.nonzero()[0]] + 1) % size.nodes
+        return group_both(edges, *rest)
+
+    size, group_both = Size("small", 60, 500), structure.group_both
+    opdock.set_default("reference")
+    check()
+    opdock.integrations.pyg.unpatch(torch.nn.Identity())  # it frees the graphs
+    monkeypatch.setattr(structure, "group_both", with_a_wrong_edge)
+    with pytest.raises(AssertionError, match="fp64 differs from opdock"):
+        check()

@@ -123,6 +123,13 @@ def _cases(name: str, cls: Any) -> list[Case]:
             return [(cls(*sizes, improved=improved), (x, edges, weight)) for improved, weight in options]
         case "GINConv":
             return [(cls(nn.Linear(*sizes), train_eps=True), ((x, other), edges))]
+        case "SAGEConv":
+            full = cls(sizes, _WIDTH, "sum", normalize=True)
+            return [
+                (cls(*sizes), (x, edges)),
+                (cls(*sizes, root_weight=False), (x, edges)),
+                (full, ((x, other), edges)),
+            ]
         case "GATConv" | "GATv2Conv" | "TransformerConv":
             more = {"beta": True} if name == "TransformerConv" else {"residual": True}
             full = cls(sizes, _WIDTH, heads=2, concat=False, dropout=0.3, edge_dim=_WIDTH, **more)

@@ -92,7 +92,8 @@ def inspect_layer(layer: Any) -> tuple[str, str]:
 def why_own_forward(module: Any) -> str:
     """For a patched layer whose forward opdock would otherwise replace."""
     name = getattr(module, "opdock_known", "")
-    return coverage.why_forward_unsupported(module, module.opdock_stock, name) if name in ("GCNConv", "GINConv") else ""
+    is_replaced = name in ("GCNConv", "GINConv", "SAGEConv")
+    return coverage.why_forward_unsupported(module, module.opdock_stock, name) if is_replaced else ""
 
 
 def _method(stock: Any, name: str, calls_utilities: bool) -> Callable[..., Any]:

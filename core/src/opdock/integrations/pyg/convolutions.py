@@ -1,4 +1,4 @@
-"""The aggregation of weighted rows, and the forwards of GCNConv and GINConv, which save work around it.
+"""The aggregation of weighted rows, and the forwards of GCNConv, GINConv and SAGEConv, which save work around it.
 
 A forward returns None for a call that it does not cover.
 """
@@ -6,6 +6,7 @@ A forward returns None for a call that it does not cover.
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from opdock.integrations.pyg import coverage, cutoffs, small
@@ -92,14 +93,49 @@ def _normalised(edges: Edges, weight: Tensor, layout: Layout, loop_weight: float
 
 
 def gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Any:
-    call = size is None and small.covers(layer, x, edge_index) and coverage.read_call(layer, x, edge_index)
-    if call and is_slower(layer, "messages", x, call, x.shape[1]):
-        return small.gin(layer, x, edge_index)
+    call = _read_plain_call(layer, x, edge_index, size)
     sources, roots = ends(x)
-    out = layer.propagate(edge_index, x=(sources, roots), size=size)
+    is_small = call is not None and is_slower(layer, "messages", x, call, sources.shape[1])
+    if is_small and size is None and small.covers(layer, x, edge_index):
+        return small.gin(layer, x, edge_index)
+    out = _propagated(layer, sources, call, is_small)
+    out = layer.propagate(edge_index, x=(sources, roots), size=size) if out is None else out
     if roots is None:
         return layer.nn(out)
     scale = layer.eps + 1
     # addcmul saves a pass. Autocast has its own rules for it, so half types take the plain form.
     fuses = out.dtype == roots.dtype == scale.dtype and out.dtype in (torch.float32, torch.float64)
     return layer.nn(torch.addcmul(out, roots, scale) if fuses else out + roots * scale)
+
+
+def sage(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Any:
+    if (call := _read_plain_call(layer, x, edge_index, size)) is None:
+        return None
+    sources, roots = ends(x)
+    if layer.project and hasattr(layer, "lin"):
+        sources = layer.lin(sources).relu()
+        call = _read_plain_call(layer, (sources, roots), edge_index, size)
+    is_small = call is not None and is_slower(layer, "messages", sources, call, sources.shape[1])
+    out = _propagated(layer, sources, call, is_small)
+    out = layer.lin_l(layer.propagate(edge_index, x=(sources, roots), size=size) if out is None else out)
+    if layer.root_weight and roots is not None:
+        out = out + layer.lin_r(roots)
+    return F.normalize(out, p=2.0, dim=-1) if layer.normalize else out
+
+
+def _read_plain_call(layer: Any, x: Any, edge_index: Any, size: Any) -> tuple[Edges, Layout] | None:
+    """In compiled code `propagate` costs the host nothing."""
+    if torch.compiler.is_compiling() or type(edge_index) is not Tensor:
+        return None
+    return coverage.read_call(layer, x, edge_index, size)
+
+
+def _propagated(layer: Any, x: Tensor, call: tuple[Edges, Layout] | None, is_small: bool) -> Tensor | None:
+    """What `propagate` gives where the messages are the sources' rows, without its Python. None if it must run."""
+    if call is None or (reduce := coverage.REDUCERS.get(coverage.class_of(layer.aggr_module))) is None:
+        return None
+    if is_small:
+        return small.reduced(small.unsorted(call[0].ids[0], call[1]), x, reduce)
+    if reduce in ("max", "min"):  # their gradients need a copy of `x`
+        return None
+    return apply(lambda graph: _reduced(graph, reduce, x, None, None), *call)

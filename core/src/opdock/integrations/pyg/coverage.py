@@ -83,15 +83,17 @@ def why_forward_unsupported(layer: Any, stock: Any, name: str) -> str:
 
 def reducers_of(aggregation: Any) -> list[Reduce]:
     """Empty unless it is sum, mean, max or min, or several of those."""
-    parts = list(aggregation.aggrs) if class_of(aggregation) is aggr.MultiAggregation else [aggregation]
+    if (kind := class_of(aggregation)) is not aggr.MultiAggregation:
+        return [REDUCERS[kind]] if kind in REDUCERS else []
+    parts = list(aggregation.aggrs)
     return [REDUCERS[class_of(part)] for part in parts] if all(class_of(part) in REDUCERS for part in parts) else []
 
 
 def _why_aggregation_unsupported(aggregation: Any) -> str:
-    if not reducers_of(aggregation):
-        return "its aggregation is not sum, mean, max or min"
     parts = [aggregation]
-    if class_of(aggregation) is aggr.MultiAggregation:
+    if class_of(aggregation) not in REDUCERS:
+        if not reducers_of(aggregation):
+            return "its aggregation is not sum, mean, max or min"
         fused, names = aggregation.fused_aggr, [class_of(part).__name__ for part in aggregation.aggrs]
         if class_of(fused) is not FusedAggregation or fused.aggr_names != names:
             return "its list of aggregations has been edited"

@@ -20,12 +20,12 @@ Work = Literal["messages", "normalised", "attention", "attention with loops", "s
 
 # The least edges x features at which opdock's ops run, for a graph that is new on each step.
 # On an H200 a new graph costs the host 1 to 2 ms. It pays once PyG's step would keep the device busy for that long.
-# A scatter alone saves less. PyG's attention with self-loops waits for the device in each layer, even when tiny.
+# A scatter alone saves less. GAT with self-loops gains sooner, as PyG launches 65 kernels and waits in each layer.
 _ACCELERATOR: dict[Work, float] = {
     "messages": 2**27,
     "normalised": 2**27,
     "attention": 2**26,
-    "attention with loops": 0,
+    "attention with loops": 2**21,
     "scatter": 2**28,
     "softmax": 2**26,
 }

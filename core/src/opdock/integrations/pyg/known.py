@@ -28,6 +28,9 @@ LAYERS = {
         "graph.spmm", "in_channels out_channels improved cached add_self_loops normalize bias", convolutions.gcn
     ),
     "GINConv": Known("graph.spmm", "nn eps train_eps", convolutions.gin),
+    "SAGEConv": Known(
+        "graph.spmm", "in_channels out_channels aggr normalize root_weight project bias", convolutions.sage
+    ),
     "GATConv": Known("graph.gat_attention", _GAT, attention.gat),
     "GATv2Conv": Known("graph.gatv2_attention", f"{_GAT} share_weights", attention.gat_v2),
     "TransformerConv": Known(

@@ -128,7 +128,11 @@ def function_of(module: Any, name: str) -> Any:
 def replaced(module: Any, watch: Watch) -> str:
     """The name of a function that is no longer PyG's, or an empty string."""
     for _, name, function, code in watch.methods:
-        if function is None or function_of(module, name) is not function or function.__code__ is not code:
+        if function is None or function.__code__ is not code:
+            return name
+        method = getattr(module, name, None)  # every call asks about a dozen, and most are simply inherited
+        is_inherited = isinstance(method, MethodType) and method.__func__ is function and method.__self__ is module
+        if not is_inherited and function_of(module, name) is not function:
             return name
     for owner, name, function, code in watch.others:
         if function is None or getattr(owner, name) is not function or function.__code__ is not code:

@@ -217,10 +217,10 @@ def dropout_mask(g: Graph, dropout: float, scored: Sequence[Any], draw: bool) ->
 
     Without `draw` the generator is left alone, for a call that is only described.
     """
+    if not isinstance(dropout, (float, Real)) or not 0 < dropout <= 1:  # float first, as an ABC is slow to ask
+        return None
     first, given = scored[0], [tensor for tensor in scored if tensor is not None]
     if not (isinstance(first, Tensor) and first.ndim > 1 and all(isinstance(tensor, Tensor) for tensor in given)):
-        return None
-    if not isinstance(dropout, Real) or not 0 < dropout <= 1:
         return None
     # On a GPU the stream depends on the dtype, and autocast computes a softmax in fp32.
     dtype = promoted(given)

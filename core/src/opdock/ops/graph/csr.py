@@ -52,10 +52,16 @@ def group_both(edges: Tensor, sizes: tuple[int, int], sort: Sort = sort_keys) ->
     keys = edges.clamp(-1, max(sizes)).contiguous()  # a bad id stays in its own half
     keys[DST].add_(shift)
     keys, order, offsets = sort(keys.view(-1), shift + sizes[DST])
-    both = torch.stack([keys, edges.flip(0).reshape(-1).index_select(0, order), order])
-    by_src, by_dst = both[:, :count].contiguous(), both[:, count:].contiguous()
-    by_dst[0].sub_(shift)
-    by_dst[2].sub_(count)
+    src, dst = edges.unbind()
+    if edges.is_cpu:  # where picking columns is slow
+        both = torch.stack([keys, torch.cat([dst, src]).index_select(0, order), order])
+        by_src, by_dst = both[:, :count].contiguous(), both[:, count:].contiguous()
+        by_dst[0].sub_(shift)
+        by_dst[2].sub_(count)
+    else:
+        ids = torch.arange(count, dtype=torch.int32, device=edges.device)
+        unsorted = torch.cat([src, dst, dst, src, ids, ids]).view(3, 2 * count)  # both tables, side by side
+        by_src, by_dst = [unsorted.index_select(1, half) for half in order.view(2, count).unbind()]
     return (by_src, offsets[: sizes[SRC] + 1]), (by_dst, offsets[shift:] - count)
 
 

@@ -82,26 +82,24 @@ class _Snapshot:
     def unchecked(self, layout: Layout, trains: bool) -> Graph:
         """On an accelerator it may hold bad ids, for which the ops give NaN."""
         if (graph := self._graphs.get(layout)) is None:
-            (src, dst), sizes = self._ends(layout), (layout.num_src, layout.num_dst)
-            if not is_readable(src):
-                graph = Graph(src, dst, sizes)
+            ends, sizes = self._ends(layout), (layout.num_src, layout.num_dst)
+            if not is_readable(ends):
+                graph = Graph(ends[0], ends[1], sizes)
                 self._checked.add(layout)
             else:
-                if layout.loops or src.device.type == "cpu":  # it has waited already, or never waits
-                    self._check(layout, src, dst)
-                graph = structure.unchecked(src, dst, sizes)
-                if self._sorted_row is not None and not layout.loops and is_keepable(src):
-                    end = self._sorted_row ^ layout.flipped
-                    if ((keys := (src, dst)[end])[1:] >= keys[:-1]).all():
-                        structure.take_order(graph, end)
-                if trains and not self._is_index:  # an index has no sources to send gradients to
-                    structure.sort_both_if_small(graph)
+                if are_good := layout.loops or ends.is_cpu:  # it has waited already, or never waits
+                    self._check(layout, ends)
+                end = self._sorted_end(layout, ends)
+                sorts = trains and end is None and not self._is_index  # an index has no sources to send gradients to
+                graph = structure.from_pairs(ends, sizes, are_good=are_good, sorts=sorts)
+                if end is not None:
+                    structure.take_order(graph, end)
             self._graphs[layout] = graph
         return graph
 
     def check(self, layout: Layout) -> None:
         if layout not in self._checked:
-            self._check(layout, *self._ends(layout))
+            self._check(layout, self._ends(layout))
 
     def derive(self, layout: Layout, norm: torch.dtype | None, positions: bool, trains: bool) -> Derived:
         graph = self.unchecked(layout, trains)
@@ -116,26 +114,30 @@ class _Snapshot:
             self._positions = StreamCached((~is_loop).nonzero()[:, 0], is_loop.nonzero()[:, 0])
         return Derived(graph, weights, *self._positions.get())
 
-    def _check(self, layout: Layout, src: Tensor, dst: Tensor) -> None:
+    def _check(self, layout: Layout, ends: Tensor) -> None:
         if self._is_index:
-            check_ranges("aggregation", ("index", dst, layout.num_dst))
-        else:
+            check_ranges("aggregation", ("index", ends[1], layout.num_dst))
+        elif layout.num_src != layout.num_dst or not _are_below(ends, layout.num_dst):
             with _naming_nodes(layout):
-                check_ranges("Graph", ("src", src, layout.num_src), ("dst", dst, layout.num_dst))
+                check_ranges("Graph", ("src", ends[0], layout.num_src), ("dst", ends[1], layout.num_dst))
         self._checked.add(layout)
+
+    def _sorted_end(self, layout: Layout, ends: Tensor) -> int | None:
+        if self._sorted_row is None or layout.loops or not is_keepable(ends):
+            return None
+        keys = ends[end := self._sorted_row ^ layout.flipped]
+        return end if (keys[1:] >= keys[:-1]).all() else None
 
     def _rows(self) -> Tensor:
         first, *rest = self._ids.get()
         if not rest:
-            return first.expand(2, -1)
+            return first.expand(2, -1) if self._is_index else first
         return torch.stack([owners_of(first[1:], rest[0].shape[0]).to(rest[0].dtype), rest[0]])
 
-    def _ends(self, layout: Layout) -> tuple[Tensor, Tensor]:
-        ids = self._rows()
-        if layout.loops:
-            loops = torch.arange(layout.num_loops, dtype=ids.dtype, device=ids.device)
-            ids = torch.cat([ids[:, ids[0] != ids[1]], loops.expand(2, -1)], 1)
-        return ids[int(layout.flipped)], ids[int(not layout.flipped)]
+    def _ends(self, layout: Layout) -> Tensor:
+        """The sources, and below them the destinations."""
+        ids = with_loops(self._rows(), layout.num_loops) if layout.loops else self._rows()
+        return ids.flip(0) if layout.flipped and not self._is_index else ids
 
 
 @dataclass
@@ -213,9 +215,20 @@ def apply(ops: Callable[[Graph], Tensor], edges: Edges, layout: Layout) -> Tenso
     return result
 
 
+def with_loops(ids: Tensor, count: int) -> Tensor:
+    """[2, edges] ids less their self-loops, and then one for each of the first nodes. It waits for the device."""
+    loops = torch.arange(count, dtype=ids.dtype, device=ids.device)
+    return torch.cat([ids[:, torch.ne(*ids.unbind())], loops.expand(2, -1)], 1)
+
+
+def _are_below(ids: Tensor, limit: int) -> bool:
+    least, most = torch.stack(torch.aminmax(ids)).tolist() if ids.numel() else (0, -1)
+    return bool(least >= 0 and most < limit)
+
+
 def _stamp(ids: tuple[Tensor, ...]) -> Any:
     """Equal for ids that torch has not written within one forward. None where the host must compare them."""
-    if _forward.token is None or ids[0].device.type == "cpu" or environment.DEBUG or not is_keepable(ids[0]):
+    if _forward.token is None or ids[0].is_cpu or environment.DEBUG or not is_keepable(ids[0]):
         return None
     if any(tensor.is_inference() for tensor in ids):
         return None
@@ -235,7 +248,7 @@ def _trusted_snapshot(edges: Edges) -> _Snapshot | None:
 def _likely_snapshot(edges: Edges, layout: Layout) -> _Snapshot | None:
     """None where nothing waits, and where a dropped result would upset checkpointing's count of saved tensors."""
     entry, first = _by_owner.get(id(edges.owner)), edges.ids[0]
-    if entry is None or first.device.type == "cpu" or not entry.snapshot.has_served(edges.ids, layout):
+    if entry is None or first.is_cpu or not entry.snapshot.has_served(edges.ids, layout):
         return None
     return entry.snapshot if is_keepable(first) and not torch_private.may_hook_saved_tensors() else None
 

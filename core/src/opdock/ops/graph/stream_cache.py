@@ -43,6 +43,16 @@ class StreamCached:
                 self._made, self._streams = stream.record_event(), [stream.native]
                 self._current = partial(wrapper.current_stream, device)
 
+    @staticmethod
+    def together(*groups: tuple[Tensor, ...]) -> list["StreamCached"]:
+        """For groups that were all just made on one stream. They share an event, which costs more than a launch."""
+        first = StreamCached(*groups[0])
+        rest = [StreamCached(*tensors, just_made=False) for tensors in groups[1:]]
+        if first._made is not None:
+            for each in rest:
+                each._made, each._streams, each._current = first._made, [*first._streams], first._current
+        return [first, *rest]
+
     def get(self) -> tuple[Tensor, ...]:
         if torch.compiler.is_compiling() or self._made is None or self._current() in self._streams:
             return self._tensors

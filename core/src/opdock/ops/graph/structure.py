@@ -188,10 +188,9 @@ def sort_both_if_small(g: Graph) -> None:
     """For a graph that will need gradients: one sort now is cheaper than one now and another later."""
     if g._groupings[SRC] is not None or g._groupings[DST] is not None or not is_keepable(edges := g._edge_list()):
         return
-    if max(edges.shape[1], g.num_src, g.num_dst) <= _SMALL:
+    if max(edges.shape[1], *(sizes := (g.num_src, g.num_dst))) <= _SMALL:
         with torch_private.outside_inference():
-            both = group_both(edges, (g.num_src, g.num_dst), _sort_for(edges))
-        g._groupings = [StreamCached(*grouping) for grouping in both]
+            g._groupings = [*StreamCached.together(*group_both(edges, sizes, _sort_for(edges)))]
 
 
 def take_order(g: Graph, end: int) -> None:
@@ -220,6 +219,18 @@ def unchecked(src: Tensor, dst: Tensor, sizes: tuple[int, int]) -> Graph:
     with torch_private.outside_inference():
         edges = _as_int32(torch.stack([src, dst]))
     return object.__new__(Graph)._fill(StreamCached(edges), sizes, src.dtype, [None, None])
+
+
+def from_pairs(edges: Tensor, sizes: tuple[int, int], *, are_good: bool, sorts: bool) -> Graph:
+    """`unchecked` for [2, edges] ids, and with `sorts` also `sort_both_if_small`, in fewer calls than those take."""
+    count, id_dtype = ids.checked_count("Graph", "num_edges", edges.shape[1]), edges.dtype
+    with torch_private.outside_inference():
+        edges = edges if are_good or id_dtype == torch.int32 else edges.clamp(-1, INT32_MAX)
+        edges = edges.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
+        if not (sorts and max(count, *sizes) <= _SMALL and is_keepable(edges)):
+            return object.__new__(Graph)._fill(StreamCached(edges), sizes, id_dtype, [None, None])
+        kept, by_src, by_dst = StreamCached.together((edges,), *group_both(edges, sizes, _sort_for(edges)))
+    return object.__new__(Graph)._fill(kept, sizes, id_dtype, [by_src, by_dst])
 
 
 def _as_int32(edges: Tensor) -> Tensor:
