@@ -174,6 +174,9 @@ def workloads() -> Iterator[Workload]:
     yield _cross_entropy(4096)
     for shape in (_LLAMA, _QWEN):
         yield from (_mean_loss(*shape), _mean_loss(*shape, ignored=0.7), _per_token(*shape))
+
+
+def portable_workloads() -> Iterator[Workload]:
     yield from (_portable_loss(*_QWEN), _portable_loss(*_QWEN, ignored=0.7))
 
 

@@ -84,7 +84,7 @@ def soak(steps: int) -> list[Reading]:
     torch.manual_seed(0)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each length, and keeps it in the host's memory
     opdock.set_default(strict=True)
-    trainees = [_language_model("llama"), _language_model("mixtral", num_local_experts=8)]
+    trainees = [_language_model("qwen3", head_dim=64), _language_model("mixtral", num_local_experts=8)]
     trainees += [_graph_model("GCN"), _graph_model("GAT", heads=2), _graph_model("GraphSAGE", aggr="max")]
     optimizer = torch.optim.AdamW([p for trainee in trainees for p in trainee.model.parameters()], 1e-4, fused=True)
     dice, readings = random.Random(0), []

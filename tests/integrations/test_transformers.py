@@ -14,7 +14,7 @@ from torch import nn
 import opdock
 from opdock.integrations.transformers import patch, unpatch
 from support.backends import TRITON
-from support.language_models import DENSE, some_ids, stock_and_patched, tiny
+from support.language_models import DENSE, reported, some_ids, stock_and_patched, tiny, unfused
 
 FAMILIES = (*DENSE, "Llama4", "Qwen2VL")
 LLAMA_OPS = {"llm.embedding", "llm.rms_norm", "llm.swiglu", "llm.rope"}
@@ -23,7 +23,11 @@ LLAMA_OPS = {"llm.embedding", "llm.rms_norm", "llm.swiglu", "llm.rope"}
 def ops_run(model, ids=None):
     with opdock.record() as calls:
         model(some_ids() if ids is None else ids)
-    return {call.op for call in calls}
+    return set(unfused(calls))
+
+
+def plugins_of(calls):
+    return {call.plugin for call in calls if call.op != "llm.multi_linear"}  # which needs no kernel
 
 
 def assert_same_step(stock, patched, ids):
@@ -46,8 +50,8 @@ def test_logits_and_gradients_match_stock(backend, family):
         expected["llm.rms_norm"] = 9
     if family == "Llama4":  # a dense layer with a rotation and two more norms, then one with experts and neither
         expected.update({"llm.rms_norm": 2, "llm.rope": -2, "llm.llama4_rope": 1, gated: 1})
-    assert Counter(call.op for call in calls) == +expected
-    assert {call.plugin for call in calls} == {backend.plugin}
+    assert Counter(unfused(calls, gated)) == +expected
+    assert plugins_of(calls) == {backend.plugin}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -85,9 +89,8 @@ def test_training_follows_the_stock_loss_curve(triton_backend, fresh_compiler, m
         losses = train(patched, ids, steps)
     torch.testing.assert_close(losses, train(stock, ids, steps), rtol=1e-3, atol=0)
     assert losses[-1] < 0.9 * losses[0]
-    assert {(call.op, call.plugin) for call in calls} == {
-        (op, triton_backend.plugin) for op in (*LLAMA_OPS, "llm.fused_linear_cross_entropy")
-    }
+    assert set(unfused(calls)) == {*LLAMA_OPS, "llm.fused_linear_cross_entropy"}
+    assert plugins_of(calls) == {triton_backend.plugin}
     assert sum(call.op == "llm.rope" for call in calls) == steps * (2 if mode in ("eager", "compiled") else 4)
 
 
@@ -108,7 +111,7 @@ def test_half_precision_is_as_close_to_fp32_as_stock_is(backend, precision):
     with torch.autocast(backend.device, torch.bfloat16, enabled=precision == "autocast"), opdock.record() as calls:
         theirs, ours = (model.to(dtype)(ids).logits for model in (stock, patched))
     assert ours.dtype == theirs.dtype
-    assert {call.op for call in calls} == LLAMA_OPS
+    assert set(unfused(calls)) == LLAMA_OPS
     assert (ours - exact).norm() < 1.2 * (theirs - exact).norm()
 
 
@@ -158,7 +161,7 @@ def test_only_that_model_changes_and_unpatch_restores_it():
     classes, before = [type(module) for module in model.modules()], facts()
     report = patch(model)
     assert facts() == before
-    assert (len(report.replaced), report.skipped) == (11, ())
+    assert (len(report.replaced), report.skipped) == (14, ())
     assert patch(model) == report
     assert (ops_run(model), ops_run(bystander)) == (LLAMA_OPS, set())
     unpatch(model)
@@ -221,8 +224,8 @@ def test_attentions_and_hidden_states_can_still_be_asked_for():
 def test_include_and_exclude(options, expected):
     model = tiny()
     report = patch(model, strict=True, **options)
-    assert ops_run(model) == {entry.op for entry in report.replaced} == expected
-    assert len(report.replaced) + len(report.skipped) == 11
+    assert ops_run(model) == set(reported(report)) == expected
+    assert len(report.replaced) + len(report.skipped) == 14
 
 
 @pytest.mark.parametrize(
@@ -370,7 +373,7 @@ def test_smollm2_gives_stock_logits_and_text():
         for plugin in ("reference", TRITON.plugin):
             with opdock.use(plugin, strict=True), opdock.record() as calls:
                 logits = model(**prompt).logits
-            assert [call.plugin for call in calls] == [plugin] * (1 + 61 + 30 + 30)
+            assert (plugins_of(calls), len(unfused(calls))) == ({plugin}, 1 + 61 + 30 + 30)
             assert (logits - stock).norm() / stock.norm() < 32 * torch.finfo(torch.float32).eps
     assert torch.equal(text, stock_text)
     assert "Paris" in tokenizer.decode(text[0])

@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 import opdock
 from opdock.integrations.transformers import patch, unpatch
 from opdock.integrations.transformers.lazy_tensor import LazyTensor
-from support.language_models import some_ids, stock_and_patched, tiny
+from support.language_models import reported, some_ids, stock_and_patched, tiny, unfused
 from support.processes import run_ranks, serve
 
 pytestmark = pytest.mark.xdist_group("transformers ranks")
@@ -54,7 +54,7 @@ def assert_follows(stock, parallel, ops, loss_of=lambda output: output.loss):
     dist.all_reduce(losses)
     torch.testing.assert_close(losses / 2, curve(stock, some_ids(), loss_of), rtol=1e-4, atol=0)
     assert losses[-1] < 0.9 * losses[0]
-    assert {call.op for call in calls} == {"llm.rms_norm", "llm.rope", "llm.swiglu"} | ops
+    assert set(unfused(calls)) == {"llm.rms_norm", "llm.rope", "llm.swiglu"} | ops
 
 
 def ddp(**options):
@@ -117,15 +117,15 @@ def loaded_by_transformers(family, config, ops, kept, splits_batch, **distributi
     assert any(isinstance(parameter, DTensor) for parameter in model.parameters())
     classes = [type(module).__mro__[1:] for module in model.modules()]
     report = patch(model, strict=True)
-    assert {entry.kind for entry in report.skipped} == kept, report
+    assert {entry.kind for entry in report.skipped} - {"residual add"} == kept, report
     ids = some_ids()[dist.get_rank(), None] if splits_batch else some_ids()
     with (
         opdock.record() as calls,
         mock.patch.object(LazyTensor, "_read", side_effect=AssertionError("logits were read")),
     ):
         (loss := model(ids, labels=ids, use_cache=False).loss).backward()
-    assert Counter(call.op for call in calls) == Counter(entry.op for entry in report.replaced)
-    assert {call.op for call in calls} >= ops
+    assert Counter(unfused(calls)) == Counter(reported(report))
+    assert set(unfused(calls)) >= ops
     (expected := stock(some_ids(), labels=some_ids()).loss).backward()
     dist.all_reduce(loss := loss.detach())
     found = [loss / 2, {name: whole(parameter.grad) for name, parameter in model.named_parameters()}]

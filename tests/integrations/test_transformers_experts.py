@@ -16,6 +16,7 @@ from torch.nn.utils import parametrize
 
 import opdock
 from opdock.integrations.transformers import patch, unpatch
+from support.language_models import reported, unfused
 
 FAMILIES = {
     "Mixtral": {"num_local_experts": 4},
@@ -90,8 +91,8 @@ def choices(device="cpu"):
 def test_logits_losses_and_gradients_match_stock(backend, family):
     stock, patched = stock_and_patched(family, backend.device)
     calls = assert_same_step(stock, patched, backend.device)
-    assert Counter(call.op for call in calls) == OPS[family]
-    assert {call.plugin for call in calls} == {backend.plugin}
+    assert Counter(unfused(calls)) == OPS[family]
+    assert {call.plugin for call in calls if call.op != "llm.multi_linear"} == {backend.plugin}
     assert all(parameter.grad.any() for parameter in patched.model.layers[0].mlp.parameters())
 
 
@@ -201,7 +202,7 @@ def test_only_that_model_changes_and_unpatch_restores_it(family):
     classes, before = [type(module) for module in model.modules()], facts()
     report = patch(model)
     assert facts() == before
-    assert (Counter(entry.op for entry in report.replaced), report.skipped) == (OPS[family], ())
+    assert (Counter(reported(report)), report.skipped) == (OPS[family], ())
     assert patch(model) == report
     assert step(bystander)[1] == []
     unpatch(model)
@@ -222,7 +223,7 @@ def test_a_copy_stays_patched_and_uses_its_own_weights(family, clone):
     twin = clone(patched)
     for parameter in patched.parameters():
         parameter.data.zero_()
-    assert Counter(call.op for call in assert_same_step(stock, twin)) == OPS[family]
+    assert Counter(unfused(assert_same_step(stock, twin))) == OPS[family]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

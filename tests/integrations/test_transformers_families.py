@@ -23,12 +23,13 @@ pytestmark = pytest.mark.xdist_group("transformers families")
 PAGE = Path(__file__).parents[2] / "docs" / "reference" / "families.md"
 IDS = torch.randint(3, 90, (2, 9), generator=torch.Generator().manual_seed(0))
 KINDS = {
-    "norm": {"llm.rms_norm", "llm.gated_rms_norm"},
-    "gated MLP": {"llm.swiglu", "llm.geglu"},
-    "rope": {"llm.rope", "llm.llama4_rope"},
+    "norm": {"llm.rms_norm", "llm.gated_rms_norm", "llm.fused_add_rms_norm", "llm.qk_norm_rope"},
+    "gated MLP": {"llm.swiglu", "llm.geglu", "llm.gated_mlp"},
+    "rope": {"llm.rope", "llm.llama4_rope", "llm.qk_norm_rope"},
     "experts": {"moe.experts"},
     "loss": {"llm.fused_linear_cross_entropy"},
     "embedding": {"llm.embedding"},
+    "residual add": {"llm.fused_add_rms_norm"},
 }
 
 
@@ -113,7 +114,7 @@ def step(model, inputs):
 def compare(model, inputs, stock):
     with quietly():
         patch(model)
-        with mock.patch.object(report, "warn_once") as log:
+        with mock.patch.object(report, "warn_once") as log, opdock.use("reference"):  # it runs every fusion
             patched, ops = step(model, inputs)
     kinds = tuple(kind for kind, members in KINDS.items() if ops & members)
     return Outcome(stock, patched, kinds, tuple(call.args[1] for call in log.call_args_list))
@@ -175,7 +176,7 @@ def table(outcomes):
     groups = defaultdict(list)
     for family, outcome in sorted(outcomes.items()):
         if not outcome.why_unbuilt:
-            groups[tuple(kind for kind in outcome.kinds if kind != "embedding")].append(family)
+            groups[tuple(kind for kind in outcome.kinds if kind not in ("embedding", "residual add"))].append(family)
     ranked = sorted(groups.items(), key=lambda group: (-len(group[0]), -len(group[1]), group[0]))
     rows = [f"| {', '.join(kinds) or 'none of these'} | {', '.join(families)} |" for kinds, families in ranked]
     return "\n".join(["| on opdock's ops | `model_type` |", "|---|---|", *rows])

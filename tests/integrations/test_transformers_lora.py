@@ -195,7 +195,31 @@ def test_a_model_is_pickled_saved_and_merged_as_pefts_is(tmp_path):
     assert sum(entry.kind == "LoRA" for entry in patch(model, strict=True).replaced) == 7
     with opdock.record() as calls:
         torch.testing.assert_close(pickle.loads(pickle.dumps(model))(ids).logits, expected)
-    assert [call.op for call in calls].count(OP) == 7 and "llm.swiglu" in {call.op for call in calls}
+    assert [call.op for call in calls].count(OP) == 2 and {"llm.swiglu", "llm.multi_linear"} < {c.op for c in calls}
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(peft.PeftModel.from_pretrained(base, tmp_path)(ids).logits, expected)
     torch.testing.assert_close(model.merge_and_unload()(ids).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "together", "alone"),
+    [
+        ({}, 4, 4),
+        ({"lora_dropout": 0.2}, 0, 14),
+        ({"rank_pattern": {"k_proj": 2}}, 2, 10),
+        ({"alpha_pattern": {"up_proj": 1}}, 2, 8),
+        ({"target_modules": ["q_proj", "v_proj", "gate_proj", "up_proj"]}, 2, 4),
+    ],
+    ids=["alike", "dropout", "another rank", "another scale", "some layers"],
+)
+def test_layers_that_share_their_input_run_together_if_their_adapters_are_alike(options, together, alone):
+    config = peft.LoraConfig(**{"r": 3, "target_modules": "all-linear", "init_lora_weights": False} | options)
+    stock, results = peft.get_peft_model(tiny("Qwen2"), config), []
+    patch(patched := copy.deepcopy(stock))
+    for model in (stock, patched):
+        torch.manual_seed(0)
+        with opdock.record() as calls:
+            loss = model(some_ids(), labels=some_ids()).loss
+        results.append((loss, torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+    assert [sum(call.op == op for call in calls) for op in ("llm.multi_linear", OP)] == [together, alone]

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import opdock
 from opdock.integrations.transformers import patch, unpatch
-from support.language_models import some_ids, stock_and_patched, tiny
+from support.language_models import reported, some_ids, stock_and_patched, tiny, unfused
 
 IDS = some_ids()
 MODELS = "transformers.models"
@@ -66,7 +66,7 @@ def change(monkeypatch, target):
 def run(model, **options):
     with opdock.record() as calls:
         loss = model(IDS, labels=IDS, use_cache=False, **options).loss
-    return loss, {call.op for call in calls}
+    return loss, set(unfused(calls))
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
@@ -183,7 +183,7 @@ def test_new_code_in_a_stock_function_runs(monkeypatch, fresh_compiler, target, 
     if when == "before":
         expected = run(patched)[0]
         unpatch(patched)
-        assert len(patch(patched).replaced) < 7
+        assert len(reported(patch(patched))) < 7
         torch.testing.assert_close(run(patched)[0], expected, rtol=0, atol=1e-5)
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 import opdock
 from opdock.integrations.transformers import patch
-from support.language_models import some_ids, tiny
+from support.language_models import reported, some_ids, tiny, unfused
 from support.tiny_families import CAUSAL, build
 
 IDS = some_ids()
@@ -58,7 +58,9 @@ def step(model):
     with opdock.record() as calls:
         output = model(ids, labels=ids, use_cache=False)
     gradients = torch.autograd.grad(output.loss, list(model.parameters()), allow_unused=True)
-    return (output.loss, gradients), {call.op for call in calls}
+    return (output.loss, gradients), set(
+        unfused(calls, "llm.geglu" if "gemma" in model.config.model_type else "llm.swiglu")
+    )
 
 
 def patched_step(model):
@@ -77,7 +79,7 @@ def test_a_users_copy_gets_what_the_original_does(copy_of, family):
     report, ops = patched_step(model)
     assert all(entry.class_name.startswith(("Mine", "Embedding")) for entry in report.replaced)
     assert [(entry.path, entry.op) for entry in report.replaced] == [(e.path, e.op) for e in patch(original).replaced]
-    assert ops == {entry.op for entry in report.replaced} and len(ops) >= 4
+    assert ops == set(reported(report)) and len(ops) >= 4
 
 
 VARIANCE = "variance = hidden_states.pow(2).mean(-1, keepdim=True)"
@@ -256,7 +258,7 @@ FORMS = ["qwen3_5_moe_text", "deepseek_v3", "gemma4_text", "glm4", "cohere", "gr
 def test_each_form_runs_on_the_kernels(triton_backend, family):
     with opdock.use(triton_backend.plugin, strict=True):
         report, ops = patched_step(build(CAUSAL[family]).to(triton_backend.device))
-    assert ops == {entry.op for entry in report.replaced}
+    assert ops == set(reported(report))
 
 
 @pytest.mark.parametrize("family", FORMS)
@@ -265,7 +267,7 @@ def test_each_form_compiles_whole(fresh_compiler, family):
     report = patch(model := copy.deepcopy(stock), strict=True)
     found, ops = step(torch.compile(model, fullgraph=True, backend="eager"))
     torch.testing.assert_close(found, step(stock)[0], rtol=1e-4, atol=1e-5)
-    assert ops == {entry.op for entry in report.replaced}
+    assert ops == set(reported(report))
 
 
 def test_compiled_logits_are_real_wherever_the_forward_puts_them(copy_of, fresh_compiler):
@@ -308,10 +310,10 @@ def test_recognition_neither_depends_on_nor_disturbs_its_caller(copy_of, context
     with context(), opdock.record() as calls:
         report = patch(model, strict=True)
     assert not calls and torch.equal(state, torch.get_rng_state())
-    assert step(model)[1] == {entry.op for entry in report.replaced}
+    assert step(model)[1] == set(reported(report))
 
 
 def test_a_model_without_weights_can_be_patched():
     with torch.device("meta"):
         model = tiny("Mixtral", "meta")
-    assert len(patch(model, strict=True, fused_loss=True).replaced) == 11
+    assert len(patch(model, strict=True, fused_loss=True).replaced) == 14

@@ -16,7 +16,7 @@ import opdock
 from opdock.integrations.transformers import patch, unpatch
 from opdock.integrations.transformers.lazy_tensor import LazyTensor
 from opdock.runtime.base import environment
-from support.language_models import some_ids, stock_and_patched, tiny
+from support.language_models import reported, some_ids, stock_and_patched, tiny, unfused
 from support.tiny_families import build
 
 IDS = some_ids()
@@ -28,12 +28,12 @@ def step(model):
     with opdock.record() as calls:
         loss = model(input_ids=IDS, labels=IDS, use_cache=False).loss
     learnt = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return (loss, torch.autograd.grad(loss, learnt) if loss.requires_grad else ()), Counter(call.op for call in calls)
+    return (loss, torch.autograd.grad(loss, learnt) if loss.requires_grad else ()), Counter(unfused(calls))
 
 
 def assert_all_runs(model, report, expected):
     found, ops = step(model)
-    assert ops == Counter(entry.op for entry in report.replaced)
+    assert ops == Counter(reported(report))
     torch.testing.assert_close(found, expected, **CLOSE)
 
 
@@ -96,7 +96,7 @@ def test_layers_from_the_hub_are_taken_over_and_given_back(hub, tmp_path, family
     report = patch(model, strict=True, fused_loss=True)
     for training in (False, True, False, True):
         assert_all_runs(model.train(training), report, expected)
-    assert not hub and not report.skipped
+    assert not hub and {entry.kind for entry in report.skipped} <= {"residual add"}
     unpatch(model)
     assert_on_the_hubs("training")
     patch(model)
@@ -201,7 +201,7 @@ def test_a_peft_model():
     expected, report = step(model)[0], patch(model, strict=True, fused_loss=True)
     found, ops = step(model)
     torch.testing.assert_close(found, expected, **CLOSE)
-    assert ops.keys() == {entry.op for entry in report.replaced} and len(ops) == 6 and ops["llm.rms_norm"] == 9
+    assert ops.keys() == set(reported(report)) and len(ops) == 6 and ops["llm.rms_norm"] == 9
 
 
 class Int8Linear(nn.Linear):
@@ -230,7 +230,7 @@ def test_the_report_is_grouped_by_kind():
     model.model.layers[0].mlp.act_fn = model.model.layers[1].mlp.act_fn = nn.ReLU()
     lines = [" ".join(line.split()) for line in str(patch(model)).splitlines()]
     assert {"norm | 7 of 7 | llm.rms_norm", "gated MLP | 1 of 3 | llm.swiglu"} < {*lines}
-    assert lines[7:] == ["kept 2 LlamaMLP: no op has its activation, ReLU"]
+    assert lines[8:] == ["kept 2 LlamaMLP: no op has its activation, ReLU"]
 
 
 def test_it_says_when_little_was_replaced():

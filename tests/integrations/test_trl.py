@@ -11,6 +11,7 @@ import torch
 
 import opdock
 from opdock.integrations import patching
+from support.language_models import reported, unfused
 
 trl = pytest.importorskip("trl", reason="TRL is not installed")
 datasets, peft, tokenizers, transformers = map(pytest.importorskip, ("datasets", "peft", "tokenizers", "transformers"))
@@ -100,7 +101,7 @@ def logs(trainer):
 
 
 def ops_in(calls):
-    return {call.op for call in calls}
+    return set(unfused(calls))
 
 
 def assert_starts_at_log_2(trainer):
@@ -323,7 +324,7 @@ def test_exclude_overrides_an_earlier_patch(make):
     report = opdock.integrations.trl.patch(trainer, exclude="rope")
     with opdock.record() as calls:
         trainer.train()
-    assert ops_in(calls) == {entry.op for entry in report.replaced}
+    assert ops_in(calls) == set(reported(report))
     assert ops_in(calls) == {HEAD, "llm.embedding", "llm.rms_norm", "llm.swiglu"}
 
 

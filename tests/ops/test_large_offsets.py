@@ -11,7 +11,7 @@ FAR = 2**30 + 16  # fits an int32, where twice it does not
 
 @pytest.mark.xdist_group("huge")  # one process at a time, or a GPU runs out of memory
 @pytest.mark.parametrize("dimension", ["rows", "columns"])
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [*OPS, "llm.qk_norm_rope"])
 def test_offsets_do_not_overflow(triton_backend, op, dimension):
     shape, strides = ((3, 8), (FAR, 1)) if dimension == "rows" else ((8, 4), (1, FAR - 2**28))
     far = torch.empty(3 * 2**30, dtype=torch.float16, device=triton_backend.device).as_strided(shape, strides)
@@ -22,6 +22,7 @@ def test_offsets_do_not_overflow(triton_backend, op, dimension):
         "llm.fused_add_rms_norm": {"x": far, "residual": far, "weight": far[0]},
         "llm.gated_rms_norm": {"x": far, "gate": far, "weight": far[0]},
         "llm.rope": {"q": heads, "k": heads, "cos": far, "sin": far},
+        "llm.qk_norm_rope": {"q": heads, "k": heads, "q_weight": far[0], "k_weight": far[1], "cos": far, "sin": far},
     }.get(op, {"gate": far, "up": far})
     check_call(op, with_grad(op, arguments), lambda out: far.view(out.shape) if out.ndim == 2 else heads)
 

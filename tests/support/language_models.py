@@ -61,3 +61,19 @@ def stock_and_patched(family="Llama", device="cpu", *, fused_loss="auto", **over
 
 def some_ids(device="cpu"):
     return torch.randint(3, 50, (2, 11), generator=torch.Generator().manual_seed(1)).to(device)
+
+
+def unfused(calls, gate="llm.swiglu"):
+    """The recorded ops, with each that stands for several modules as the ops of those."""
+    parts = {
+        "llm.fused_add_rms_norm": ["llm.rms_norm"],
+        "llm.qk_norm_rope": ["llm.rms_norm", "llm.rms_norm", "llm.rope"],
+        "llm.gated_mlp": [gate],
+        "llm.multi_linear": [],
+    }
+    return [op for call in calls for op in parts.get(call.op, [call.op])]
+
+
+def reported(report):
+    """The op of each replaced module. A residual add goes into a norm, which has its own entry."""
+    return [entry.op for entry in report.replaced if entry.kind != "residual add"]

@@ -64,6 +64,16 @@ def fused_linear_distillation(x, weight, teacher_x, teacher_weight, labels=None,
     return (each if reduction == "none" else each.sum() / (max(int(kept.sum()), 1) if reduction == "mean" else 1),)
 
 
+def multi_linear(x, lora_a=None, lora_b=None, scale=1.0, **layers):
+    weights = [layers[name] for name in ("weight1", "weight2", "weight3") if layers.get(name) is not None]
+    if lora_a is not None:
+        pairs = zip(lora_b.split([len(weight) for weight in weights]), lora_a.chunk(len(weights)), strict=True)
+        weights = [weight + scale * b @ a for weight, (b, a) in zip(weights, pairs, strict=True)]
+    biases = [0 if layers.get(name) is None else layers[name] for name in ("bias1", "bias2", "bias3")]
+    outs = [torch.einsum("...i,oi->...o", x, weight) + bias for weight, bias in zip(weights, biases, strict=False)]
+    return tuple(outs)
+
+
 def lora_linear(x, weight, lora_a, lora_b, bias=None, adapter_x=None, scale=1.0):
     change = torch.einsum("...i,oi->...o", x if adapter_x is None else adapter_x, scale * lora_b @ lora_a)
     return (torch.einsum("...i,oi->...o", x, weight) + change + (0 if bias is None else bias),)

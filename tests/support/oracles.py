@@ -56,11 +56,21 @@ def rope(q, k, cos, sin, rotary_dim=None, interleaved=False, per_feature=False):
     return rotate(q), rotate(k)
 
 
+def qk_norm_rope(q, k, q_weight, k_weight, cos, sin, rotary_dim=None, **options):
+    return rope(*rms_norm(q, q_weight, **options), *rms_norm(k, k_weight, **options), cos, sin, rotary_dim)
+
+
+def gated_mlp(x, gate_weight, up_weight, down_weight, activation="silu"):
+    gate, up = (torch.einsum("...i,oi->...o", x, weight) for weight in (gate_weight, up_weight))
+    return (torch.einsum("...i,oi->...o", *{"silu": swiglu, "gelu_tanh": geglu}[activation](gate, up), down_weight),)
+
+
 LLM = {
     f"llm.{oracle.__name__}": oracle for oracle in (rms_norm, fused_add_rms_norm, gated_rms_norm, swiglu, geglu, rope)
 }
 ORACLES = (
     LLM
+    | {"llm.qk_norm_rope": qk_norm_rope, "llm.gated_mlp": gated_mlp}
     | loss_oracles.ORACLES
     | moe_oracles.ORACLES
     | index_oracles.ORACLES

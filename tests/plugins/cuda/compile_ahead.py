@@ -156,6 +156,13 @@ def head_cases(tokens):
     yield "llm.fused_linear_log_probs", "plain", head
 
 
+def layer_cases(tokens):
+    """The ops that stand for several of a decoder layer's modules."""
+    q, k = (make(2, tokens, count, 128).transpose(1, 2) for count in (16, 8))
+    yield "llm.qk_norm_rope", "qwen3", (q, k, make(128), make(128), *make(2, 1, tokens, 128))
+    yield "llm.gated_mlp", "plain", (make(tokens, 1024), make(3072, 1024), make(3072, 1024), make(1024, 3072))
+
+
 def other_head_cases(tokens):
     head = make(tokens, 2304), make(4099, 2304), torch.zeros(tokens, dtype=torch.int32), None
     yield "llm.fused_linear_cross_entropy", "capped", (*head, -100, "none", 0.0, 30.0, 1e-4, make(4099), 0.5)
@@ -213,6 +220,7 @@ BY_HAND = {
     "llm": llm_cases,
     "losses": loss_cases,
     "head": head_cases,
+    "layer": layer_cases,
     "other-head": other_head_cases,
     "moe": moe_cases,
     "other-moe": other_moe_cases,

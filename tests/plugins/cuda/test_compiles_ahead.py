@@ -18,7 +18,7 @@ CHIPS = {"sm_90": ("cuda", 90, 32, 232448), "sm_86": ("cuda", 86, 32, 101376)}
 ENDS = {"oldest": triton_compat.C_LAUNCHER_RELEASES[0], "newest": triton_compat.C_LAUNCHER_RELEASES[-1]}
 FOLDERS = "head", "hopper"
 TOKENS = {"llm": 64, "losses": 64, "moe": 2048, "other-moe": 2048, "rare-moe": 2048, "graph": 3000, "other-graph": 3000}
-TOKENS |= {"head": 2048, "remaining": 2048}
+TOKENS |= {"head": 2048, "layer": 2048, "remaining": 2048}
 
 
 def compile_for(*arguments, **variables):
@@ -50,7 +50,7 @@ def must_store_16_bytes(launch):
 
 def is_row_op(case):
     norms = "llm.rms_norm", "llm.fused_add_rms_norm", "llm.gated_rms_norm"
-    return case.partition(",")[0] in (*norms, "llm.swiglu", "llm.geglu", "llm.rope")
+    return case.partition(",")[0] in (*norms, "llm.swiglu", "llm.geglu", "llm.rope", "llm.qk_norm_rope")
 
 
 def assert_fit(launches, chip):
@@ -88,7 +88,7 @@ def test_every_kernel_compiles_for_hopper(end):
     assert_fit(launches, CHIPS["sm_90"])
 
 
-@pytest.mark.thorough(only="sm_90|rare|remaining|sm_86-(other|losses|moe|head)")
+@pytest.mark.thorough(only="sm_90|rare|remaining|sm_86-(other|losses|moe|head|layer)")
 @pytest.mark.parametrize("family", TOKENS)
 @pytest.mark.parametrize("chip", CHIPS)
 def test_kernels_fit_the_chip_with_this_triton(chip, family):

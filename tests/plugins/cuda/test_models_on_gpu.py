@@ -1,10 +1,18 @@
-"""A patched model on the GPU: its lazy logits, and a step in which the host never waits."""
+"""A patched model on the GPU: its lazy logits, its MLP, and a step in which the host never waits."""
+
+import re
+import subprocess
+import sys
 
 import pytest
 import torch
 
 pytest.importorskip("transformers")
+import opdock
+from opdock.ops import llm
+from support import oracles
 from support.language_models import some_ids, stock_and_patched
+from support.pages import ROOT
 
 pytestmark = pytest.mark.gpu
 
@@ -34,3 +42,32 @@ def test_the_loss_makes_the_host_wait_no_more_than_stocks():
 
     (stock, patched), ids = stock_and_patched(device="cuda"), some_ids("cuda")
     assert waits(patched) <= waits(stock)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("shape", [(4099, 520, 2056), (8192, 1024, 3072)], ids=str)
+def test_an_mlp_of_more_tiles_than_cores_is_right_and_repeats_its_bits(shape, dtype):
+    def step(function, *tensors):
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors[:4]]
+        return (out := function(*leaves)), *torch.autograd.grad(out, leaves, tensors[4])
+
+    rows, width, inner = shape
+    sizes = (rows, width), (inner, width), (inner, width), (width, inner), (rows, width)
+    tensors = [
+        (torch.randn(size, device="cuda") / (1 if size[0] == rows else size[1] ** 0.5)).to(dtype) for size in sizes
+    ]
+    exact = step(lambda *leaves: oracles.gated_mlp(*leaves)[0], *(tensor.double() for tensor in tensors))
+    with opdock.use("cuda", strict=True):
+        first, *others = (step(llm.gated_mlp, *tensors) for _ in range(8))
+        with torch.no_grad():
+            assert torch.equal(llm.gated_mlp(*tensors[:4]), first[0])
+    for found, right in zip(first, exact, strict=True):
+        oracles.assert_within_tolerance("llm.gated_mlp", found, right.cpu(), dtype, "a result")
+    assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
+
+
+def test_the_example_replays_a_whole_step_and_learns_as_in_eager_mode():
+    command = sys.executable, ROOT / "examples" / "train_cuda_graph.py", "--layers", "2"
+    output = subprocess.check_output(command, text=True)
+    eager, replayed = (list(map(float, pair)) for pair in re.findall(r"loss (\S+) -> (\S+)", output))
+    assert replayed == pytest.approx(eager, rel=0.05) and replayed[1] < replayed[0] / 2

@@ -10,8 +10,9 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
@@ -29,12 +30,15 @@ from opdock.runtime.base.torch_private import (
 # Attributes of a module, which pickles hold. A patched forward runs the stock code unless the first is true, so that it
 # can be switched off where another library keeps hold of it or of its class.
 SETTING, STRICT = "_opdock_setting", "_opdock_strict"
+UNFUSED = "_opdock_unfused"  # the ops that may not stand for it and its children together
 _forwards: weakref.WeakSet[Any] = weakref.WeakSet()
 
 # Their modes place, trace, cache or count ops, and know what to do with a custom one.
 _KNOWN_MODES = ("torch.", "opdock.")
 # By id, the modules whose last checkpointed call was under a user's mode. A WeakSet is slow to ask if it is empty.
 _checkpointed_as_stock: dict[int, weakref.ref[nn.Module]] = {}
+_checkpointed_choices: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
+_Choice = TypeVar("_Choice")
 
 
 class Patched:
@@ -42,6 +46,7 @@ class Patched:
 
     opdock_stock: type[nn.Module]
     _opdock_setting: Any = True
+    _opdock_unfused: tuple[str, ...] = ()
 
     def opdock_own_forward(self) -> Callable[..., Any]:
         """What `unpatch` gives back."""
@@ -60,7 +65,7 @@ def subclass(
     # The name is kept: libraries pick layers to shard, initialise and quantise by it.
     members |= {"forward": forward, "opdock_stock": stock, "__reduce_ex__": __reduce_ex__}
     patched = type(stock.__name__, (stock, Patched), {"__module__": __name__, **members})
-    _forwards.add(forward)
+    _forwards.add(patched.forward)  # type: ignore[attr-defined]  # a base class may have wrapped it
     return patched
 
 
@@ -79,9 +84,9 @@ def with_signature_of(stock: Callable[..., Any], forward: Callable[..., Any]) ->
     return functools.update_wrapper(forward, stock, assigned=("__name__", "__qualname__", "__doc__"), updated=())
 
 
-def copy_function(function: Any, scope: dict[str, Any], closure: Any) -> Any:
+def copy_function(function: Any, scope: dict[str, Any], closure: Any, code: Any = None) -> Any:
     # A code object of its own, as Dynamo keeps compiled graphs on code objects.
-    copy = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, closure)
+    copy = FunctionType(code or function.__code__.replace(), scope, function.__name__, function.__defaults__, closure)
     for name in ("__kwdefaults__", "__annotations__", "__doc__", "__qualname__", "__module__"):
         setattr(copy, name, getattr(function, name))
     vars(copy).update(vars(function))
@@ -129,6 +134,22 @@ def under_users_mode(module: nn.Module) -> bool:
     return found
 
 
+def as_in_forward(module: nn.Module, name: str, choice: _Choice) -> _Choice:
+    """A checkpoint must take the same path when backward runs it again, where `use` and modes may not reach."""
+    if may_hook_saved_tensors():
+        choices = _checkpointed_choices.setdefault(module, {})
+        if in_backward():
+            return choices.get(name, choice)  # type: ignore[no-any-return]
+        choices[name] = choice
+    return choice
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """Some releases of Dynamo take torch's function for true under `torch.compile` as well."""
+    return torch.compiler.is_exporting()
+
+
 def _has_users_function_mode() -> bool:
     for level in range(function_modes()):
         if not type(function_mode_at(level)).__module__.startswith(_KNOWN_MODES):
@@ -168,7 +189,7 @@ def release(module: nn.Module) -> None:
         vars(module)[SETTING] = False
         return
     own = module.opdock_own_forward()
-    for name in (SETTING, STRICT):
+    for name in (SETTING, STRICT, UNFUSED):
         vars(module).pop(name, None)
     wrappers.set_inner_class(module, module.opdock_stock)
     vars(module).setdefault("forward", MethodType(own, module))

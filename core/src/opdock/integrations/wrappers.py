@@ -19,8 +19,13 @@ _SAVED_FORWARDS = ("_old_forward", "_original_forward")  # accelerate calls the 
 
 def _is_wrapper(cls: type) -> bool:
     """Whether torch made this class at run time, around its last base."""
-    is_torchs = cls.__module__.startswith("torch.") and "forward" not in vars(cls)
+    is_torchs = cls.__module__.startswith("torch.") and ("forward" not in vars(cls) or _is_wrapped_again(cls))
     return is_torchs and getattr(sys.modules.get(cls.__module__), cls.__name__, None) is not cls
+
+
+def _is_wrapped_again(cls: Any) -> bool:
+    """transformers wraps the forward of each class that is derived from a decoder layer, for checkpointing."""
+    return getattr(cls.forward, "__wrapped__", None) is getattr(cls.__bases__[-1], "forward", cls)
 
 
 def inner_class(cls: type) -> type[nn.Module]:
@@ -33,7 +38,8 @@ def _with_inner_class(cls: Any, inner: Any) -> Any:
     if not _is_wrapper(cls):
         return inner
     *mixins, last = cls.__bases__
-    return type(cls.__name__, (*mixins, _with_inner_class(last, inner)), dict(vars(cls)))
+    members = {name: value for name, value in vars(cls).items() if name != "forward"}
+    return type(cls.__name__, (*mixins, _with_inner_class(last, inner)), members)
 
 
 def set_inner_class(module: Any, inner: Any) -> None:

@@ -12,6 +12,7 @@ from opdock_cuda.launcher import CachedLaunch
 
 _GROUPED_PRODUCTS = "moe.grouped_mm", "moe.experts"
 _LOSS, _LOG_PROBS = "llm.fused_linear_cross_entropy", "llm.fused_linear_log_probs"
+_MLP = "llm.gated_mlp"
 _OLDEST_FOR_PRODUCTS = 80
 
 
@@ -56,7 +57,8 @@ def gluon(launch: type[simt.Launch]) -> dict[str, Kernel] | Refusal:
         cross_entropy.kernel(launch, products, kernels[_LOSS]),
         log_probs.kernel(launch, products),
     )
-    return _precompiled(own, launch, own)
+    mlp = simt.kernels(launch, lambda chip: hopper.gated_mlp.MlpProducts)[_MLP]
+    return _precompiled(own, launch, own) | {_MLP: _unless(lambda call, chip: hopper.gated_mlp.refusal(call), mlp)}
 
 
 def _too_old(call: Call, chip: Chip) -> Refusal | None:

@@ -9,11 +9,11 @@ from torch import nn
 from opdock.integrations import patching
 from opdock.integrations.patching import unpatch
 from opdock.integrations.report import Entry, Report
-from opdock.integrations.transformers import embedding, lora, loss, recognition
+from opdock.integrations.transformers import embedding, fusion, lora, loss, recognition, residual
 
 __all__ = ["Report", "patch", "unpatch"]
 
-_OPS = [op for kind in recognition.KINDS for op in kind.ops]
+_OPS = [op for kind in recognition.KINDS for op in kind.ops] + [fusion.NORM_ROPE, fusion.MLP, fusion.PROJECTIONS]
 _LEFT_OUT = "left out by include or exclude"
 
 
@@ -41,6 +41,10 @@ def patch(
     modules = dict(model.named_modules())
     included = patching.matcher("include", "*" if include is None else include, _OPS, modules)
     excluded = patching.matcher("exclude", exclude, _OPS, modules)
+
+    def is_chosen(op: str, target: str) -> bool:
+        return included(op, target) and not excluded(op, target)
+
     embeddings = embedding.token_embeddings(modules.values())
 
     replaced, skipped, failures, changes, released = [], [], [], [], []
@@ -54,7 +58,7 @@ def patch(
         target = f"{path}.{found.part}".strip(".")
         if is_loss and fused_loss is False:
             released.append(module)
-        elif not included(found.op, target) or excluded(found.op, target):
+        elif not is_chosen(found.op, target) or (found.kind is residual.KIND and excluded("llm.rms_norm", target)):
             if getattr(module, patching.SETTING, False):  # by an earlier call
                 replaced.append(Entry(path, name, found.op, kind=found.kind.name))
             else:
@@ -65,15 +69,21 @@ def patch(
         else:
             replaced.append(Entry(path, name, found.op, kind=found.kind.name))
             setting = lora.setting(modules[path.rpartition(".")[0]]) if found.kind is lora.KIND else True
-            changes.append((module, found, fused_loss if is_loss else setting, strict and is_required))
+            unfused = vars(module).get(patching.UNFUSED, found.verdict.result.fusions)
+            state = {
+                patching.SETTING: fused_loss if is_loss else setting,
+                patching.STRICT: strict and is_required,
+                patching.UNFUSED: tuple(op for op in unfused if not is_chosen(op, target)),
+            }
+            changes.append((module, found, state))
     if not replaced and not skipped:
         skipped.append(Entry("", type(model).__name__, "", "none of its modules computes what an op does"))
     if strict and (failures or not replaced):
         raise ValueError(f"patch: strict is set, and {failures[0] if failures else skipped[0].reason}")
     for module in released:
         patching.release(module)
-    for module, found, setting, raises in changes:
-        vars(module).update({patching.SETTING: setting, patching.STRICT: raises})
+    for module, found, state in changes:
+        vars(module).update(state)
         recognition.replace(module, found, _restore)
     report = Report(tuple(replaced), tuple(skipped), _note(replaced, skipped))
     if not replaced:
@@ -82,8 +92,8 @@ def patch(
 
 
 def _note(replaced: Sequence[Entry], skipped: Sequence[Entry]) -> str:
-    """A model's time is in its layers, and not at its two ends or in its adapters."""
-    ends = embedding.KIND.name, loss.KIND.name, lora.KIND.name
+    """A model's time is in its layers, and not at its two ends, in its adapters or in its adds."""
+    ends = embedding.KIND.name, loss.KIND.name, lora.KIND.name, residual.KIND.name
     done, kept = (sum(entry.kind not in ends for entry in entries) for entries in (replaced, skipped))
     if not done:
         return "Little was replaced: no norm, gated MLP, rope or experts. The layers run as fast as before."

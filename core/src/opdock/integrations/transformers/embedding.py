@@ -54,4 +54,4 @@ def _looks_like(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding)
 
 
-KIND = Kind("embedding", (_OP,), _match, _looks_like, is_optional=True)
+KIND = Kind("embedding", (_OP,), _match, _looks_like, is_optional=True, is_inlined=True)

@@ -11,10 +11,9 @@ from torch.compiler import is_dynamo_compiling
 
 from opdock.integrations.transformers import hub_kernels
 from opdock.ops.floats import FLOATS
-from opdock.runtime.base.torch_private import has_global_module_hooks
+from opdock.runtime.base.torch_private import PLAIN_TYPES, has_global_module_hooks
 from opdock.runtime.dispatch.sharded import is_dtensor, why_not_shardable
 
-_PLAIN = Tensor, nn.Parameter
 # Export's stand-ins, and the result of a collective that is still under way.
 _TRANSPARENT = ("torch._subclasses.", "torch.distributed._functional_collectives")
 
@@ -31,7 +30,20 @@ def getter(path: str) -> Callable[[Any], Any]:
 
 def is_ordinary(tensor: Any) -> bool:
     """Quantised and sharded tensors are subclasses with products of their own."""
-    return type(tensor) in _PLAIN or type(tensor).__module__.startswith(_TRANSPARENT)
+    return type(tensor) in PLAIN_TYPES or type(tensor).__module__.startswith(_TRANSPARENT)
+
+
+def are_plain(*values: Any) -> bool:
+    """Whether each is a dense floating-point tensor of no subclass."""
+    for value in values:
+        if (
+            type(value) not in PLAIN_TYPES
+            or value.dtype not in FLOATS
+            or value.is_nested
+            or value.layout != torch.strided
+        ):
+            return False
+    return True
 
 
 def why_op_declines(op: Any, *tensors: Any) -> str:
@@ -39,7 +51,7 @@ def why_op_declines(op: Any, *tensors: Any) -> str:
     for tensor in tensors:
         if tensor is None:
             continue
-        if type(tensor) not in _PLAIN and not is_ordinary(tensor):
+        if type(tensor) not in PLAIN_TYPES and not is_ordinary(tensor):
             return why_not_shardable(op, *tensors) if is_dtensor(tensor) else f"it is given a {type(tensor).__name__}"
         if tensor.dtype not in FLOATS or tensor.is_nested:
             return "it is given a nested tensor" if tensor.is_nested else f"it is given a tensor of {tensor.dtype}"

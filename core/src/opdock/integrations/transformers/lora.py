@@ -1,13 +1,14 @@
 """peft's LoRA on a linear layer, while exactly one plain adapter is active there."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from opdock.integrations import patching
-from opdock.integrations.transformers import numerics
-from opdock.integrations.transformers.guards import is_altered, why_op_declines
+from opdock.integrations.transformers import fusion, numerics
+from opdock.integrations.transformers.guards import are_plain, is_altered, why_op_declines
 from opdock.integrations.transformers.replacement import OTHER_ARGUMENTS, Kind, Replacement
 from opdock.integrations.transformers.stock_code import Assumptions, NoMatch, attribute
 from opdock.ops import llm
@@ -80,25 +81,71 @@ def _has_usual_dtypes(module: Any, x: Tensor, weight: Tensor, lora_a: Tensor, lo
     return x.dtype == weight.dtype and lora_a.dtype == lora_b.dtype and (lora_a.dtype == x.dtype or is_widened)
 
 
-def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or len(args) != 1 or not isinstance(x := args[0], Tensor):
-        return OTHER_ARGUMENTS
-    if reason := _why_unsupported(self, names := _active(self)):
+class _Adapted(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    lora_a: Tensor
+    lora_b: Tensor
+    scale: float
+    dropout: Any  # None unless it drops anything
+
+
+class _PlainLora:
+    """The form of every layer that matches."""
+
+
+def _parts(module: Any, x: Tensor) -> _Adapted | str:
+    """Or why the op cannot serve this call."""
+    if reason := _why_unsupported(module, names := _active(module)):
         return reason
-    name, base = names[0], self.base_layer
-    weight, bias, lora_a, lora_b = base.weight, base.bias, self.lora_A[name].weight, self.lora_B[name].weight
+    name, base = names[0], module.base_layer
+    weight, bias, lora_a, lora_b = base.weight, base.bias, module.lora_A[name].weight, module.lora_B[name].weight
     if reason := why_op_declines(llm.lora_linear, x, weight, lora_a, lora_b, bias):
         return reason
-    if not _has_usual_dtypes(self, x, weight, lora_a, lora_b):
+    if not _has_usual_dtypes(module, x, weight, lora_a, lora_b):
         return "its input, its weight and its adapter differ in dtype"
     if not x.layout == weight.layout == lora_a.layout == lora_b.layout == torch.strided:
         return "it is given a sparse tensor"
-    dropout, dropped = self.lora_dropout[name], None
-    if dropout.training and type(dropout) is nn.Dropout and dropout.p:
-        dropped = dropout(self._cast_input_dtype(x, lora_a.dtype))  # in peft's dtype, so that it draws the same mask
-    elif torch.is_grad_enabled() and (getattr(self, patching.SETTING) is True or x.is_inference()):
-        x = x.clone()
-    return llm.lora_linear(x, weight, lora_a, lora_b, bias, dropped, scale=float(self.scaling[name]))
+    dropout = module.lora_dropout[name]
+    drops = dropout.training and type(dropout) is nn.Dropout and dropout.p
+    return _Adapted(weight, bias, lora_a, lora_b, float(module.scaling[name]), dropout if drops else None)
+
+
+def _as_kept(module: Any, x: Tensor) -> Tensor:
+    is_copied = torch.is_grad_enabled() and (getattr(module, patching.SETTING) is True or x.is_inference())
+    return x.clone() if is_copied else x
+
+
+def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 1 or not isinstance(x := args[0], Tensor):
+        return OTHER_ARGUMENTS
+    if isinstance(parts := _parts(self, x), str):
+        return parts
+    weight, bias, lora_a, lora_b, scale, dropout = parts
+    if dropout is None:
+        return llm.lora_linear(_as_kept(self, x), weight, lora_a, lora_b, bias, scale=scale)
+    dropped = dropout(self._cast_input_dtype(x, lora_a.dtype))  # in peft's dtype, so that it draws the same mask
+    return llm.lora_linear(x, weight, lora_a, lora_b, bias, dropped, scale=scale)
+
+
+def project(owner: nn.Module, x: Any, layers: Sequence[Any]) -> list[Any] | None:
+    """The results of two or three layers whose adapters are alike and drop nothing, or else None."""
+    found: list[_Adapted] = []
+    for layer in layers:
+        if torch.compiler.is_compiling() or not fusion.form_of(layer, _PlainLora) or not _applies(layer, (), {}):
+            return None
+        if not are_plain(x) or isinstance(parts := _parts(layer, x), str) or parts.dropout:
+            return None
+        found.append(parts)
+    weights, biases, of_a, of_b, scales, _ = zip(*found, strict=True)
+    kinds = {(a.shape, a.dtype, a.requires_grad, b.requires_grad) for a, b in zip(of_a, of_b, strict=True)}
+    if len(kinds) > 1 or len(set(scales)) > 1 or not are_plain(*weights, *of_a, *of_b):
+        return None
+    if not fusion.may_run(fusion.PROJECTIONS, owner, x):
+        return None
+    absent, adapters = [None] * (3 - len(layers)), (torch.cat(of_a), torch.cat(of_b))
+    tensors: list[Any] = [_as_kept(layers[0], x), *weights, *absent, *biases, *absent, *adapters]
+    return list(llm.multi_linear(*tensors, scale=scales[0])[: len(layers)])
 
 
 def _require_same_values(module: Any, stock: Any) -> None:
@@ -126,7 +173,12 @@ def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
             raise NoMatch(f"its {name} has been changed, or differs in this release of peft")
     assumptions.trust(*(attribute(kind, "forward") for kind in (nn.Linear, nn.Identity, nn.Dropout)))
     _require_same_values(module, stock)
-    return Replacement(lambda fall_back: _forward, lambda own: (_OP, _why_unsupported(own, _active(own))), "", _applies)
+    return Replacement(
+        lambda fall_back: _forward,
+        lambda own: (_OP, _why_unsupported(own, _active(own))),
+        applies=_applies,
+        form=_PlainLora(),
+    )
 
 
 KIND = Kind("LoRA", (_OP,), _match, _looks_like, is_optional=True)

@@ -1,6 +1,7 @@
 """Gated MLPs: any traceable forward that multiplies an activation's result with another tensor.
 
 The new forward is the trace with a gated op for each such product, so whatever else the module does stays as it is.
+The usual one, `down(activation(gate(x)) * up(x))`, is one op as a whole where its layers allow.
 """
 
 import copy
@@ -11,8 +12,9 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from opdock.integrations.transformers import activations, numerics, tracing
+from opdock.integrations.transformers import activations, fusion, numerics, tracing
 from opdock.integrations.transformers.guards import getter, is_altered, why_op_declines
+from opdock.integrations.transformers.linears import Linears
 from opdock.integrations.transformers.replacement import OTHER_ARGUMENTS, FallBack, Kind, Replacement
 from opdock.integrations.transformers.stock_code import Assumptions, NoMatch, attribute
 from opdock.ops import llm
@@ -86,6 +88,28 @@ def _generate(graph: fx.Graph, gates: list[tuple[fx.Node, fx.Node, fx.Node]]) ->
     return scope["forward"]  # type: ignore[no-any-return]
 
 
+def _usual_layers(graph: fx.Graph, product: fx.Node, activation: fx.Node, up: fx.Node) -> list[Any]:
+    """Getters of the gate's, the up and the down projection, if the forward is nothing else."""
+    nodes: list[Any] = [node for node in graph.nodes if node not in (product, activation)]
+    if len(nodes) != 5 or nodes[0].op != "placeholder":
+        return []
+    x, gate, down, output = nodes[0], activation.args[0], nodes[3], nodes[4]
+    calls: Any = (gate, x), (up, x), (down, product)
+    are_calls = all(node.op == "call_module" and node.args == (given,) and not node.kwargs for node, given in calls)
+    is_usual = are_calls and gate is not up and output.args[0] is down
+    return [getter(node.target) for node, _ in calls] if is_usual else []
+
+
+def _across_layers(linears: Linears, fall_back: FallBack, self: Any, x: Tensor, activation: Any, *layers: Any) -> Any:
+    """None if each layer must be called."""
+    op = activations.gated_op(activation)
+    is_known = op is not None and (activation is _SILU or not is_altered(activation))
+    if is_known and (whole := linears.mlp(self, x, op, *layers)) is not None:
+        return whole
+    inner = linears.project(self, x, *layers[:2])
+    return None if inner is None else layers[2](_gate(fall_back, activation, inner.pop(0), inner.pop(0)))
+
+
 @functools.cache
 def _is_confirmed(kind: Any, op: Any) -> bool:
     gate, up = (3 * tensor for tensor in numerics.numbers((9, 40), (9, 40)))
@@ -106,12 +130,18 @@ def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
     layers: list[Any] = [
         getter(str(node.target)) if node.op == "call_module" else lambda _: _SILU for _, node, _ in gates
     ]
+    usual, linears = _usual_layers(trace.graph, *gates[0]), Linears()
     bind, rewritten = trace.binder(), _generate(trace.graph, gates)
 
     def build(fall_back: FallBack) -> Callable[..., Any]:
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            inputs = bind(args, kwargs)
-            return OTHER_ARGUMENTS if inputs is None else rewritten(self, fall_back, *inputs)
+            if (inputs := bind(args, kwargs)) is None:
+                return OTHER_ARGUMENTS
+            if usual:
+                parts = layers[0](self), usual[0](self), usual[1](self), usual[2](self)
+                if (result := _across_layers(linears, fall_back, self, inputs[0], *parts)) is not None:
+                    return result
+            return rewritten(self, fall_back, *inputs)
 
         return forward
 
@@ -123,7 +153,7 @@ def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
                 return "", f"no op has its activation, {type(activation).__name__}"
         return op.opdock_name, ""
 
-    return Replacement(build, inspect)
+    return Replacement(build, inspect, fusions=(fusion.MLP, fusion.PROJECTIONS) if usual else ())
 
 
 def _looks_like(module: nn.Module) -> bool:
@@ -132,4 +162,4 @@ def _looks_like(module: nn.Module) -> bool:
     )
 
 
-KIND = Kind("gated MLP", ("llm.swiglu", "llm.geglu"), _match, _looks_like)
+KIND = Kind("gated MLP", ("llm.swiglu", "llm.geglu"), _match, _looks_like, is_inlined=True)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from opdock.integrations.transformers import numerics, tracing
-from opdock.integrations.transformers.guards import getter, keeps_dtype, why_op_declines
-from opdock.integrations.transformers.replacement import OTHER_ARGUMENTS, FallBack, Kind, Replacement
+from opdock.integrations.transformers.guards import are_plain, getter, keeps_dtype, why_op_declines
+from opdock.integrations.transformers.replacement import OTHER_ARGUMENTS, Kind, Replacement
 from opdock.integrations.transformers.stock_code import Assumptions, NoMatch, attribute
 from opdock.ops import llm
 from opdock.runtime.schema.spec import find_spec
@@ -43,6 +43,15 @@ class _Form(NamedTuple):
         if self.promotes:
             return weight * reference(*inputs, None, eps)
         return reference(*inputs, weight, eps, offset=self.offset, casting=self.casting)
+
+
+class PlainNorm(NamedTuple):
+    """One that has a weight and no gate."""
+
+    offset: float
+    casting: Any
+    # From the module and an input: its weight and epsilon, or None unless one call of `rms_norm` would serve.
+    arguments: Callable[[Any, Tensor], tuple[Tensor, float] | None]
 
 
 _WEIGHTLESS = [_Form("llama")]
@@ -84,6 +93,11 @@ def _is_row_major(x: Tensor) -> bool:
     return all(strides[i] >= strides[i + 1] for i in range(len(strides) - 1))
 
 
+def _widens(x: Tensor, weight: Tensor) -> bool:
+    """Under autocast a per-head norm may stay narrow, as attention follows. Another's dtype may reach the output."""
+    return not keeps_dtype(x, weight, autocast_follows=x.ndim == 4)
+
+
 def _replacement(form: _Form, bind: Any, weight_of: Any, eps_of: Any, is_weighted: bool) -> Replacement:
     op, (casting, offset, promotes, activation) = form.op, form
 
@@ -109,15 +123,18 @@ def _replacement(form: _Form, bind: Any, weight_of: Any, eps_of: Any, is_weighte
         x = inputs[0]
         if activation:
             return op(x, inputs[1], weight, eps_of(self), activation=activation, casting=casting)
-        # Under autocast a per-head norm may stay narrow, as attention follows. Another's dtype may reach the output.
-        if promotes and weight.dtype != x.dtype and not keeps_dtype(x, weight, autocast_follows=x.ndim == 4):
+        if promotes and weight.dtype != x.dtype and _widens(x, weight):
             return weight * op(x, None, eps_of(self))
         return op(x, weight, eps_of(self), offset=offset, casting=casting)
 
-    def build(fall_back: FallBack) -> Callable[..., Any]:
-        return forward
+    def arguments(self: Any, x: Tensor) -> tuple[Tensor, float] | None:
+        weight = weight_of(self)
+        if not are_plain(weight) or weight.shape != x.shape[-1:] or bind((x,), {}) is None:
+            return None
+        return None if promotes and weight.dtype != x.dtype and _widens(x, weight) else (weight, eps_of(self))
 
-    return Replacement(build, lambda module: (op.opdock_name, ""))
+    plain = PlainNorm(offset, casting, arguments) if is_weighted and not activation else None
+    return Replacement(lambda fall_back: forward, lambda module: (op.opdock_name, ""), form=plain)
 
 
 def _looks_like(module: nn.Module) -> bool:
@@ -125,4 +142,4 @@ def _looks_like(module: nn.Module) -> bool:
     return is_named and not any(_looks_like(child) for child in module.children())
 
 
-KIND = Kind("norm", ("llm.rms_norm", "llm.gated_rms_norm"), _match, _looks_like)
+KIND = Kind("norm", ("llm.rms_norm", "llm.gated_rms_norm"), _match, _looks_like, is_inlined=True)

@@ -6,16 +6,26 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from opdock.integrations import patching, report, wrappers
-from opdock.integrations.transformers import attention, embedding, experts, hub_kernels, lora, loss, mlp, norms
+from opdock.integrations.transformers import (
+    attention,
+    embedding,
+    experts,
+    hub_kernels,
+    lora,
+    loss,
+    mlp,
+    norms,
+    residual,
+)
 from opdock.integrations.transformers.replacement import Kind
-from opdock.integrations.transformers.verdicts import Verdict, Verdicts
+from opdock.integrations.transformers.verdicts import Verdict
 
-_BY_CODE = (loss.KIND, experts.KIND, attention.KIND, norms.KIND, mlp.KIND)  # the first to match a module has it
+_BY_CODE = (loss.KIND, experts.KIND, attention.KIND, norms.KIND, mlp.KIND, residual.KIND)  # the first to match has it
 KINDS = (embedding.KIND, lora.KIND, *_BY_CODE)
-_VERDICTS = {kind: Verdicts(kind.match) for kind in KINDS}
 
 Restore = Callable[[Any], nn.Module]
 
@@ -30,10 +40,6 @@ class Finding:
     @property
     def part(self) -> str:
         return str(self.verdict.result.part if self.verdict.result else "lm_head" * (self.kind is loss.KIND))
-
-
-def _verdict(kind: Kind, module: nn.Module) -> Verdict:
-    return _VERDICTS[kind].all[_VERDICTS[kind].position_of(module)]
 
 
 def _kinds_for(module: nn.Module) -> Iterable[Kind]:
@@ -53,7 +59,7 @@ def examine(module: nn.Module) -> Finding | None:
     """None if it neither is nor looks like any kind of module that has an op."""
     failures = []
     for kind in _kinds_for(module):
-        if (verdict := _verdict(kind, module)).reason:
+        if (verdict := kind.verdict_on(module)).reason:
             failures.append(Finding(kind, kind.ops[0], verdict.reason, verdict))
             continue
         op, reason = verdict.result.inspect(module)
@@ -78,8 +84,11 @@ def _patched_class(kind: Kind, verdict: Verdict, strict: bool, restore: Restore)
         report.fall_back(name, reason, strict=strict, is_optional=is_optional)
 
     ours, applies = verdict.result.build(fall_back), verdict.result.applies
+    is_inlined = kind.is_inlined
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() and is_inlined and _is_decoding(args[0] if args else kwargs.get("hidden_states")):
+            return stock.forward(self, *args, **kwargs)
         if getattr(self, patching.SETTING, False) and (applies is None or applies(self, args, kwargs)):
             result = verdict.why_not_now(self) or ours(self, *args, **kwargs)
             if type(result) is not str:
@@ -92,8 +101,20 @@ def _patched_class(kind: Kind, verdict: Verdict, strict: bool, restore: Restore)
     forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
     forward.__annotations__ = stock.forward.__annotations__
     # transformers and peft find out what a model supports, and how to save it, from its module.
-    source = {"__module__": stock.__module__} if kind is loss.KIND else {}
-    return patching.subclass(stock, forward, restore, **source, **hub_kernels.class_members(stock))
+    source = {"__module__": stock.__module__} if kind in (loss.KIND, residual.KIND) else {}
+    patched: Any = patching.subclass(stock, forward, restore, **source, **hub_kernels.class_members(stock))
+    if stock.__call__ is nn.Module.__call__ or kind is residual.KIND:  # a fusion skips the call of any other
+        patched.opdock_replaced = patched.forward, verdict
+    return patched  # type: ignore[no-any-return]
+
+
+def _is_decoding(x: Any) -> bool:
+    """Whether each sequence has one token. Launches then set the time, and the compiler needs the fewest."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    if not isinstance(x, Tensor) or patching.is_exporting():
+        return False
+    return any(statically_known_true(size == 1) for size in (x.shape[1:-1] if x.is_floating_point() else x.shape[1:]))
 
 
 @functools.cache

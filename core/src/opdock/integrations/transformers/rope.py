@@ -146,8 +146,15 @@ def _why_unsupported(form: _Form, rotated: Sequence[Tensor], tables: Sequence[Te
     return "its rotary tables do not have one row for each token and the usual width"
 
 
-def match(name: Name, assumptions: Assumptions) -> tuple[str, Callable[[FallBack], Callable[..., Any]]]:
-    """The op for the function of this name, and what makes its replacement."""
+class Rotation(NamedTuple):
+    op: str
+    build: Callable[[FallBack], Callable[..., Any]]  # makes the function's replacement
+    # Of q, k, cos and sin: whether that is `rope` with its defaults, on the features that the tables cover.
+    is_plain: Callable[[Tensor, Tensor, Tensor, Tensor], bool]
+
+
+def match(name: Name, assumptions: Assumptions) -> Rotation:
+    """For the function of this name."""
     stock, variants = name.value, []
     function = layers(stock)[-1]
     parameters = list(inspect.signature(function).parameters.values()) if inspect.isfunction(function) else []
@@ -182,4 +189,12 @@ def match(name: Name, assumptions: Assumptions) -> tuple[str, Callable[[FallBack
 
         return rotate
 
-    return _op(variants[0][1]).opdock_name, build
+    bind, first = variants[0]
+    is_usual = first[:5] == ("bhtd", True, "halves", "features", False) and first.part != "trailing"
+
+    def is_plain(*tensors: Tensor) -> bool:
+        if not is_usual or (inputs := bind(tensors, {})) is None:
+            return False
+        return len(inputs) == 4 and not _why_unsupported(first, inputs[:2], inputs[2:])
+
+    return Rotation(_op(first).opdock_name, build, is_plain)

@@ -30,12 +30,12 @@ def _gradients(grad_out: Tensor, gate: Tensor, up: Tensor, u: Tensor, slope: Ten
     return grad_gate.to(up.dtype), (grad * activated).to(up.dtype)
 
 
-def _swiglu_backward(call: Call, grad_out: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+def swiglu_backward(call: Call, grad_out: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     a = widen(gate)
     return _gradients(grad_out, a, up, a, 1.0)
 
 
-def _geglu_backward(call: Call, grad_out: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+def geglu_backward(call: Call, grad_out: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     a = widen(gate)
     cubic = _GELU_CUBIC * a * a
     return _gradients(grad_out, a, up, _GELU_SCALE * a * (1 + cubic), _GELU_SCALE * (1 + 3 * cubic))
@@ -69,13 +69,13 @@ _SHARED: dict[str, Any] = {
 }
 
 
-@define_op("llm.swiglu", backward=_swiglu_backward, **_SHARED)
+@define_op("llm.swiglu", backward=swiglu_backward, **_SHARED)
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`. The activation is computed in fp32 (fp64 for fp64) and rounded before the product."""
     return F.silu(widen(gate)).to(gate.dtype) * up
 
 
-@define_op("llm.geglu", backward=_geglu_backward, **_SHARED)
+@define_op("llm.geglu", backward=geglu_backward, **_SHARED)
 def geglu(gate: Tensor, up: Tensor) -> Tensor:
     """`gelu(gate, approximate="tanh") * up`, rounded as in `swiglu`."""
     return F.gelu(widen(gate), approximate="tanh").to(gate.dtype) * up

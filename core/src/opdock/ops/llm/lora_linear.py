@@ -1,74 +1,48 @@
 """lora_linear: a linear layer and its low-rank adapter, with every scaling and sum inside a matrix product."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opdock.ops.floats import check_floating, check_same_dtype, working_dtype
+from opdock.ops.floats import check_same_dtype, working_dtype
 from opdock.ops.indices import check_shape
-from opdock.plugin import Call, TensorMeta, Tolerance
+from opdock.ops.llm.matmuls import (
+    add_product,
+    as_rows,
+    cast,
+    check_adapter,
+    check_input,
+    check_layer,
+    first_product,
+    linear,
+    rows_of,
+    scaled_product,
+)
+from opdock.plugin import Call, Tolerance
 from opdock.runtime.define import define_op
 
 _TENSORS = ("x", "weight", "lora_a", "lora_b", "bias", "adapter_x")
 
 
 def _check(call: Call) -> None:
-    check_floating(call, "x")
-    if call["x"].ndim == 0:
-        raise call.error("x", "has shape []", "[..., in_features]")
-    check_same_dtype(call, "weight", "x")
-    check_shape(call, "weight", "out_features", call["x"].shape[-1])
-    if call["lora_a"].dtype not in (call.dtype, working_dtype(call.dtype)):
-        raise call.error("lora_a", f"has dtype {call['lora_a'].dtype}", "x's, or float32 for a half type", TypeError)
-    check_shape(call, "lora_a", "rank", call["x"].shape[-1])
-    check_same_dtype(call, "lora_b", "lora_a")
+    check_input(call)
+    check_layer(call, "weight", "bias")
+    check_adapter(call)
     check_shape(call, "lora_b", call["weight"].shape[0], call["lora_a"].shape[0])
-    if call["bias"] is not None:
-        check_same_dtype(call, "bias", "x")
-        check_shape(call, "bias", call["weight"].shape[0])
     if call["adapter_x"] is not None:
         check_same_dtype(call, "adapter_x", "lora_a")
         check_shape(call, "adapter_x", *call["x"].shape)
-    if not math.isfinite(call["scale"]):
-        raise call.error("scale", f"is {call['scale']}", "a finite number")
-
-
-def _with_width(call: Call, of: str) -> TensorMeta:
-    return TensorMeta.contiguous((*call["x"].shape[:-1], call[of].shape[0]), call[of].dtype)
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.ndim == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
-
-
-def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # `to` costs the host as much as a launch
-
-
-def _product(a: Tensor, b: Tensor, scale: float) -> Tensor:
-    """Scaled before it is rounded, so that fp16 neither overflows nor underflows sooner than it must."""
-    return torch.addmm(a.new_zeros(()), a, b, beta=0, alpha=scale)
-
-
-def _add_product(total: Tensor, low: Tensor, matrix: Tensor, scale: float = 1.0) -> None:
-    """A wider product is taken in bf16, which has fp32's range. fp16 would lose small gradients, or overflow."""
-    if total.dtype == torch.float16 and low.dtype != torch.float16:
-        total.add_(low @ matrix, alpha=scale)
-    else:
-        total.addmm_(_as(low, total.dtype), _as(matrix, total.dtype), alpha=scale)
 
 
 def _forward(
     call: Call, x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, bias: Any, adapter_x: Any, scale: float
 ) -> tuple[Tensor, Tensor | None]:
     """The layer's own product comes first and alone, so that an adapter of zeros changes none of its bits."""
-    out = F.linear(x, weight, bias).contiguous()
-    low = F.linear(_as(x, lora_a.dtype) if adapter_x is None else adapter_x, lora_a).contiguous()
-    _add_product(_rows(out), _rows(low), lora_b.T, scale)
+    out = linear(x, weight, bias)
+    low = F.linear(cast(x, lora_a.dtype) if adapter_x is None else adapter_x, lora_a).contiguous()
+    add_product(as_rows(out), as_rows(low), lora_b.T, scale)
     return out, low if "lora_b" in call.needs_grad else None
 
 
@@ -76,26 +50,24 @@ def _backward(
     call: Call, grad_out: Tensor, x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, bias: Any, adapter_x: Any,
     low: Any,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
-    grad, wanted, found = _rows(grad_out), call.needs_grad, dict[str, Tensor]()
+    grad, wanted, found = as_rows(grad_out), call.needs_grad, dict[str, Tensor]()
     source = "x" if adapter_x is None else "adapter_x"
     if not wanted.isdisjoint(("lora_a", "lora_b", source)):
-        wide = _as(grad, lora_a.dtype)
+        wide, zero = cast(grad, lora_a.dtype), lora_a.new_zeros(())
         if "lora_b" in wanted:
-            found["lora_b"] = _product(wide.T, _rows(low), call["scale"])
+            found["lora_b"] = scaled_product(zero, wide.T, as_rows(low), call["scale"])
         if "lora_a" in wanted or source in wanted:
-            grad_low = _product(wide, lora_b, call["scale"])
+            grad_low = scaled_product(zero, wide, lora_b, call["scale"])
         del wide
     if "lora_a" in wanted:
-        found["lora_a"] = grad_low.T @ _rows(_as(x, lora_a.dtype) if adapter_x is None else adapter_x)
+        found["lora_a"] = grad_low.T @ as_rows(cast(x, lora_a.dtype) if adapter_x is None else adapter_x)
     if "adapter_x" in wanted:
         found["adapter_x"] = (grad_low @ lora_a).view(x.shape)
     if "x" in wanted:
-        total = grad @ weight
-        if adapter_x is None:
-            _add_product(total, grad_low, lora_a)
+        total = first_product(grad_low, lora_a, x.dtype).addmm_(grad, weight) if adapter_x is None else grad @ weight
         found["x"] = total.view(x.shape)
     if "weight" in wanted:
-        found["weight"] = grad.T @ _rows(x)
+        found["weight"] = grad.T @ as_rows(x)
     if "bias" in wanted:
         found["bias"] = grad.sum(0)
     return tuple(map(found.get, _TENSORS))
@@ -132,8 +104,8 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
 @define_op(
     "llm.lora_linear",
     check=_check,
-    outputs={"out": lambda call: _with_width(call, "weight")},
-    residuals={"low": lambda call: _with_width(call, "lora_a") if "lora_b" in call.needs_grad else None},
+    outputs={"out": lambda call: rows_of(call, "weight")},
+    residuals={"low": lambda call: rows_of(call, "lora_a") if "lora_b" in call.needs_grad else None},
     forward=_forward,
     backward=_backward,
     unread=_unread,

@@ -24,13 +24,13 @@ def check_norm(call: Call) -> None:
         raise call.error("x", "has no dimensions", "shape [..., width]")
     if weight is not None and weight.shape != x.shape[-1:]:
         raise call.error("weight", f"has shape {list(weight.shape)}", f"[{x.shape[-1]}], the last dimension of `x`")
+    check_scalars(call)
+
+
+def check_scalars(call: Call) -> None:
     if not 0 <= call["eps"] < math.inf:
         raise call.error("eps", f"is {call['eps']}", "a finite number, 0 or more")
-
-
-def _check(call: Call) -> None:
-    check_norm(call)
-    if not math.isfinite(call["offset"]):
+    if "offset" in call.args and not math.isfinite(call["offset"]):
         raise call.error("offset", f"is {call['offset']}", "a finite number")
 
 
@@ -42,7 +42,7 @@ def rstd_of(wide: Tensor, eps: float) -> Tensor:
     return torch.rsqrt((wide * wide).mean(-1) + eps)
 
 
-def _forward(
+def normalise(
     call: Call | None, x: Tensor, weight: Tensor | None, eps: float, offset: float, casting: str
 ) -> tuple[Tensor, Tensor]:
     wide = widen(x)
@@ -58,7 +58,7 @@ def as_weighted(normed: Tensor, dtype: torch.dtype, casting: str) -> Tensor:
 
 
 def wide_gradients(
-    call: Call, grad_y: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor | None
+    call: Call, grad_y: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor | None, weight_name: str = "weight"
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of x, not yet rounded, and of the weight."""
     wide, grad = widen(x), widen(grad_y)
@@ -66,7 +66,7 @@ def wide_gradients(
     normed = wide * rstd
     grad_weight = None
     if weight is not None:
-        if "weight" in call.needs_grad:
+        if weight_name in call.needs_grad:
             grad_weight = (grad * as_weighted(normed, x.dtype, call["casting"])).sum_to_size(weight.shape)
             grad_weight = grad_weight.to(weight.dtype)
         grad = grad * (weight.to(wide.dtype) + call.args.get("offset", 0.0))
@@ -107,10 +107,10 @@ def _workload(make: Callable[..., Tensor], rows: int, width: int = 4096) -> dict
 
 @define_op(
     "llm.rms_norm",
-    check=_check,
+    check=check_norm,
     outputs={"y": like("x")},
     residuals={"rstd": rstd_meta},
-    forward=_forward,
+    forward=normalise,
     backward=_backward,
     samples=norm_samples,
     workload=_workload,
@@ -125,11 +125,11 @@ def rms_norm(
     The arithmetic is fp32 (fp64 for fp64). With `casting="llama"` the normalised row is rounded to x's dtype before it
     is weighted; "gemma" and "none" round once, at the end. Without a weight, `offset` is ignored.
     """
-    return _forward(None, x, weight, eps, offset, casting)[0]
+    return normalise(None, x, weight, eps, offset, casting)[0]
 
 
 def _check_fused(call: Call) -> None:
-    _check(call)
+    check_norm(call)
     check_alike(call, "residual", "x")
 
 
@@ -137,7 +137,7 @@ def _fused_forward(
     call: Call | None, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float, casting: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     total = x + residual
-    y, rstd = _forward(call, total, weight, eps, offset, casting)
+    y, rstd = normalise(call, total, weight, eps, offset, casting)
     return y, total, rstd
 
 

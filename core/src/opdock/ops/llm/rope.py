@@ -11,7 +11,8 @@ from opdock.plugin import Call, Sharding, Tolerance, like
 from opdock.runtime.define import define_op
 
 
-def _check(call: Call) -> None:
+def check_rotation(call: Call) -> int:
+    """Returns the number of rotated features. The tables' width is left to the caller."""
     check_floating(call, "q", "cos")
     check_same_dtype(call, "k", "q")
     q, k, cos, rotary_dim = call["q"], call["k"], call["cos"], call["rotary_dim"]
@@ -30,11 +31,13 @@ def _check(call: Call) -> None:
             raise call.error("q", f"has the odd head_dim {head_dim}", "an even one, or an even `rotary_dim`")
     elif rotary_dim % 2 or not 0 <= rotary_dim <= head_dim:
         raise call.error("rotary_dim", f"is {rotary_dim}", f"an even number from 0 to the head_dim, {head_dim}")
-    _check_width(call, cos.shape[-1], head_dim if rotary_dim is None else rotary_dim)
+    rotated: int = head_dim if rotary_dim is None else rotary_dim
+    return rotated
 
 
-def _check_width(call: Call, width: int, rotated: int) -> None:
+def _check(call: Call) -> None:
     """A shape does not show which pair a column belongs to, so only widths with one meaning pass."""
+    rotated, width = check_rotation(call), call["cos"].shape[-1]
     half, interleaved, explicit = rotated // 2, call["interleaved"], call["rotary_dim"] is not None
     if rotated == 0 or (width == rotated and (call["per_feature"] or not interleaved)):
         return

@@ -36,7 +36,7 @@ _functorch_active = torch._C._are_functorch_transforms_active
 _fx_tracing = getattr(_symbolic_trace, "is_fx_symbolic_tracing", None) or _symbolic_trace.is_fx_tracing
 _has_storage = torch._C._has_storage
 _FAKE_TAKES_A_LIBRARY = "lib" in inspect.signature(fake_impl.FakeImplHolder.register).parameters
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def transforms_active() -> bool:
@@ -65,6 +65,11 @@ def has_global_module_hooks() -> bool:
     return forward + len(_module._global_backward_hooks) + len(_module._global_backward_pre_hooks) > 0
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By `module.compile()`."""
+    return module._compiled_call_impl is not None
+
+
 def may_hook_saved_tensors() -> bool:
     """Whether checkpointing, or a user's hook, may see what autograd saves now. Older releases cannot tell."""
     innermost = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
@@ -78,13 +83,13 @@ def tracing() -> bool:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a kernel that reads the tensor's memory sees its values."""
-    return type(tensor) in _PLAIN_TYPES and _has_storage(tensor) and not (tensor.is_neg() or tensor.is_meta)
+    return type(tensor) in PLAIN_TYPES and _has_storage(tensor) and not (tensor.is_neg() or tensor.is_meta)
 
 
 def kernel_can_read(tensors: Iterable[Tensor | None]) -> bool:
     """Whether each `is_plain`, with no mode or transform on. Every backward asks, so it calls nothing in Python."""
     for t in tensors:
-        if t is not None and (type(t) not in _PLAIN_TYPES or not _has_storage(t) or t.is_neg() or t.is_meta):
+        if t is not None and (type(t) not in PLAIN_TYPES or not _has_storage(t) or t.is_neg() or t.is_meta):
             return False
     return not (dispatch_modes() or _functorch_active() or forward_ad._current_level >= 0)
 

@@ -4,6 +4,7 @@ Both activations are `a * sigmoid(u(a))`. Written so, GELU's tanh form needs no 
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -94,14 +95,18 @@ class GluPlan:
 
 
 def plan(call: Call, profile: Profile) -> GluPlan:
-    launch, needs_copy = _launch(call, profile, glu_forward, call["gate"].strides, call["up"].strides)
+    new = partial(plan_launch, call["gate"].shape, call.op == "llm.geglu", profile)
+    launch, needs_copy = new(glu_forward, call["gate"].strides, call["up"].strides)
     strides = (call.backward_strides[name] for name in ("grad_out", "gate", "up"))
-    backward = _launch(call, profile, glu_gradients, *strides) if call.needs_grad else None
+    backward = new(glu_gradients, *strides) if call.needs_grad else None
     return GluPlan(launch, needs_copy, call.needs_grad, backward)
 
 
-def _launch(call: Call, profile: Profile, kernel: Any, *strides: Strides) -> tuple[Launch, bool]:
-    layout = row_layout(call["gate"].shape, strides, elementwise=True)
+def plan_launch(
+    shape: tuple[int, ...], is_gelu: bool, profile: Profile, kernel: Any, *strides: Strides
+) -> tuple[Launch, bool]:
+    """The launch, and whether its tensors must be packed first."""
+    layout = row_layout(shape, strides, elementwise=True)
     elements, warps = choose_tile(profile)
     block = elements if layout.rows == 1 else min(elements, power_of_two(layout.width))
     rows, column_tiles = elements // block, ceil_div(layout.width, block)
@@ -109,7 +114,7 @@ def _launch(call: Call, profile: Profile, kernel: Any, *strides: Strides) -> tup
         kernel,
         (ceil_div(layout.rows, rows) * column_tiles, 1, 1),
         (layout.rows, layout.width // layout.unit, column_tiles, *layout.scalars),
-        {"GELU": call.op == "llm.geglu", "UNIT": layout.unit, "ROWS": rows, "BLOCK": block},
+        {"GELU": is_gelu, "UNIT": layout.unit, "ROWS": rows, "BLOCK": block},
         warps,
     )
     return launch, layout.needs_copy

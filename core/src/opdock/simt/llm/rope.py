@@ -144,7 +144,7 @@ def plan(call: Call, profile: Profile) -> RopePlan | Refusal:
     return RopePlan(forward, call.outputs, _launch(call, profile, -1.0, *strides) if call.needs_grad else None)
 
 
-def _table_strides(call: Call, strides: Strides) -> Strides:
+def table_strides(call: Call, strides: Strides) -> Strides:
     """Between the batch's entries, between tokens, between pairs, and between sections or a cosine and its sine."""
     last = 0
     if "freqs_cis" not in call.args:
@@ -168,7 +168,7 @@ def _launch(call: Call, profile: Profile, sign: float, q: Strides, k: Strides, *
     half = (dim if call.args.get("rotary_dim") is None else call["rotary_dim"]) // 2
     pairs, rest = (min(power_of_two(count), _MAX_PAIRS) for count in (half, dim - 2 * half))
     tile = choose_tile(q_heads, k_heads, max(pairs, rest), profile)
-    cos, sin = _table_strides(call, tables[0]), _table_strides(call, tables[-1])
+    cos, sin = table_strides(call, tables[0]), table_strides(call, tables[-1])
     inputs, outputs = (
         (*heads_first(q), *heads_first(k)),
         [s for meta in call.outputs for s in heads_first(meta.strides)],

@@ -5,9 +5,9 @@ Weights and their gradients may have any strides. Every other tensor is contiguo
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from opdock.plugin import TensorMeta
+from opdock.plugin import Call, TensorMeta
 from opdock.simt.common.launch import Grid, Launch, Profile, ceil_div, power_of_two
 from opdock.simt.moe import gates, groups, product_kernels
 from opdock.simt.moe.gates import Gate
@@ -94,6 +94,15 @@ class Products:
         grid = programs, groups.parts_for(programs, product.rows, experts, self.profile), 1
         launch = self._launch(product_kernels.outer_product, grid, (product.rows,), constants, tile)
         return groups.summed_over_parts(launch, product.out, self.profile)
+
+    @staticmethod
+    def dense_gates(call: Call, profile: Profile) -> tuple[Any, Any]:
+        """`gated_mlp`'s two steps that meet its gate. For None, torch's products run with a separate pass.
+
+        Forward's takes `(x, gate_weight, up_weight)`, and returns the call's three residuals, the last one always.
+        Backward's takes `(grad_out, down_weight, gate, up)` as matrices, and returns the gradients of the last two.
+        """
+        return None, None
 
     def row_tile(self, product: RowProduct) -> Tile:
         """The tiles for half types were measured on an H100. Short ones run at the speed of reading the weights."""

@@ -3,7 +3,8 @@
 Gluon is experimental. Where this package does not import, compile or pass its check, the portable kernels serve.
 """
 
+from opdock_cuda.hopper import gated_mlp
 from opdock_cuda.hopper.grouped import HopperProducts, refusal
 from opdock_cuda.hopper.head import HeadProducts
 
-__all__ = ["HeadProducts", "HopperProducts", "refusal"]
+__all__ = ["HeadProducts", "HopperProducts", "gated_mlp", "refusal"]

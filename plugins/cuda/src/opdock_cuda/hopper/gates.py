@@ -20,7 +20,7 @@ _SIGMOID = gl.constexpr("{ ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.a
 
 
 @gluon.jit
-def _sigmoid(u: gl.tensor) -> gl.tensor:
+def sigmoid(u: gl.tensor) -> gl.tensor:
     """Without the care for subnormals, which would triple its instructions."""
     return gl.inline_asm_elementwise(_SIGMOID, "=f,f", [u * -1.4426950408889634], gl.float32, True, 1)
 
@@ -56,13 +56,13 @@ def finish_gate(
             stored = pipeline.store_box(ring, hidden, pipeline.clipped(start, stop, columns[1]), second, stored, HALF)
         if GATE[0]:
             first, second = gl.split(gl.join(first, second).permute([0, 2, 1]).reshape([64, 64, 2]))
-        value, _, _ = gated(first, second, 0.0, GATE[1], GATE[2], GATE[3], _sigmoid)
+        value, _, _ = gated(first, second, 0.0, GATE[1], GATE[2], GATE[3], sigmoid)
         stored = pipeline.store_box(ring, out, pipeline.clipped(start, stop, own), value, stored, HALF)
     return stored
 
 
 @gluon.jit
-def _take_hidden(
+def take_hidden(
     ring: gl.tuple, step: gl.tensor, layout: gl.constexpr, INTERLEAVED: gl.constexpr, HALF: gl.constexpr
 ) -> Any:
     pipeline.await_stage(ring, step)
@@ -92,8 +92,8 @@ def finish_gate_gradient(
     weight = gl.convert_layout(weight.to(gl.float32), gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
     dots = gl.zeros([64], gl.float32, gl.SliceLayout(1, layout))
     for own in range(256 * tile, gl.minimum(256 * tile + 256, WIDTH), 64):  # unrolled, it would outgrow the code cache
-        gate, up = _take_hidden(ring, step, layout, GATE[0], HALF)
-        value, grad_gate, grad_up = gated(gate, up, total * weight, GATE[1], GATE[2], GATE[3], _sigmoid)
+        gate, up = take_hidden(ring, step, layout, GATE[0], HALF)
+        value, grad_gate, grad_up = gated(gate, up, total * weight, GATE[1], GATE[2], GATE[3], sigmoid)
         dots += gl.sum(total * value, 1)
         if out is not None:
             stored = pipeline.store_box(ring, out, pipeline.clipped(start, stop, own), value * weight, stored, HALF)

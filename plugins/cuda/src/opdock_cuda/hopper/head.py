@@ -13,6 +13,11 @@ from opdock_cuda.hopper.steps import Description, HopperStep, matrix, persistent
 BAND_BYTES = 2**24  # of x, which stay in L2 while the weight goes by
 
 
+def band_for(width: int) -> int:
+    """The row tiles that advance together."""
+    return min(max(BAND_BYTES // (128 * 2 * width), 8), 64)
+
+
 def _stack(count: int, rows: int, columns: int) -> Description:
     return Description([count, rows, columns], [rows * columns, columns, 1])
 
@@ -28,7 +33,7 @@ class HeadProducts:
     launch: type[simt.Launch]
 
     def logits(self, chunks: Chunks, finish: Finish, transform: Transform, rows: int = schedule.ROWS.value) -> Step:
-        band = min(max(BAND_BYTES // (128 * 2 * chunks.hidden), 8), 64)
+        band = band_for(chunks.hidden)
         constants = {"HIDDEN": chunks.hidden, "BAND": band, "FINISH": finish, "CAPPED": transform.is_capped}
         scalars = rows, chunks.height, chunks.width, *transform[:3]
         operands = matrix(chunks.height, chunks.hidden), matrix(chunks.classes, chunks.hidden)

@@ -1,0 +1,74 @@
+"""Which of `gated_mlp`'s products take the gate in on Hopper, and their launches."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdock import simt
+from opdock.plugin import Call, Refusal, TensorMeta
+from opdock_cuda.hopper.gate_product import gate_product
+from opdock_cuda.hopper.head import band_for
+from opdock_cuda.hopper.steps import HopperStep, matrix, persistent
+
+_VECTOR = 8  # elements in the copy engine's unit for strides
+_WEIGHTS = "gate_weight", "up_weight", "down_weight"
+
+
+def _rows(call: Call) -> int:
+    return math.prod(call["x"].shape[:-1])
+
+
+def _is_row_major(weight: TensorMeta) -> bool:
+    return weight.strides == (weight.shape[1], 1)
+
+
+def refusal(call: Call) -> Refusal | None:
+    if any(size % _VECTOR for name in _WEIGHTS for size in call[name].shape):
+        return Refusal(f"TMA needs widths that are multiples of {_VECTOR}")
+    if not all(_is_row_major(call[name]) for name in _WEIGHTS):
+        return Refusal("a weight is not contiguous")
+    if _rows(call) > 2**30:
+        return Refusal("TMA's coordinates are int32, so it takes at most 2^30 rows")
+    return None
+
+
+@dataclass(frozen=True)
+class _Gate:
+    step: HopperStep
+    keeps_inputs: bool
+
+    def __call__(self, x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> tuple[Any, Any, Tensor]:
+        hidden = x.new_empty((*x.shape[:-1], gate_weight.shape[0]))
+        gate, up = (torch.empty_like(hidden), torch.empty_like(hidden)) if self.keeps_inputs else (None, None)
+        self.step(x.contiguous(), gate_weight, up_weight, None, None, gate, up, hidden)
+        return gate, up, hidden
+
+
+@dataclass(frozen=True)
+class _GateBackward:
+    step: HopperStep
+
+    def __call__(self, grad: Tensor, down_weight: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        grad_gate, grad_up = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
+        given = grad.contiguous(), down_weight.contiguous(), None, gate.contiguous(), up.contiguous()
+        self.step(*given, grad_gate, grad_up, None)
+        return grad_gate, grad_up
+
+
+class MlpProducts(simt.Products):
+    @staticmethod
+    def dense_gates(call: Call, profile: Any) -> tuple[Any, Any]:
+        rows, (out, inner), width = _rows(call), call["down_weight"].shape, call["x"].shape[-1]
+
+        def step(depth: int, weight: tuple[int, int], is_backward: bool) -> HopperStep:
+            constants = {"DEPTH": depth, "INNER": inner, "BAND": band_for(depth), "BACKWARD": is_backward}
+            launch = persistent(
+                profile.launch, profile.cores, gate_product, (rows,), constants | {"ACTIVATION": call["activation"]}
+            )
+            return HopperStep(launch, (matrix(rows, depth), *[matrix(*weight)] * 2, *[matrix(rows, inner)] * 5))
+
+        forward = _Gate(step(width, (inner, width), False), call.residuals[0] is not None)
+        return forward, _GateBackward(step(out, (out, inner), True))
