@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.harness import Workload
-from benchmarks.llm import plain_rms_norm, plain_rope, plain_swiglu, random
-from opdock.ops import llm
+from benchmarks.llm import plain_rms_norm, plain_rope, plain_swiglu, random, widened
+from opdock.ops import llm, moe
 
 _BYTES = torch.bfloat16.itemsize
 APART = "opdock's separate ops"
@@ -53,7 +53,26 @@ def _gated_mlp(rows: int, width: int, inner: int) -> Workload:
     return Workload(name, inputs, llm.gated_mlp, plain, others, least, flops=18 * rows * width * inner)
 
 
+def _plain_router(logits: Tensor, top_k: int) -> Tensor:
+    weights = widened(logits).softmax(-1).topk(top_k).values
+    return weights / weights.sum(-1, keepdim=True)
+
+
+def _topk_softmax(tokens: int, experts: int, top_k: int) -> Workload:
+    def inputs() -> list[Tensor]:
+        """With no ties, which torch's topk may break either way."""
+        return [(torch.rand(tokens, experts, device="cuda").argsort().bfloat16() / 32).requires_grad_()]
+
+    def ours(logits: Tensor) -> Tensor:
+        return moe.topk_softmax(logits, top_k, normalize=True)[0]
+
+    plain, least = partial(_plain_router, top_k=top_k), 3 * tokens * experts * _BYTES
+    others: dict[str, Any] = {"aten": plain, "compile": torch.compile(plain, dynamic=False, fullgraph=True)}
+    return Workload(f"topk_softmax {tokens} tokens, {top_k} of {experts}", inputs, ours, plain, others, least)
+
+
 def workloads() -> Iterator[Workload]:
     yield _qk_norm_rope(8, 2048, (16, 8), 128)
     yield _gated_mlp(16384, 1024, 3072)
     yield _gated_mlp(8192, 4096, 14336)
+    yield _topk_softmax(16384, 128, 8)

@@ -29,6 +29,7 @@ KINDS = {
     "experts": {"moe.experts"},
     "loss": {"llm.fused_linear_cross_entropy"},
     "embedding": {"llm.embedding"},
+    "router": {"moe.topk_softmax"},
     "residual add": {"llm.fused_add_rms_norm"},
 }
 
@@ -176,7 +177,9 @@ def table(outcomes):
     groups = defaultdict(list)
     for family, outcome in sorted(outcomes.items()):
         if not outcome.why_unbuilt:
-            groups[tuple(kind for kind in outcome.kinds if kind not in ("embedding", "residual add"))].append(family)
+            groups[tuple(kind for kind in outcome.kinds if kind not in ("embedding", "router", "residual add"))].append(
+                family
+            )
     ranked = sorted(groups.items(), key=lambda group: (-len(group[0]), -len(group[1]), group[0]))
     rows = [f"| {', '.join(kinds) or 'none of these'} | {', '.join(families)} |" for kinds, families in ranked]
     return "\n".join(["| on opdock's ops | `model_type` |", "|---|---|", *rows])

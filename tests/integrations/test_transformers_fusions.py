@@ -227,6 +227,20 @@ def test_a_compiled_decoding_step_is_left_to_the_compiler(fresh_compiler):
     assert not calls and torch.equal(logits, stock(ids).logits)
 
 
+@pytest.mark.parametrize(("family", "normalize"), [("Mixtral", True), ("Qwen3Moe", False), ("Qwen3Moe", True)])
+def test_a_router_is_one_op(triton_backend, family, normalize):
+    options = {"num_experts": 6, "num_experts_per_tok": 3, "norm_topk_prob": normalize} if family != "Mixtral" else {}
+    stock, x = tiny(family, triton_backend.device, **options), torch.randn(9, 64, device=triton_backend.device)
+    patch(patched := copy.deepcopy(stock))
+    results = []
+    for router in (model.model.layers[0].mlp.gate for model in (stock, patched)):
+        with opdock.record() as calls:
+            outputs = router(x)
+        results.append((outputs, torch.autograd.grad(outputs[1].square().sum(), router.weight)))
+    torch.testing.assert_close(*results)
+    assert [call.op for call in calls] == ["moe.topk_softmax"]
+
+
 def test_the_results_of_linear_ops_can_be_written_to():
     x, weight, bias = torch.randn(2, 3, 4, requires_grad=True), torch.randn(4, 4), torch.randn(4)
     outs = *llm.multi_linear(x, weight, weight, None, bias)[:2], llm.lora_linear(x, weight, weight, weight, bias)
@@ -236,6 +250,7 @@ def test_the_results_of_linear_ops_can_be_written_to():
 
 
 LAYER = """
+import torch
 from torch import nn
 
 class Layer(nn.Module):
@@ -255,6 +270,16 @@ BODIES = {
     "h = x + scale; y = self.norm(h); return y + h": 0,
     "h = x + x; y = self.norm(h); return y + len(locals())": 0,
     "h = x; get = lambda: h; h = x + x; y = self.norm(h); return y + get()": 0,
+    **{
+        f"p = torch.softmax(x, {options}); v, i = torch.topk(p, 2, dim=-1); v /= v.sum({over}); return {result}": count
+        for options, over, result, count in (
+            ("dim=-1, dtype=torch.float", "dim=-1, keepdim=True", "v * i", 1),
+            ("dim=-1, dtype=torch.float", "dim=0, keepdim=True", "v * i", 1),
+            ("dim=-1, dtype=torch.float", "dim=-1, keepdim=True", "v * p[:, :2]", 0),
+            ("dim=0, dtype=torch.float", "dim=-1, keepdim=True", "v * i", 0),
+            ("dim=-1, dtype=torch.half", "dim=-1, keepdim=True", "v * i", 0),
+        )
+    },
 }
 
 
@@ -272,7 +297,7 @@ def runs_as_before(layer):
     patch(layer)
     with opdock.record() as calls:
         torch.testing.assert_close(layer(x), expected)
-    return fused(calls)[ADD]
+    return sum(call.op in (ADD, "moe.topk_softmax") for call in calls)
 
 
 @pytest.mark.parametrize("body", BODIES)

@@ -316,4 +316,4 @@ def test_recognition_neither_depends_on_nor_disturbs_its_caller(copy_of, context
 def test_a_model_without_weights_can_be_patched():
     with torch.device("meta"):
         model = tiny("Mixtral", "meta")
-    assert len(patch(model, strict=True, fused_loss=True).replaced) == 14
+    assert len(patch(model, strict=True, fused_loss=True).replaced) == 16

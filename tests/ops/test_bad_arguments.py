@@ -38,6 +38,7 @@ GOOD = {
     "llm.fused_add_rms_norm": {"x": t(2, 4), "residual": t(2, 4)},
     "llm.gated_rms_norm": {"x": t(2, 4), "gate": t(2, 4), "weight": t(4)},
     "llm.multi_linear": {"x": t(2, 4), "weight1": t(3, 4), "weight2": t(2, 4), "lora_a": t(2, 4), "lora_b": t(5, 1)},
+    "moe.topk_softmax": {"logits": t(2, 4), "top_k": 2},
     "llm.gated_mlp": {"x": t(2, 4), "gate_weight": t(3, 4), "up_weight": t(3, 4), "down_weight": t(4, 3)},
     "llm.qk_norm_rope": {"q": t(1, 2, 3, 4), "k": t(1, 1, 3, 4), "q_weight": t(4), "k_weight": t(4)}
     | {"cos": t(3, 4), "sin": t(3, 4)},
@@ -60,6 +61,8 @@ BAD = [
         "`down_weight` has shape [3, 4]; expected [out_f",
     ),
     ("llm.gated_mlp", {"down_weight": t(4, 3).half()}, TypeError, "`down_weight` has dtype torch.float16"),
+    ("moe.topk_softmax", {"top_k": 5}, ValueError, "`top_k` is 5; expected 1 to 4, the number of experts"),
+    ("moe.topk_softmax", {"logits": t()}, ValueError, "`logits` has no dimensions"),
     ("llm.qk_norm_rope", {"k_weight": t(2)}, ValueError, "`k_weight` has shape [2]; expected [4]"),
     ("llm.qk_norm_rope", {"cos": t(3, 2), "sin": t(3, 2)}, ValueError, "`cos` has width 2; expected 4, one column"),
     ("llm.qk_norm_rope", {"eps": -1.0}, ValueError, "`eps` is -1.0; expected a finite number"),

@@ -49,8 +49,8 @@ def test_autocast_casts_only_the_operands_of_products(backend, op):
     assert bool(cast) == (op in ("moe.grouped_mm", "moe.experts"))
     leaves = [tensor for tensor in tensors_of(arguments).values() if tensor.requires_grad]
     with torch.autocast(backend.device, torch.bfloat16):
-        out = function_of(op)(**arguments)
-    by_hand = function_of(op)(**arguments | {name: arguments[name].bfloat16() for name in cast})
+        out = as_tuple(function_of(op)(**arguments))[0]
+    by_hand = as_tuple(function_of(op)(**arguments | {name: arguments[name].bfloat16() for name in cast}))[0]
     found, expected = ((t, *torch.autograd.grad(t.sum(), leaves)) for t in (out, by_hand))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 

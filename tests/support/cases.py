@@ -69,10 +69,12 @@ def check_call(op, arguments, make_grad=torch.randn_like, function=None):
     before += [grad.clone() for grad in grads]
     exact_outputs, exact_gradients = run_oracle(op, arguments, grads)
     for position, (output, exact) in enumerate(zip(outputs, exact_outputs, strict=True)):
-        if exact.dtype == torch.bool:
-            assert output.dtype == torch.bool and torch.equal(output.cpu(), exact), f"output {position}"
+        if not exact.is_floating_point():
+            assert output.dtype == exact.dtype and torch.equal(output.cpu(), exact), f"output {position}"
             continue
-        assert output.dtype == (torch.promote_types(dtype, torch.float32) if op in LOSSES else dtype)
+        assert output.dtype == (
+            torch.promote_types(dtype, torch.float32) if op in (*LOSSES, "moe.topk_softmax") else dtype
+        )
         assert_within_tolerance(op, output, exact, dtype, f"output {position}")
     gradients = ()
     if exact_gradients:

@@ -70,10 +70,11 @@ def unfused(calls, gate="llm.swiglu"):
         "llm.qk_norm_rope": ["llm.rms_norm", "llm.rms_norm", "llm.rope"],
         "llm.gated_mlp": [gate],
         "llm.multi_linear": [],
+        "moe.topk_softmax": [],
     }
     return [op for call in calls for op in parts.get(call.op, [call.op])]
 
 
 def reported(report):
-    """The op of each replaced module. A residual add goes into a norm, which has its own entry."""
-    return [entry.op for entry in report.replaced if entry.kind != "residual add"]
+    """The op of each replaced module. Residual adds and routers are fused only where the kernels allow."""
+    return [entry.op for entry in report.replaced if entry.kind not in ("residual add", "router")]

@@ -86,5 +86,14 @@ def experts(x, gate_up, down, expert_ids, weights, activation="silu", gate_up_bi
     return (x.new_zeros(x.shape).index_add(0, token, y * weights[token, choice, None]),)
 
 
+def topk_softmax(logits, top_k, normalize=False):
+    """An expert's rank is the number of those that beat it."""
+    other, own, earlier = logits[..., None, :], logits[..., None], torch.ones(2 * logits.shape[-1:]).tril(-1).bool()
+    ranks = ((other > own) | ((other == own) & earlier)).sum(-1)
+    picks = (ranks[..., None, :] == torch.arange(top_k)[:, None]).double()
+    weights = (picks * logits.exp()[..., None, :]).sum(-1)
+    return weights / (weights if normalize else logits.exp()).sum(-1, keepdim=True), picks.argmax(-1)
+
+
 PERMUTATIONS = (gather, padded_gather, binned_gather, scatter, padded_scatter, binned_scatter)
-ORACLES = {f"moe.{oracle.__name__}": oracle for oracle in (*PERMUTATIONS, grouped_mm, experts)}
+ORACLES = {f"moe.{oracle.__name__}": oracle for oracle in (*PERMUTATIONS, grouped_mm, experts, topk_softmax)}

@@ -9,7 +9,7 @@ import torch
 
 pytest.importorskip("transformers")
 import opdock
-from opdock.ops import llm
+from opdock.ops import llm, moe
 from support import oracles
 from support.language_models import some_ids, stock_and_patched
 from support.pages import ROOT
@@ -64,6 +64,13 @@ def test_an_mlp_of_more_tiles_than_cores_is_right_and_repeats_its_bits(shape, dt
     for found, right in zip(first, exact, strict=True):
         oracles.assert_within_tolerance("llm.gated_mlp", found, right.cpu(), dtype, "a result")
     assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
+
+
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 8, 2), (500, 128, 8), (16384, 128, 8), (4096, 512, 10)])
+def test_a_router_breaks_the_ties_of_bf16_as_torchs_topk_does(tokens, experts, top_k):
+    logits = (4 * torch.randn(tokens, experts, device="cuda")).round().bfloat16()
+    ours, theirs = moe.topk_softmax(logits, top_k)[1], logits.float().softmax(-1).topk(top_k).indices
+    assert torch.equal(ours.sort().values, theirs.sort().values)
 
 
 def test_the_example_replays_a_whole_step_and_learns_as_in_eager_mode():

@@ -9,7 +9,7 @@ from torch import nn
 from opdock.integrations import patching
 from opdock.integrations.patching import unpatch
 from opdock.integrations.report import Entry, Report
-from opdock.integrations.transformers import embedding, fusion, lora, loss, recognition, residual
+from opdock.integrations.transformers import embedding, fusion, lora, loss, recognition, residual, router
 
 __all__ = ["Report", "patch", "unpatch"]
 
@@ -92,8 +92,8 @@ def patch(
 
 
 def _note(replaced: Sequence[Entry], skipped: Sequence[Entry]) -> str:
-    """A model's time is in its layers, and not at its two ends, in its adapters or in its adds."""
-    ends = embedding.KIND.name, loss.KIND.name, lora.KIND.name, residual.KIND.name
+    """A model's time is in its layers, and not at its two ends, nor in its adapters, adds or routers."""
+    ends = embedding.KIND.name, loss.KIND.name, lora.KIND.name, residual.KIND.name, router.KIND.name
     done, kept = (sum(entry.kind not in ends for entry in entries) for entries in (replaced, skipped))
     if not done:
         return "Little was replaced: no norm, gated MLP, rope or experts. The layers run as fast as before."

@@ -12,12 +12,13 @@ from opdock.runtime.base import caches, torch_private
 from opdock.runtime.selection import policy
 
 ADD_NORM, NORM_ROPE = "llm.fused_add_rms_norm", "llm.qk_norm_rope"
-MLP, PROJECTIONS = "llm.gated_mlp", "llm.multi_linear"
+MLP, PROJECTIONS, TOP_K = "llm.gated_mlp", "llm.multi_linear", "moe.topk_softmax"
 _PARTS = {
     ADD_NORM: ("llm.rms_norm",),
     NORM_ROPE: ("llm.rms_norm", "llm.rope"),
     MLP: ("llm.swiglu", "llm.geglu"),
     PROJECTIONS: ("llm.lora_linear",),
+    TOP_K: (),
 }
 _answers = caches.new_cache()
 
@@ -50,5 +51,7 @@ def _is_served_alike(op: str, device_type: str, dtype: torch.dtype, policy_text:
     if (answer := _answers.get(key)) is None:
         backend_for = policy.Policy.decode(policy_text).backend_for
         choices = {(backend_for(name), plugin_for(name, *key[1:])) for name in (op, *_PARTS[op])}
-        answer = _answers[key] = len(choices) == 1
+        backend, plugin = choices.pop()
+        is_worthwhile = op != TOP_K or plugin or backend == "reference"  # its reference sorts, which topk need not
+        answer = _answers[key] = not choices and is_worthwhile
     return bool(answer)

@@ -20,11 +20,13 @@ from opdock.integrations.transformers import (
     mlp,
     norms,
     residual,
+    router,
 )
 from opdock.integrations.transformers.replacement import Kind
 from opdock.integrations.transformers.verdicts import Verdict
 
-_BY_CODE = (loss.KIND, experts.KIND, attention.KIND, norms.KIND, mlp.KIND, residual.KIND)  # the first to match has it
+# The first to match a module has it.
+_BY_CODE = (loss.KIND, experts.KIND, attention.KIND, norms.KIND, mlp.KIND, router.KIND, residual.KIND)
 KINDS = (embedding.KIND, lora.KIND, *_BY_CODE)
 
 Restore = Callable[[Any], nn.Module]

@@ -27,7 +27,7 @@ def _parsed(text: str, filename: str) -> list[tuple[types.CodeType, ast.Function
     tree = ast.parse(text, filename)
     scopes: list[Any] = [tree, *(node for node in tree.body if isinstance(node, ast.ClassDef))]
     nodes = [node for scope in scopes for node in scope.body if isinstance(node, ast.FunctionDef)]
-    by_line = {(node.decorator_list or [node])[0].lineno: node for node in nodes}
+    by_line = {min([node.lineno, *(line.lineno for line in node.decorator_list)]): node for node in nodes}
     codes = bytecode.nested(compile(tree, filename, "exec", dont_inherit=True))
     return [(code, by_line[code.co_firstlineno]) for code in codes if code.co_firstlineno in by_line]
 
@@ -62,6 +62,15 @@ class Source:
     def _is_local(self, name: str) -> bool:
         code = self._function.__code__
         return name in code.co_varnames and name not in code.co_cellvars
+
+    def global_at(self, node: Any) -> Any:
+        """The value of a global or of a Python module's attribute, such as `F.softmax`. Otherwise None."""
+        if isinstance(node, ast.Attribute):
+            owner = self.global_at(node.value)
+            return getattr(owner, node.attr, None) if inspect.ismodule(owner) else None
+        code = self._function.__code__
+        is_global = isinstance(node, ast.Name) and node.id not in (*code.co_varnames, *code.co_cellvars)
+        return self._function.__globals__.get(node.id) if is_global else None
 
     def assigned(self, statement: Any) -> str:
         """The variable of `variable = ...`, or an empty string."""

@@ -7,6 +7,7 @@ from opdock.ops.moe.histogram_cumsum import exclusive_cumsum, histogram, inclusi
 from opdock.ops.moe.replicate_topology import replicate, topology
 from opdock.ops.moe.route import Routing, route
 from opdock.ops.moe.sort import sort
+from opdock.ops.moe.topk_softmax import topk_softmax
 
 __all__ = [
     "Routing",
@@ -25,5 +26,6 @@ __all__ = [
     "route",
     "scatter",
     "sort",
+    "topk_softmax",
     "topology",
 ]
