@@ -18,7 +18,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("triton_backend")]
 def forward_and_backward(op, arguments, grads=None):
     outputs = as_tuple(function_of(op)(**arguments))
     leaves = [value for value in arguments.values() if torch.is_tensor(value) and value.requires_grad]
-    gradients = torch.autograd.grad(outputs, leaves, grads or [o.detach() for o in outputs]) if leaves else ()
+    roots = [output for output in outputs if output.requires_grad]
+    gradients = torch.autograd.grad(roots, leaves, grads or [root.detach() for root in roots]) if leaves else ()
     return [tensor.detach() for tensor in (*outputs, *gradients)]
 
 

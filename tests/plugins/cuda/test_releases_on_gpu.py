@@ -51,7 +51,8 @@ def test_a_patched_qwen3_moe_follows_stocks_loss_on_the_tuned_kernels_in_silence
     record_property("run", done.stdout)
     stock, ours, served = json.loads(done.stdout)
     assert ours == pytest.approx(stock, abs=0.01 * stock[0]) and stock[-1] < 0.8 * stock[0]
-    portable = dict.fromkeys(("llm.embedding", "llm.rms_norm", "llm.rope"), "triton")
+    portable = dict.fromkeys(("llm.embedding", "llm.rms_norm", "llm.fused_add_rms_norm", "llm.qk_norm_rope"), "triton")
+    portable |= {"moe.topk_softmax": "triton", "llm.multi_linear": "reference"}
     assert served == portable | dict.fromkeys(("moe.experts", "llm.fused_linear_cross_entropy"), "gluon")
 
 

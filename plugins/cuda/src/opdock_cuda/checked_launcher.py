@@ -50,7 +50,8 @@ class CheckedLaunch(launcher.CachedLaunch):
             self._start(leading)
         else:
             compiled = self.through_triton(arguments)
-            if _works(next(value.device for value in arguments if isinstance(value, Tensor))):
+            devices = (value.device for value in arguments if isinstance(value, Tensor))
+            if _works(next(devices, torch.device("cuda"))):  # descriptors alone are on the current one
                 self._start = self._shortcut(compiled)
 
     def _shortcut(self, compiled: Any) -> triton_compat.Start:

@@ -82,6 +82,8 @@ class CachedLaunch(Launch):
             if isinstance(value, Tensor):
                 device = value.get_device()
                 break
+        else:  # descriptors alone; core has made their device the current one
+            device = torch.cuda.current_device()
         is_found = (starter := self._starts.get(key := (device, *types))) is not None
         if not is_found:
             constants = tuple(self.constants.values())  # they only fill their places

@@ -33,7 +33,7 @@ def _looks_like(module: nn.Module) -> bool:
 
 
 def _active(module: Any) -> list[str]:
-    return [name for name in module.active_adapters if name in module.lora_A]
+    return list(filter(module.lora_A.__contains__, module.active_adapters))
 
 
 def _applies(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -49,38 +49,6 @@ def setting(parent: nn.Module) -> Any:
     return _SHARES_INPUT if patching.own_class(parent).__module__.startswith("transformers.") else True
 
 
-def _why_unsupported(module: Any, names: list[str]) -> str:
-    if len(names) > 1:
-        return "it has several active adapters"
-    if not names:
-        return ""
-    if names[0] in module.lora_variant:
-        return "its adapter is DoRA or another variant"
-    base, lora_a, lora_b = module.base_layer, module.lora_A[names[0]], module.lora_B[names[0]]
-    if type(base) is not nn.Linear:
-        return f"its base layer is a {type(base).__name__}, not a plain nn.Linear"
-    if type(lora_a) is not nn.Linear or type(lora_b) is not nn.Linear:
-        return "its adapter's layers are wrapped"
-    if is_altered(base) or is_altered(lora_a) or is_altered(lora_b):
-        return "one of its layers has a hook or another forward"
-    if lora_a.bias is not None or lora_b.bias is not None:
-        return "its adapter has a bias"
-    dropout = module.lora_dropout[names[0]]
-    if type(dropout) not in (nn.Identity, nn.Dropout) or getattr(dropout, "inplace", False) or is_altered(dropout):
-        return "its dropout is not peft's own"
-    # For all of a layer's adapters alike, as DPO compares two of them.
-    if any(b.weight.requires_grad > module.lora_A[name].weight.requires_grad for name, b in module.lora_B.items()):
-        return "only its lora_B is trained, for which peft's code keeps less memory"
-    return "" if type(module.scaling[names[0]]) in (float, int) else "its scaling is not a number"
-
-
-def _has_usual_dtypes(module: Any, x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor) -> bool:
-    if autocast_dtype(x):
-        return torch.float64 not in (weight.dtype, lora_a.dtype, lora_b.dtype)
-    is_widened = lora_a.dtype == working_dtype(x.dtype) and getattr(module, "cast_input_dtype_enabled", True)
-    return x.dtype == weight.dtype and lora_a.dtype == lora_b.dtype and (lora_a.dtype == x.dtype or is_widened)
-
-
 class _Adapted(NamedTuple):
     weight: Tensor
     bias: Tensor | None
@@ -94,21 +62,60 @@ class _PlainLora:
     """The form of every layer that matches."""
 
 
+def _adapter(module: Any, names: list[str]) -> _Adapted | str:
+    """The one active adapter, or why the op cannot stand for it. A look-up in a module is slow, so none is repeated."""
+    if len(names) != 1:
+        return "it has several active adapters" * bool(names)
+    if (name := names[0]) in module.lora_variant:
+        return "its adapter is DoRA or another variant"
+    base, all_a, all_b, dropout = module.base_layer, module.lora_A, module.lora_B, module.lora_dropout[name]
+    first, second, scale = all_a[name], all_b[name], module.scaling[name]
+    if type(base) is not nn.Linear:
+        return f"its base layer is a {type(base).__name__}, not a plain nn.Linear"
+    if type(first) is not nn.Linear or type(second) is not nn.Linear:
+        return "its adapter's layers are wrapped"
+    if is_altered(base) or is_altered(first) or is_altered(second):
+        return "one of its layers has a hook or another forward"
+    if first.bias is not None or second.bias is not None:
+        return "its adapter has a bias"
+    may_drop = type(dropout) is nn.Dropout and not dropout.inplace
+    if not (may_drop or type(dropout) is nn.Identity) or is_altered(dropout):
+        return "its dropout is not peft's own"
+    lora_a, lora_b = first.weight, second.weight
+    # For all of a layer's adapters alike, as DPO compares two of them.
+    pairs = [(lora_a, lora_b)] if len(all_b) == 1 else [(all_a[key].weight, b.weight) for key, b in all_b.items()]
+    for a, b in pairs:
+        if b.requires_grad > a.requires_grad:
+            return "only its lora_B is trained, for which peft's code keeps less memory"
+    if type(scale) not in (float, int):
+        return "its scaling is not a number"
+    drops = may_drop and dropout.training and dropout.p
+    return _Adapted(base.weight, base.bias, lora_a, lora_b, float(scale), dropout if drops else None)
+
+
+def _inspect(module: Any) -> tuple[str, str]:
+    return _OP, found if isinstance(found := _adapter(module, _active(module)), str) else ""
+
+
+def _has_usual_dtypes(module: Any, x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor) -> bool:
+    if autocast_dtype(x):
+        return torch.float64 not in (weight.dtype, lora_a.dtype, lora_b.dtype)
+    is_widened = lora_a.dtype == working_dtype(x.dtype) and getattr(module, "cast_input_dtype_enabled", True)
+    return x.dtype == weight.dtype and lora_a.dtype == lora_b.dtype and (lora_a.dtype == x.dtype or is_widened)
+
+
 def _parts(module: Any, x: Tensor) -> _Adapted | str:
     """Or why the op cannot serve this call."""
-    if reason := _why_unsupported(module, names := _active(module)):
-        return reason
-    name, base = names[0], module.base_layer
-    weight, bias, lora_a, lora_b = base.weight, base.bias, module.lora_A[name].weight, module.lora_B[name].weight
+    if isinstance(found := _adapter(module, _active(module)), str):
+        return found
+    weight, bias, lora_a, lora_b = found[:4]
     if reason := why_op_declines(llm.lora_linear, x, weight, lora_a, lora_b, bias):
         return reason
     if not _has_usual_dtypes(module, x, weight, lora_a, lora_b):
         return "its input, its weight and its adapter differ in dtype"
     if not x.layout == weight.layout == lora_a.layout == lora_b.layout == torch.strided:
         return "it is given a sparse tensor"
-    dropout = module.lora_dropout[name]
-    drops = dropout.training and type(dropout) is nn.Dropout and dropout.p
-    return _Adapted(weight, bias, lora_a, lora_b, float(module.scaling[name]), dropout if drops else None)
+    return found
 
 
 def _as_kept(module: Any, x: Tensor) -> Tensor:
@@ -130,11 +137,13 @@ def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 def project(owner: nn.Module, x: Any, layers: Sequence[Any]) -> list[Any] | None:
     """The results of two or three layers whose adapters are alike and drop nothing, or else None."""
+    if torch.compiler.is_compiling() or not are_plain(x):
+        return None
     found: list[_Adapted] = []
     for layer in layers:
-        if torch.compiler.is_compiling() or not fusion.form_of(layer, _PlainLora) or not _applies(layer, (), {}):
+        if not fusion.form_of(layer, _PlainLora) or not _applies(layer, (), {}):
             return None
-        if not are_plain(x) or isinstance(parts := _parts(layer, x), str) or parts.dropout:
+        if isinstance(parts := _parts(layer, x), str) or parts.dropout:
             return None
         found.append(parts)
     weights, biases, of_a, of_b, scales, _ = zip(*found, strict=True)
@@ -175,7 +184,7 @@ def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
     _require_same_values(module, stock)
     return Replacement(
         lambda fall_back: _forward,
-        lambda own: (_OP, _why_unsupported(own, _active(own))),
+        _inspect,
         applies=_applies,
         form=_PlainLora(),
     )

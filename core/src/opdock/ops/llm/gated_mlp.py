@@ -9,7 +9,7 @@ from torch import Tensor
 from opdock.ops.floats import check_same_dtype, widen
 from opdock.ops.indices import check_shape
 from opdock.ops.llm.glu import geglu_backward, swiglu_backward
-from opdock.ops.llm.matmuls import as_rows, check_input, check_layer, linear, rows_of
+from opdock.ops.llm.matmuls import as_rows, check_input, check_layer, linear, rows_of, shaped
 from opdock.plugin import Call, TensorMeta, Tolerance
 from opdock.runtime.define import define_op
 
@@ -53,7 +53,7 @@ def gradients(
     if gate is not None:
         grad_gate, grad_up = through_gate(grad, down_weight, as_rows(gate), as_rows(up))
         if "x" in wanted:
-            of_x = (grad_gate @ gate_weight).addmm_(grad_up, up_weight).view(x.shape)
+            of_x = shaped((grad_gate @ gate_weight).addmm_(grad_up, up_weight), x)
         if "gate_weight" in wanted:
             of_gate = grad_gate.T @ as_rows(x)
         del grad_gate
@@ -79,7 +79,8 @@ def _mlp(make: Callable[..., Tensor], shape: tuple[int, ...], inner: int, out: i
 def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]]:
     yield "plain", _mlp(make, (2, 9, 64), 96, 64)
     yield "odd widths", _mlp(make, (7, 13), 21, 5) | {"activation": "gelu_tanh"}
-    yield "several tiles", _mlp(make, (300, 328), 328, 72) | {"activation": "gelu_tanh"}
+    small = {"x": make(300, 328) / 2, "activation": "gelu_tanh"}  # so that sums of one sign still fit fp16
+    yield "several tiles", _mlp(make, (300, 328), 328, 72) | small
     yield "one row", _mlp(make, (24,), 40, 24)
     strided = {"x": make(5, 3, 16).transpose(0, 1), "down_weight": make(24, 16).T / 5}
     yield "transposed", _mlp(make, (3, 5, 16), 24, 16) | strided

@@ -19,6 +19,7 @@ from opdock.ops.llm.matmuls import (
     linear,
     rows_of,
     scaled_product,
+    shaped,
 )
 from opdock.plugin import Call, Tolerance
 from opdock.runtime.define import define_op
@@ -41,7 +42,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor | None]:
     """The layer's own product comes first and alone, so that an adapter of zeros changes none of its bits."""
     out = linear(x, weight, bias)
-    low = F.linear(cast(x, lora_a.dtype) if adapter_x is None else adapter_x, lora_a).contiguous()
+    low = linear(cast(x, lora_a.dtype) if adapter_x is None else adapter_x, lora_a)
     add_product(as_rows(out), as_rows(low), lora_b.T, scale)
     return out, low if "lora_b" in call.needs_grad else None
 
@@ -53,19 +54,21 @@ def _backward(
     grad, wanted, found = as_rows(grad_out), call.needs_grad, dict[str, Tensor]()
     source = "x" if adapter_x is None else "adapter_x"
     if not wanted.isdisjoint(("lora_a", "lora_b", source)):
-        wide, zero = cast(grad, lora_a.dtype), lora_a.new_zeros(())
+        wide = cast(grad, lora_a.dtype)
         if "lora_b" in wanted:
-            found["lora_b"] = scaled_product(zero, wide.T, as_rows(low), call["scale"])
+            found["lora_b"] = scaled_product(lora_b, wide.T, as_rows(low), call["scale"])
         if "lora_a" in wanted or source in wanted:
-            grad_low = scaled_product(zero, wide, lora_b, call["scale"])
+            grad_low = scaled_product(
+                lora_a.new_zeros(()) if low is None else as_rows(low), wide, lora_b, call["scale"]
+            )
         del wide
     if "lora_a" in wanted:
         found["lora_a"] = grad_low.T @ as_rows(cast(x, lora_a.dtype) if adapter_x is None else adapter_x)
     if "adapter_x" in wanted:
-        found["adapter_x"] = (grad_low @ lora_a).view(x.shape)
+        found["adapter_x"] = shaped(grad_low @ lora_a, x)
     if "x" in wanted:
         total = first_product(grad_low, lora_a, x.dtype).addmm_(grad, weight) if adapter_x is None else grad @ weight
-        found["x"] = total.view(x.shape)
+        found["x"] = shaped(total, x)
     if "weight" in wanted:
         found["weight"] = grad.T @ as_rows(x)
     if "bias" in wanted:

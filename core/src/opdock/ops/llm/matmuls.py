@@ -9,6 +9,7 @@ from torch import Tensor
 from opdock.ops.floats import check_floating, check_same_dtype, working_dtype
 from opdock.ops.indices import check_shape
 from opdock.plugin import Call, TensorMeta
+from opdock.runtime.base import torch_private
 
 
 def check_input(call: Call) -> None:
@@ -40,7 +41,8 @@ def rows_of(call: Call, weight: str) -> TensorMeta:
 
 
 def as_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.ndim == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    shape = tensor.shape
+    return tensor if len(shape) == 2 else tensor.reshape(math.prod(shape[:-1]), shape[-1])
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -48,13 +50,21 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias).contiguous().detach()
 
 
+def shaped(rows: Tensor, like: Tensor) -> Tensor:
+    """Undoes `as_rows`. Core would check every call of an op that returns a view, and vmap cannot detach one."""
+    return rows.view(like.shape).detach() if torch_private.is_plain(rows) else rows.view(like.shape)
+
+
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)  # `to` costs the host as much as a launch
 
 
-def scaled_product(zero: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    """Scaled before it is rounded, so that fp16 neither overflows nor underflows sooner than it must."""
-    return torch.addmm(zero, a, b, beta=0, alpha=scale)
+def scaled_product(like: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """Scaled before it is rounded, so that fp16 neither overflows nor underflows sooner than it must.
+
+    `like` is any finite tensor that broadcasts to the result. It is not read, and spares a launch for a zero.
+    """
+    return torch.addmm(like, a, b, beta=0, alpha=scale)
 
 
 def _needs_range(dtype: torch.dtype, low: Tensor) -> bool:

@@ -20,6 +20,7 @@ from opdock.ops.llm.matmuls import (
     linear,
     rows_of,
     scaled_product,
+    shaped,
 )
 from opdock.plugin import Call, TensorMeta, Tolerance
 from opdock.runtime.base import torch_private
@@ -60,7 +61,7 @@ def _forward(call: Call, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     outs = [linear(x, rest[i], rest[3 + i]) for i in range(3) if rest[i] is not None]
     low = None
     if lora_a is not None:
-        low = F.linear(cast(x, lora_a.dtype), lora_a).contiguous()
+        low = linear(cast(x, lora_a.dtype), lora_a)
         for out, (own, matrix) in zip(outs, _by_layer(as_rows(low), lora_b, outs), strict=True):
             add_product(as_rows(out), own, matrix.T, scale)
     return outs[0], outs[1], outs[2] if len(outs) > 2 else None, low if "lora_b" in call.needs_grad else None
@@ -83,7 +84,7 @@ def _backward(call: Call, *tensors: Any) -> tuple[Tensor | None, ...]:
         if bias in wanted:
             found[bias] = grad.sum(0)
     if total is not None:
-        found["x"] = total.view(x.shape)
+        found["x"] = shaped(total, x)
     return tuple(map(found.get, _TENSORS))
 
 
@@ -91,14 +92,14 @@ def _adapter_gradients(
     call: Call, grads: list[Tensor], x: Tensor, lora_a: Tensor, lora_b: Tensor, low: Any
 ) -> tuple[dict[str, Tensor], Tensor | None]:
     """Those of the two matrices, and the adapters' part of x's."""
-    wanted, scale, zero, of_b, of_low = call.needs_grad, call["scale"], lora_a.new_zeros(()), [], []
-    columns = lora_a.T if low is None else as_rows(low)  # without `low`, they go unused
+    wanted, scale, of_b, of_low = call.needs_grad, call["scale"], [], []
+    columns = lora_a.new_zeros(1, lora_a.shape[0]) if low is None else as_rows(low)
     for grad, (own, matrix) in zip(grads, _by_layer(columns, lora_b, grads), strict=True):
         wide = cast(grad, lora_a.dtype)
         if "lora_b" in wanted:
-            of_b.append(scaled_product(zero, wide.T, own, scale))
+            of_b.append(scaled_product(matrix, wide.T, own, scale))
         if "lora_a" in wanted or "x" in wanted:
-            of_low.append(scaled_product(zero, wide, matrix, scale))
+            of_low.append(scaled_product(own, wide, matrix, scale))
     del wide
     found, grad_low = {"lora_b": torch.cat(of_b)} if of_b else {}, torch.cat(of_low, 1) if of_low else low
     if "lora_a" in wanted:

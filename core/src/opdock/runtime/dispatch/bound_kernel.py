@@ -149,7 +149,8 @@ class BoundKernel:
         else:
             names, metas = spec.gradient_names, call.gradients
         results = conform(returned, names, metas, given, call.device, self._who[step == "backward"])
-        if self._candidate and not call.debug:
+        is_like_a_kernel = spec.is_built_in and spec.forward and not spec.needs_kernel
+        if (self._candidate or is_like_a_kernel) and not call.debug:
             self._trusted.setdefault(step, results is returned)
         return results
 

@@ -83,14 +83,17 @@ def autocast_dtype(value: Any) -> torch.dtype | None:
     """The dtype that autocast gives an operand of a matrix product, if it casts this one."""
     if not isinstance(value, Tensor) or not value.is_floating_point() or value.dtype == torch.float64:
         return None
-    device_type = value.device.type
+    device_type = "cuda" if value.is_cuda else value.device.type
     enabled = device_type != "meta" and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if enabled else None
 
 
 def autocast_operand(value: Any) -> Any:
-    if type(value) in (Tensor, torch.nn.Parameter) and value.is_cuda and not torch.is_autocast_enabled("cuda"):
-        return value  # the usual case, without the cost of naming its device
+    if value is None:
+        return value
+    is_cuda = type(value) in torch_private.PLAIN_TYPES and value.is_cuda
+    if is_cuda and (not torch.is_autocast_enabled("cuda") or value.dtype == torch.get_autocast_dtype("cuda")):
+        return value  # the usual cases, without the cost of naming its device
     dtype = autocast_dtype(value)
     return value if dtype is None else value.to(dtype)
 

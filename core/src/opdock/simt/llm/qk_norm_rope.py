@@ -17,13 +17,14 @@ _WIDEST = 1024  # features in a head
 
 
 class Tile(NamedTuple):
-    pairs: int  # of features, in all its heads
+    pairs: int  # of features, in one head of each of its tokens
     per_thread: int
-    stages: int = 1
+    heads: int  # at most
+    stages: int
     programs_per_core: int = 0  # in backward
 
 
-FORWARD, BACKWARD = Tile(1024, 8), Tile(1024, 8, 3, 3)
+FORWARD, BACKWARD = Tile(1024, 8, 4, 1), Tile(1024, 8, 8, 3, 4)
 
 
 @dataclass(frozen=True)
@@ -60,20 +61,19 @@ def _launch(
     width = max(pairs, rest)
     rows, constants, programs = max(1, tile.pairs // width), dict[str, int](), []
     for name, count in (("Q", q_count), ("K", k_count)):
-        heads = min(count & -count, rows)
+        heads = max(divisor for divisor in range(1, tile.heads + 1) if count % divisor == 0)
         constants |= {f"{name}_COUNT": count, f"{name}_HEADS": heads}
-        tiles = ceil_div(batch * tokens, rows // heads) * (count // heads)
+        tiles = ceil_div(batch * tokens, rows) * (count // heads)
         share = max(1, profile.cores * tile.programs_per_core * count // (q_count + k_count))
         programs.append(min(tiles, share) if tile.programs_per_core else tiles)
     constants |= {"ROWS": rows, "DIM": dim, "HALF": half, "PAIRS": pairs, "REST": rest}
-    constants["ROUND_FIRST"] = call["casting"] == "llama"
+    constants |= {"ROUND_FIRST": call["casting"] == "llama", "STAGES": tile.stages}
     scalars = [batch * tokens, tokens, programs[0], call["offset"], call["eps"]]
     scalars += [*table_strides(call, strides["cos"])[:3], *table_strides(call, strides["sin"])[:3]]
     for name, out in zip("qk", call.outputs, strict=True):
         scalars += [*strides[name], *out.strides, *strides[f"{name}_weight"]]
     if tile.programs_per_core:
         scalars += [*strides["grad_q_out"], *strides["grad_k_out"]]
-        constants["STAGES"] = tile.stages
     warps = profile.warps(rows * width, tile.per_thread)
     return profile.launch(kernel, (sum(programs), 1, 1), tuple(scalars), constants, warps), programs
 

@@ -1,7 +1,7 @@
 """The Triton kernels of qk_norm_rope. The first programs of a launch take q, and the others k.
 
-A tile is [tokens, heads, features], with ROWS heads in all. It holds whole heads in three parts: the two rotated
-halves, and the rest. Backward computes each head's norm again.
+A tile is ROWS tokens and HEADS heads. It loads its table rows once, and walks the heads. A head is held in three parts:
+the two rotated halves, and the rest. Backward computes each head's norm again.
 """
 
 from typing import Any
@@ -17,19 +17,17 @@ def _place(
     tile: tl.tensor, batch_tokens: tl.tensor, tokens: tl.tensor, COUNT: tl.constexpr, HEADS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> Any:  # fmt: skip
-    """The tile's batch entries, tokens and heads, and which tokens are inside. HEADS divides COUNT."""
-    across: tl.constexpr = COUNT // HEADS
-    position = tile // across * (ROWS // HEADS) + tl.arange(0, ROWS // HEADS)[:, None, None]
-    head = tile % across * HEADS + tl.arange(0, HEADS)[None, :, None]
+    """The tile's batch entries and tokens, its first head, and which tokens are inside. HEADS divides COUNT."""
+    position = tile // (COUNT // HEADS) * ROWS + tl.arange(0, ROWS)[:, None]
     batch, token = (position // tokens).to(tl.int64), (position % tokens).to(tl.int64)
-    return batch, token, head.to(tl.int64), position < batch_tokens
+    return batch, token, (tile % (COUNT // HEADS) * HEADS).to(tl.int64), position < batch_tokens
 
 
 @triton.jit
 def _load(
     at: tl.tensor, stride: tl.tensor, live: tl.tensor, START: tl.constexpr, STOP: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    feature = START + tl.arange(0, BLOCK)[None, None, :]
+    feature = START + tl.arange(0, BLOCK)[None, :]
     return tl.load(at + feature.to(tl.int64) * stride, live & (feature < STOP), other=0.0).to(tl.float32)
 
 
@@ -38,7 +36,7 @@ def _store(
     at: tl.tensor, stride: tl.tensor, live: tl.tensor, values: tl.tensor, START: tl.constexpr, STOP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    feature = START + tl.arange(0, BLOCK)[None, None, :]
+    feature = START + tl.arange(0, BLOCK)[None, :]
     tl.store(at + feature.to(tl.int64) * stride, values.to(at.dtype.element_ty), live & (feature < STOP))
 
 
@@ -57,28 +55,30 @@ def _turn(
     c0: tl.tensor, c1: tl.tensor, c2: tl.tensor, s0: tl.tensor, s1: tl.tensor, s2: tl.tensor,
     batch_tokens: tl.tensor, tokens: tl.tensor, offset: tl.tensor, eps: tl.tensor,
     COUNT: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
-    PAIRS: tl.constexpr, REST: tl.constexpr, ROUND_FIRST: tl.constexpr,
+    PAIRS: tl.constexpr, REST: tl.constexpr, ROUND_FIRST: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, token, head, live = _place(tile, batch_tokens, tokens, COUNT, HEADS, ROWS)
     x_at, out_at = X + batch * x0 + head * x1 + token * x2, OUT + batch * o0 + head * o1 + token * o2
     cos_at, sin_at = COS + batch * c0 + token * c1, SIN + batch * s0 + token * s1
-    a, b = _load(x_at, x3, live, 0, HALF, PAIRS), _load(x_at, x3, live, HALF, 2 * HALF, PAIRS)
     cos_a, cos_b = _load(cos_at, c2, live, 0, HALF, PAIRS), _load(cos_at, c2, live, HALF, 2 * HALF, PAIRS)
     sin_a, sin_b = _load(sin_at, s2, live, 0, HALF, PAIRS), _load(sin_at, s2, live, HALF, 2 * HALF, PAIRS)
     scale_a = _load(WEIGHT, w0, True, 0, HALF, PAIRS) + offset
     scale_b = _load(WEIGHT, w0, True, HALF, 2 * HALF, PAIRS) + offset
-    squares = tl.sum(a * a + b * b, 2)
-    if DIM > 2 * HALF:
-        rest = _load(x_at, x3, live, 2 * HALF, DIM, REST)
-        squares += tl.sum(rest * rest, 2)
-    rstd = tl.rsqrt(squares / DIM + eps)[:, :, None]
-    a = _rounded(_rounded(a * rstd, X, ROUND_FIRST) * scale_a, X, True)
-    b = _rounded(_rounded(b * rstd, X, ROUND_FIRST) * scale_b, X, True)
-    _store(out_at, o3, live, a * cos_a - b * sin_a, 0, HALF, PAIRS)
-    _store(out_at, o3, live, b * cos_b + a * sin_b, HALF, 2 * HALF, PAIRS)
-    if DIM > 2 * HALF:
-        rest = _rounded(rest * rstd, X, ROUND_FIRST) * (_load(WEIGHT, w0, True, 2 * HALF, DIM, REST) + offset)
-        _store(out_at, o3, live, rest, 2 * HALF, DIM, REST)
+    scale_rest = _load(WEIGHT, w0, True, 2 * HALF, DIM, REST) + offset
+    for step in tl.range(HEADS, num_stages=STAGES):
+        source, target = x_at + tl.cast(step, tl.int64) * x1, out_at + tl.cast(step, tl.int64) * o1
+        a, b = _load(source, x3, live, 0, HALF, PAIRS), _load(source, x3, live, HALF, 2 * HALF, PAIRS)
+        squares = tl.sum(a * a + b * b, 1)
+        if DIM > 2 * HALF:
+            rest = _load(source, x3, live, 2 * HALF, DIM, REST)
+            squares += tl.sum(rest * rest, 1)
+        rstd = tl.rsqrt(squares / DIM + eps)[:, None]
+        a = _rounded(_rounded(a * rstd, X, ROUND_FIRST) * scale_a, X, True)
+        b = _rounded(_rounded(b * rstd, X, ROUND_FIRST) * scale_b, X, True)
+        _store(target, o3, live, a * cos_a - b * sin_a, 0, HALF, PAIRS)
+        _store(target, o3, live, b * cos_b + a * sin_b, HALF, 2 * HALF, PAIRS)
+        if DIM > 2 * HALF:
+            _store(target, o3, live, _rounded(rest * rstd, X, ROUND_FIRST) * scale_rest, 2 * HALF, DIM, REST)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -93,24 +93,21 @@ def norm_rope_forward(
     ko0: tl.tensor, ko1: tl.tensor, ko2: tl.tensor, ko3: tl.tensor, kw0: tl.tensor,
     Q_COUNT: tl.constexpr, Q_HEADS: tl.constexpr, K_COUNT: tl.constexpr, K_HEADS: tl.constexpr, ROWS: tl.constexpr,
     DIM: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr, ROUND_FIRST: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each tile."""
     program = tl.program_id(0)
     if program < q_programs:
         _turn(
             program, Q, Q_WEIGHT, Q_OUT, COS, SIN, q0, q1, q2, q3, qo0, qo1, qo2, qo3, qw0, c0, c1, c2, s0, s1, s2,
-            batch_tokens, tokens, offset, eps, Q_COUNT, Q_HEADS, ROWS, DIM, HALF, PAIRS, REST, ROUND_FIRST,
+            batch_tokens, tokens, offset, eps, Q_COUNT, Q_HEADS, ROWS, DIM, HALF, PAIRS, REST, ROUND_FIRST, STAGES,
         )  # fmt: skip
     else:
         _turn(
             program - q_programs, K, K_WEIGHT, K_OUT, COS, SIN, k0, k1, k2, k3, ko0, ko1, ko2, ko3, kw0, c0, c1, c2,
             s0, s1, s2, batch_tokens, tokens, offset, eps, K_COUNT, K_HEADS, ROWS, DIM, HALF, PAIRS, REST, ROUND_FIRST,
+            STAGES,
         )  # fmt: skip
-
-
-@triton.jit
-def _column_sums(terms: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.sum(terms, 1), 0)[None, None, :]
 
 
 @triton.jit
@@ -128,43 +125,43 @@ def _turn_back(
     scale_a = _load(WEIGHT, w0, True, 0, HALF, PAIRS) + offset
     scale_b = _load(WEIGHT, w0, True, HALF, 2 * HALF, PAIRS) + offset
     scale_rest = _load(WEIGHT, w0, True, 2 * HALF, DIM, REST) + offset
-    of_a = tl.zeros((ROWS // HEADS, HEADS, PAIRS), tl.float32)
-    of_b = tl.zeros((ROWS // HEADS, HEADS, PAIRS), tl.float32)
-    of_rest = tl.zeros((ROWS // HEADS, HEADS, REST), tl.float32)
-    tiles = tl.cdiv(batch_tokens, ROWS // HEADS) * (COUNT // HEADS)
-    for tile in tl.range(program, tiles, programs, num_stages=STAGES):
-        batch, token, head, live = _place(tile, batch_tokens, tokens, COUNT, HEADS, ROWS)
-        x_at, grad_at = X + batch * x0 + head * x1 + token * x2, GRAD + batch * g0 + head * g1 + token * g2
+    of_a, of_b = tl.zeros((ROWS, PAIRS), tl.float32), tl.zeros((ROWS, PAIRS), tl.float32)
+    of_rest = tl.zeros((ROWS, REST), tl.float32)
+    for tile in range(program, tl.cdiv(batch_tokens, ROWS) * (COUNT // HEADS), programs):
+        batch, token, head, live = _place(tl.cast(tile, tl.int32), batch_tokens, tokens, COUNT, HEADS, ROWS)
+        x_at, grad_at = X + batch * x0 + token * x2, GRAD + batch * g0 + token * g2
         cos_at, sin_at = COS + batch * c0 + token * c1, SIN + batch * s0 + token * s1
-        a, b = _load(x_at, x3, live, 0, HALF, PAIRS), _load(x_at, x3, live, HALF, 2 * HALF, PAIRS)
-        first, second = _load(grad_at, g3, live, 0, HALF, PAIRS), _load(grad_at, g3, live, HALF, 2 * HALF, PAIRS)
         cos_a, cos_b = _load(cos_at, c2, live, 0, HALF, PAIRS), _load(cos_at, c2, live, HALF, 2 * HALF, PAIRS)
         sin_a, sin_b = _load(sin_at, s2, live, 0, HALF, PAIRS), _load(sin_at, s2, live, HALF, 2 * HALF, PAIRS)
-        grad_a, grad_b = first * cos_a + second * sin_b, second * cos_b - first * sin_a
-        squares, dots = tl.sum(a * a + b * b, 2), tl.sum(grad_a * scale_a * a + grad_b * scale_b * b, 2)
-        if DIM > 2 * HALF:
-            rest = _load(x_at, x3, live, 2 * HALF, DIM, REST)
-            grad_rest = _load(grad_at, g3, live, 2 * HALF, DIM, REST)
-            squares, dots = squares + tl.sum(rest * rest, 2), dots + tl.sum(grad_rest * scale_rest * rest, 2)
-        rstd = tl.where(live, tl.rsqrt(squares / DIM + eps)[:, :, None], 0.0)  # eps may be 0
-        mean = dots[:, :, None] * rstd / DIM
-        a, b = a * rstd, b * rstd
-        if PARTIALS is not None:
-            of_a += grad_a * _rounded(a, X, ROUND_FIRST)
-            of_b += grad_b * _rounded(b, X, ROUND_FIRST)
+        for step in tl.range(HEADS, num_stages=STAGES):
+            source, grads = x_at + (head + step) * x1, grad_at + (head + step) * g1
+            a, b = _load(source, x3, live, 0, HALF, PAIRS), _load(source, x3, live, HALF, 2 * HALF, PAIRS)
+            first, second = _load(grads, g3, live, 0, HALF, PAIRS), _load(grads, g3, live, HALF, 2 * HALF, PAIRS)
+            grad_a, grad_b = first * cos_a + second * sin_b, second * cos_b - first * sin_a
+            squares, dots = tl.sum(a * a + b * b, 1), tl.sum(grad_a * scale_a * a + grad_b * scale_b * b, 1)
             if DIM > 2 * HALF:
-                of_rest += grad_rest * _rounded(rest * rstd, X, ROUND_FIRST)
-        if GRAD_X is not None:
-            out_at = GRAD_X + batch * o0 + head * o1 + token * o2
-            _store(out_at, o3, live, rstd * (grad_a * scale_a - a * mean), 0, HALF, PAIRS)
-            _store(out_at, o3, live, rstd * (grad_b * scale_b - b * mean), HALF, 2 * HALF, PAIRS)
-            if DIM > 2 * HALF:
-                _store(out_at, o3, live, rstd * (grad_rest * scale_rest - rest * rstd * mean), 2 * HALF, DIM, REST)
+                rest = _load(source, x3, live, 2 * HALF, DIM, REST)
+                grad_rest = _load(grads, g3, live, 2 * HALF, DIM, REST)
+                squares, dots = squares + tl.sum(rest * rest, 1), dots + tl.sum(grad_rest * scale_rest * rest, 1)
+            rstd = tl.where(live, tl.rsqrt(squares / DIM + eps)[:, None], 0.0)  # eps may be 0
+            mean = dots[:, None] * rstd / DIM
+            a, b = a * rstd, b * rstd
+            if PARTIALS is not None:
+                of_a += grad_a * _rounded(a, X, ROUND_FIRST)
+                of_b += grad_b * _rounded(b, X, ROUND_FIRST)
+                if DIM > 2 * HALF:
+                    of_rest += grad_rest * _rounded(rest * rstd, X, ROUND_FIRST)
+            if GRAD_X is not None:
+                target = GRAD_X + batch * o0 + token * o2 + (head + step) * o1
+                _store(target, o3, live, rstd * (grad_a * scale_a - a * mean), 0, HALF, PAIRS)
+                _store(target, o3, live, rstd * (grad_b * scale_b - b * mean), HALF, 2 * HALF, PAIRS)
+                if DIM > 2 * HALF:
+                    _store(target, o3, live, rstd * (grad_rest * scale_rest - rest * rstd * mean), 2 * HALF, DIM, REST)
     if PARTIALS is not None:
-        _store(PARTIALS + program * DIM, 1, True, _column_sums(of_a), 0, HALF, PAIRS)
-        _store(PARTIALS + program * DIM, 1, True, _column_sums(of_b), HALF, 2 * HALF, PAIRS)
+        _store(PARTIALS + program * DIM, 1, True, tl.sum(of_a, 0)[None, :], 0, HALF, PAIRS)
+        _store(PARTIALS + program * DIM, 1, True, tl.sum(of_b, 0)[None, :], HALF, 2 * HALF, PAIRS)
         if DIM > 2 * HALF:
-            _store(PARTIALS + program * DIM, 1, True, _column_sums(of_rest), 2 * HALF, DIM, REST)
+            _store(PARTIALS + program * DIM, 1, True, tl.sum(of_rest, 0)[None, :], 2 * HALF, DIM, REST)
 
 
 @triton.jit(do_not_specialize=_SIZES)
