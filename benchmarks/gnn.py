@@ -2,7 +2,7 @@
 
 import copy
 import importlib.util
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from benchmarks.graph_data import DENSE, SMALL, Size, Step, compare, random_edge
 from benchmarks.results import BEST, OURS, Comparison
 
 _FEATURES, _HIDDEN, _CLASSES = 128, 256, 40
+_BOND_FEATURES = 16
 _FAN_OUT = (15, 10, 5)
 CORA = Size("Cora-sized", 2708, 10_556)
 # The speed-ups wanted over a peer, where that peer runs.
@@ -61,11 +62,11 @@ def _batch(edges: Tensor, nodes: int, labelled: int) -> Batch:
     return torch.randn(nodes, _FEATURES, device=device), edges, torch.randint(_CLASSES, (labelled,), device=device)
 
 
-def _on(backend: str, step: Step) -> Step:
-    """Not strict, which would run opdock's ops where by default `patch` leaves a small graph to PyG."""
+def _on(backend: str, step: Step, *, strict: bool = False) -> Step:
+    """The benchmarks are otherwise strict, which runs opdock's ops where by default `patch` leaves a small graph to PyG."""
 
     def on_backend() -> Sequence[Tensor]:
-        with opdock.use(backend, strict=False):
+        with opdock.use(backend, strict=strict):
             return step()
 
     return on_backend
@@ -106,7 +107,6 @@ def full_batch(
     *,
     peers: tuple[str, ...] = ("stock", "compiled"),
     kinds: tuple[str, ...] = ("GCN", "GAT"),
-    targets: Mapping[str, float] | None = None,
 ) -> Iterator[Comparison]:
     """The peer "reference" is the patched model without any plugin's kernels."""
     batch = _batch(random_edges(size, device, shuffled=True), size.nodes, size.nodes)
@@ -118,11 +118,20 @@ def full_batch(
         steps = {name: _step(models[name], lambda: batch) for name in (OURS, *peers)}
         if "reference" in peers:
             steps["reference"] = _on("reference", steps["reference"])
-        wanted = targets or {peer: ratio for peer, ratio in _TARGETS[kind].items() if peer in peers}
+        wanted = {peer: ratio for peer, ratio in _TARGETS[kind].items() if peer in peers}
         row = f"{kind} step, {size.name} shuffled"
         if not peers:
             check_layers(row, stock, patched, batch[1], size.nodes)
         yield compare(row, steps, device, wanted)
+
+
+def one_small_graph(size: Size = CORA, device: str = "cuda") -> Iterator[Comparison]:
+    """The same graph at each step: with `patch`'s defaults, which leave it unsorted, and then on opdock's ops."""
+    batch, stock = _batch(random_edges(size, device, shuffled=True), size.nodes, size.nodes), _model("GAT", device)
+    ours, theirs = _step(_patched(stock), lambda: batch), _on("auto", _step(stock, lambda: batch))
+    row, forced = f"GAT step, {size.name} shuffled", _on(device, ours, strict=True)
+    yield compare(row, {OURS: _on("auto", ours), "stock": theirs}, device, {"stock": 1.2}, repeats=35)
+    yield compare(f"{row}, opdock's ops forced", {OURS: forced, "stock": theirs}, device, repeats=35)
 
 
 def _sampled(edges: Tensor, nodes: int, roots: int) -> Batch:
@@ -152,8 +161,25 @@ def minibatches(size: Size = SMALL, device: str = "cuda", roots: int = 1024) -> 
     yield compare(name, steps, device, {BEST: 1 if device == "cpu" else 1.1}, repeats=35)  # the host is noisy
 
 
+class _GINE(nn.Module):
+    """Its messages are not linear, so it stands for the layers that have no code of their own in opdock."""
+
+    def __init__(self, layers: int) -> None:
+        import torch_geometric.nn as pyg
+
+        super().__init__()
+        widths = [_FEATURES] + [_HIDDEN] * (layers - 1)
+        mlps = [nn.Sequential(nn.Linear(width, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, _HIDDEN)) for width in widths]
+        self.convs = nn.ModuleList(pyg.GINEConv(mlp, edge_dim=_BOND_FEATURES) for mlp in mlps)
+
+    def forward(self, x: Tensor, edge_index: Tensor, bonds: Tensor) -> Tensor:
+        for conv in self.convs:
+            x = conv(x, edge_index, bonds).relu()
+        return x
+
+
 class _Molecules(nn.Module):
-    """A 5-layer GIN, or a 3-layer GAT or GATv2, that classifies each graph of a batch."""
+    """A 5-layer GIN or GINE, or a 3-layer GAT or GATv2, that classifies each graph of a batch."""
 
     def __init__(self, kind: str) -> None:
         import torch_geometric.nn as pyg
@@ -161,30 +187,33 @@ class _Molecules(nn.Module):
         super().__init__()
         if kind == "GIN":
             self.gnn = pyg.GIN(_FEATURES, _HIDDEN, 5)
+        elif kind == "GINE":
+            self.gnn = _GINE(5)
         else:
             self.gnn = pyg.GAT(_FEATURES, _HIDDEN, 3, heads=4, v2=kind == "GATv2")
         self.pool, self.head = pyg.MeanAggregation(), nn.Linear(_HIDDEN, _CLASSES)
 
-    def forward(self, x: Tensor, graphs: tuple[Tensor, Tensor, int]) -> Tensor:
-        edge_index, owners, count = graphs
-        logits: Tensor = self.head(self.pool(self.gnn(x, edge_index), owners, dim_size=count))
+    def forward(self, x: Tensor, graphs: tuple[Any, ...]) -> Tensor:
+        edge_index, owners, count, *bonds = graphs
+        logits: Tensor = self.head(self.pool(self.gnn(x, edge_index, *bonds), owners, dim_size=count))
         return logits
 
 
-def _molecules(count: int, device: str) -> Batch:
+def _molecules(count: int, device: str, has_bond_features: bool) -> Batch:
     """Trees of 16 to 36 atoms, each bonded both ways to one of the three before it."""
     sizes = torch.randint(16, 37, (count,))
     owners = torch.repeat_interleave(sizes)
     atoms, firsts = torch.arange(owners.shape[0]), (sizes.cumsum(0) - sizes)[owners]
     bonds = torch.stack([atoms, (atoms - torch.randint_like(atoms, 1, 4)).maximum(firsts)])[:, atoms != firsts]
     x, edges, labels = _batch(torch.cat([bonds, bonds.flip(0)], 1).to(device), atoms.shape[0], count)
-    return x, (edges, owners.to(device), count), labels
+    features = [torch.randn(edges.shape[1], _BOND_FEATURES, device=device)] if has_bond_features else []
+    return x, (edges, owners.to(device), count, *features), labels
 
 
 def small_batches(count: int = 128, device: str = "cuda", kind: str = "GIN") -> Iterator[Comparison]:
     """Each step gets a new batch of molecules, with sizes of its own."""
     torch.manual_seed(0)
-    stock, batches = _Molecules(kind).to(device), [_molecules(count, device) for _ in range(128)]
+    stock, batches = _Molecules(kind).to(device), [_molecules(count, device, kind == "GINE") for _ in range(128)]
     steps = {
         name: _step(model, [(x, (ids.clone(), *rest), y) for x, (ids, *rest), y in batches].pop)
         for name, model in {OURS: _patched(stock), "stock": stock}.items()
@@ -206,11 +235,12 @@ def new_graphs(size: Size = CORA, device: str = "cuda", kind: str = "GAT") -> It
     yield compare(f"{kind} step, new {size.name} graphs", steps, device, {"stock": 1}, repeats=35)
 
 
-def attention_on_new_graphs() -> Iterator[Comparison]:
+def small_new_graphs() -> Iterator[Comparison]:
     for kind in ("GAT", "GATv2"):
         yield from small_batches(32, kind=kind)
         yield from small_batches(128, kind=kind)
         yield from new_graphs(kind=kind)
+    yield from small_batches(128, kind="GINE")
 
 
 ON_ANY_MACHINE: dict[str, Callable[[], Iterator[Comparison]]] = {}
@@ -221,8 +251,8 @@ if importlib.util.find_spec("torch_geometric"):
     ON_ANY_MACHINE["gnn cpu sampled"] = partial(minibatches, device="cpu")
     ON_A_GPU["gnn gpu full batch"] = partial(full_batch, SMALL)
     ON_A_GPU["gnn gpu attention"] = partial(full_batch, SMALL, kinds=("GATv2", "TransformerConv"))
-    ON_A_GPU["gnn gpu Cora-sized"] = partial(full_batch, CORA, peers=("stock",), kinds=("GAT",), targets={"stock": 1.2})
+    ON_A_GPU["gnn gpu Cora-sized"] = one_small_graph
     ON_A_GPU["gnn gpu dense"] = partial(full_batch, DENSE, peers=(), kinds=("GCN", "GAT", "GATv2"))
     ON_A_GPU["gnn gpu molecules"] = small_batches
-    ON_A_GPU["gnn gpu new graphs"] = attention_on_new_graphs
+    ON_A_GPU["gnn gpu new graphs"] = small_new_graphs
     ON_A_GPU["gnn gpu sampled"] = minibatches

@@ -197,7 +197,8 @@ def test_the_benchmarks_rows_agree_with_their_peers_on_tiny_graphs():
     kinds, peers = ("GATv2", "TransformerConv"), ("stock", "reference")
     rows = [*gnn.full_batch(Size("small", 60, 500), "cpu", peers=peers, kinds=kinds), *gnn.small_batches(2, "cpu")]
     rows += [*gnn.small_batches(2, "cpu", "GATv2"), *gnn.new_graphs(Size("small", 60, 500), "cpu")]
-    assert [set(row.speedups) for row in rows] == [set(peers), set(peers), *[{"stock"}] * 3]
+    rows += [*gnn.small_batches(2, "cpu", "GINE"), *gnn.one_small_graph(Size("small", 60, 500), "cpu")]
+    assert [set(row.speedups) for row in rows] == [set(peers), set(peers), *[{"stock"}] * 6]
 
 
 @pytest.mark.parametrize("kind", ["GCN", "GAT", "GATv2", *graph.ATTENTION_OPS])

@@ -187,8 +187,7 @@ def _read_call(
         return None
     if (reduce := coverage.REDUCERS.get(coverage.class_of(layer.aggr_module))) is None:
         return None
-    work: cutoffs.Work = "attention with loops" if loops else "attention"
-    if not is_slower(layer, work, x, call, layer.out_channels, layer.heads):
+    if not is_slower(layer, "attention", x, call, layer.out_channels, layer.heads):
         return *call, False
     if reduce != "sum" or torch.compiler.is_compiling():
         return None

@@ -5,27 +5,26 @@ The choice rests on sizes, threads and the policy, never on what is cached, so t
 
 import logging
 import math
-import weakref
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from opdock.integrations import patching
 from opdock.ops.graph.served import has_kernel
-from opdock.runtime.base import caches, torch_private
+from opdock.runtime.base import caches
 from opdock.runtime.base.environment import log, warn_once
 from opdock.runtime.selection import policy
 
-Work = Literal["messages", "normalised", "attention", "attention with loops", "scatter", "softmax"]
+Work = Literal["messages", "normalised", "attention", "scatter", "softmax"]
 
 # The least edges x features at which opdock's ops run, for a graph that is new on each step.
 # On an H200 a new graph costs the host 1 to 2 ms. It pays once PyG's step would keep the device busy for that long.
-# A scatter alone saves less. GAT with self-loops gains sooner, as PyG launches 65 kernels and waits in each layer.
+# A scatter alone saves less.
 _ACCELERATOR: dict[Work, float] = {
     "messages": 2**27,
     "normalised": 2**27,
     "attention": 2**26,
-    "attention with loops": 2**21,
     "scatter": 2**28,
     "softmax": 2**26,
 }
@@ -35,7 +34,6 @@ _CPU_KERNELS: dict[Work, float] = {
     "messages": 3 * 2**17,
     "normalised": 2**18,
     "attention": 2**19,
-    "attention with loops": 2**19,
     "scatter": 2**21,
     "softmax": 2**21,
 }
@@ -43,7 +41,6 @@ _CPU_REFERENCE: dict[Work, float] = {
     "messages": 2**20,
     "normalised": 2**19,
     "attention": 2**22,
-    "attention with loops": 2**22,
     "scatter": math.inf,
     "softmax": math.inf,
 }
@@ -54,26 +51,20 @@ _NARROWEST_HEAD = 16  # the reference pays for each head, and loses on narrower 
 
 _cutoffs = caches.new_cache()
 _said: set[tuple[str, str]] = set()
-_checkpointed: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def policy_of(module: Any) -> str:
     """A checkpoint must take the same path when backward runs it again, where `use` may not reach."""
     if torch.compiler.is_compiling():
         return policy.ambient.policy
-    text = policy.current()
-    if torch_private.may_hook_saved_tensors():
-        if torch_private.in_backward():
-            return _checkpointed.get(module, text)
-        _checkpointed[module] = text
-    return text
+    return patching.as_in_forward(module, "policy", policy.current())
 
 
 def is_slower(
     module: Any, work: Work, like: Tensor, edges: int, width: int, head_width: int = 0, nodes: int = 0
 ) -> bool:
     """Whether opdock's ops would be, for so many rows of that width, with the dtype and device of `like`."""
-    if torch.compiler.is_exporting():  # the program may run on any graph and device
+    if patching.is_exporting():  # the program may run on any graph and device
         return False
     device_type = "cpu" if like.is_cpu else like.device.type
     least, narrowest, reason = _cutoff(work, device_type, like.dtype, policy_of(module))
@@ -110,14 +101,14 @@ def _find_cutoff(
     work: Work, device_type: str, dtype: torch.dtype, policy_text: str, threads: int
 ) -> tuple[float, int, str]:
     chosen, op = policy.Policy.decode(policy_text), "graph.edge_softmax" if work == "softmax" else "graph.spmm"
-    ops = [op, *(f"graph.{kind}_attention" for kind in ("gat", "gatv2", "dot") if "attention" in work)]
+    ops = [op, *(f"graph.{kind}_attention" for kind in ("gat", "gatv2", "dot") if work == "attention")]
     if chosen.strict or any(chosen.backend_for(name) != policy.AUTO for name in ops):
         return 0, 0, ""
     no_kernel = f"no plugin has a {op} kernel for {dtype} on {device_type}, and the reference is slower"
     if has_kernel(op, device_type, dtype, policy_text):
         least, narrowest = _CPU_KERNELS[work] * threads if device_type == "cpu" else _ACCELERATOR[work], 0
     elif device_type == "cpu":
-        least, narrowest = _CPU_REFERENCE[work], _NARROWEST_HEAD if "attention" in work else 0
+        least, narrowest = _CPU_REFERENCE[work], _NARROWEST_HEAD if work == "attention" else 0
     else:
         warn_once(no_kernel, f"patched PyG layers run PyG's code: {no_kernel}")
         least, narrowest = math.inf, 0
