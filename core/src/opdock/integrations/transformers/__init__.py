@@ -32,8 +32,8 @@ def patch(
         fused_loss: when a call with labels gets its loss without the logits, leaving those until they are used:
             "auto" wherever they can still be computed and in all training, True always, and False never.
         strict: raise, and change nothing, if a module that was not excluded cannot be replaced, or if none can. Later,
-            raise FallbackError if a replaced one would run its own code. An embedding or a LoRA layer may always keep
-            its own code, and so may the loss unless `fused_loss` is True.
+            raise FallbackError if a replaced one would run its own code. An embedding, a LoRA layer, a residual add
+            or a router may always keep its own code, and so may the loss unless `fused_loss` is True.
     """
     patching.check_model("patch", model)
     if not isinstance(fused_loss, bool) and fused_loss != "auto":

@@ -36,6 +36,8 @@ def patch(trainer: Any, *, exclude: Iterable[str] = (), strict: bool = False) ->
     if strict and reason and not is_excluded:
         raise ValueError(f"patch: strict is set, and TRL's head cannot be replaced: {reason}")
 
+    if len({frozenset(models.layers(model)) for model in found.values()}) > 1:
+        of_layers.append("llm.gated_mlp")  # only one has adapters, say. Its products need not round as torch's do
     reports = {name: _patch_layers(model, of_layers, strict) for name, model in found.items()}
     uneven = models.uneven(*map(models.layers, found.values())) if len(found) > 1 else set()
     entries = []

@@ -24,7 +24,8 @@ class Tile(NamedTuple):
     programs_per_core: int = 0  # in backward
 
 
-FORWARD, BACKWARD = Tile(1024, 8, 4, 1), Tile(1024, 8, 8, 3, 4)
+# On an H200, the best of 8 and of 60 tiles for heads of 128: 1.1 and 1.2 times the memory floor.
+FORWARD, BACKWARD = Tile(1024, 8, 4, 3), Tile(1024, 8, 8, 4, 3)
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,9 @@ def _launch(
     if tile.programs_per_core:
         scalars += [*strides["grad_q_out"], *strides["grad_k_out"]]
     warps = profile.warps(rows * width, tile.per_thread)
-    return profile.launch(kernel, (sum(programs), 1, 1), tuple(scalars), constants, warps), programs
+    # A fused multiply-add in the rest's sums gives each lane another last bit, and lanes that share a feature race.
+    options = {"enable_fp_fusion": False} if dim > 2 * half else {}
+    return profile.launch(kernel, (sum(programs), 1, 1), tuple(scalars), constants, warps, options=options), programs
 
 
 def qk_norm_rope(
