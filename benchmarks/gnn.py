@@ -63,7 +63,7 @@ def _batch(edges: Tensor, nodes: int, labelled: int) -> Batch:
 
 
 def _on(backend: str, step: Step, *, strict: bool = False) -> Step:
-    """The benchmarks are otherwise strict, which runs opdock's ops where by default `patch` leaves a small graph to PyG."""
+    """Benchmarks are otherwise strict, which runs opdock's ops where by default `patch` leaves a graph to PyG."""
 
     def on_backend() -> Sequence[Tensor]:
         with opdock.use(backend, strict=strict):

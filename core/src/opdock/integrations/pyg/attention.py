@@ -122,6 +122,17 @@ def hgt(layer: Any, x_dict: Any, edge_index_dict: Any) -> Any:
     return layer.opdock_stock.forward(InOwnForward(layer), x_dict, edge_index_dict)
 
 
+def hgt_declines(layer: Any, x_dict: Any = None, edge_index_dict: Any = None, *_: Any, **__: Any) -> bool:
+    if not isinstance(x_dict, dict) or not isinstance(edge_index_dict, dict) or not x_dict:
+        return False
+    tables, relations = list(x_dict.values()), edge_index_dict.values()
+    if not all(type(each) is Tensor and each.ndim == 2 for each in (*tables, *relations)):
+        return False
+    # Each relation has a copy of its sources.
+    edges, nodes = sum(ids.numel() for ids in relations), sum(x.shape[0] for x in tables) * len(relations)
+    return type(edges) is int and cutoffs.is_small(layer, "attention", tables[0], edges, layer.out_channels, nodes)
+
+
 def transformer_messages(messages: Messages) -> Tensor | None:
     layer, attributes = messages.layer, messages.arguments["edge_attr"]
     query, key, value = (messages.arguments[name] for name in ("query_i", "key_j", "value_j"))

@@ -2,19 +2,22 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
-import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch_geometric.nn import Aggregation, MessagePassing
 
 from opdock.integrations import patching, wrappers
-from opdock.integrations.pyg import acceptance, coverage, cutoffs, known, originals, propagate, utilities
+from opdock.integrations.pyg import acceptance, coverage, cutoffs, known, linear, originals, propagate, small, utilities
+from opdock.runtime.base.environment import log
 
 Restore = Callable[[Any], nn.Module]
 _OPS = {"scatter": "graph.spmm", "softmax": "graph.edge_softmax", "spmm": "graph.spmm"}
+_ON_IDS: tuple[cutoffs.Work, ...] = ("scatter", "softmax")
 
 
 def prepare(stock: Any, restore: Restore) -> None:
@@ -96,32 +99,63 @@ def why_own_forward(module: Any) -> str:
     return coverage.why_forward_unsupported(module, module.opdock_stock, name) if is_replaced else ""
 
 
-def _method(stock: Any, name: str, calls_utilities: bool) -> Callable[..., Any]:
-    """It looks the stock method up on each call, so that a later change to that takes effect."""
+# Each method below looks the stock one up on each call, so that a later change to that takes effect. The host sets the
+# time of a small graph's step, so each starts with the cheapest test that can send it to PyG's code.
+
+
+def _as_stock(stock: Any) -> Callable[..., Any]:
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return stock.forward(self, *args, **kwargs)
+
+    return _named(stock, "forward", forward)
+
+
+def _method(stock: Any, name: str, called: set[str]) -> Callable[..., Any]:
+    """For one that calls these utilities. A compiler fuses them with the code around them."""
+    works = [] if "spmm" in called else [work for work in _ON_IDS if work in called]
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # A compiler fuses those utilities with the code around them.
-        if calls_utilities and not torch.compiler.is_compiling() and coverage.is_on(self):
-            return utilities.run(getattr(stock, name), self, args, kwargs)
-        return getattr(stock, name)(self, *args, **kwargs)
+        if (
+            is_dynamo_compiling()
+            or (works and utilities.has_small_inputs(self, works, (*args, *kwargs.values())))
+            or not coverage.is_on(self)
+        ):
+            return getattr(stock, name)(self, *args, **kwargs)
+        return utilities.run(getattr(stock, name), self, args, kwargs)
 
     return _named(stock, name, method)
 
 
 def _reduce(stock: Any) -> Callable[..., Any]:
-    """Every small graph comes through here, so the cheapest test is first."""
-
     def reduce(self: Any, /, x: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or utilities.is_slower(self, "scatter", x) or not coverage.is_on(self):
+        if (
+            is_dynamo_compiling()
+            or cutoffs.has_few_rows(self, x)
+            or not coverage.is_on(self)
+            or utilities.is_slower(self, "scatter", x)
+        ):
             return stock.reduce(self, x, *args, **kwargs)
         return utilities.run(stock.reduce, self, (x, *args), kwargs)
 
     return _named(stock, "reduce", reduce)
 
 
+def _aggregate(stock: Any, function: Any, code: Any) -> Callable[..., Any]:
+    """For a class whose `aggregate` is PyG's function, with that code."""
+
+    def aggregate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_pygs = not is_dynamo_compiling() and stock.aggregate is function and function.__code__ is code
+        out = small.aggregated(self, *args, **kwargs) if is_pygs else None
+        return stock.aggregate(self, *args, **kwargs) if out is None else out
+
+    return _named(stock, "aggregate", aggregate)
+
+
 def _forward(stock: Any, name: str, on_graph_ops: Callable[..., Any]) -> Callable[..., Any]:
+    declines = known.LAYERS[name].declines
+
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if coverage.is_on(self):
+        if (is_dynamo_compiling() or declines is None or not declines(self, *args, **kwargs)) and coverage.is_on(self):
             if reason := coverage.why_forward_unsupported(self, stock, name):
                 cutoffs.say_why(stock.__name__, f"{reason}, so only its later steps can be replaced")
             elif (out := on_graph_ops(self, *args, **kwargs)) is not None:
@@ -131,8 +165,22 @@ def _forward(stock: Any, name: str, on_graph_ops: Callable[..., Any]) -> Callabl
     return _named(stock, "forward", forward)
 
 
-def _propagate(stock: Any) -> Callable[..., Any]:
+def _propagate(stock: Any, fusion: propagate.Fusion | None) -> Callable[..., Any]:
+    """Its shortcuts hold for the `message` that the class has now. One without a source can never be fused."""
+    code = getattr(stock.message, "__code__", None)
+    source = (fusion.source if fusion else linear.source_of(code) if code else "").removesuffix("_j")
+    work: cutoffs.Work = fusion.work if fusion else "messages"
+
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or getattr(stock.message, "__code__", None) is not code or "message" in self.__dict__:
+            runs_as_stock = False
+        elif source:
+            edge_index = args[0] if args else kwargs.get("edge_index")
+            runs_as_stock = propagate.is_small(self, work, edge_index, kwargs.get(source))
+        else:
+            runs_as_stock = not log.isEnabledFor(logging.INFO)
+        if runs_as_stock:
+            return stock.propagate(self, *args, **kwargs)
         return propagate.propagate(self, stock, args, kwargs)
 
     return _named(stock, "propagate", method)
@@ -146,7 +194,7 @@ def _named(stock: Any, name: str, method: Any) -> Callable[..., Any]:
 
 def _build(stock: Any, restore: Restore) -> type[nn.Module]:
     callers, base = _callers(stock), known.base_of(stock)
-    methods = {name: _method(stock, name, name in callers) for name in {*callers, "forward"}}
+    methods = {"forward": _as_stock(stock)} | {name: _method(stock, name, called) for name, called in callers.items()}
     members: dict[str, Any] = {}
     if "reduce" in callers and stock.reduce is Aggregation.reduce:
         methods["reduce"] = _reduce(stock)
@@ -157,7 +205,9 @@ def _build(stock: Any, restore: Restore) -> type[nn.Module]:
             methods["forward"] = _forward(stock, name, own.forward)
         if isinstance(stock.propagate, FunctionType) and "propagate" not in callers:
             # PyG sets the second on a layer when an explanation ends.
-            methods["propagate"] = members["_jinja_propagate"] = _propagate(stock)
+            methods["propagate"] = members["_jinja_propagate"] = _propagate(stock, own.fusion if own else None)
+        if (pygs := originals.aggregate_of(stock)).function is stock.aggregate:
+            methods["aggregate"] = _aggregate(stock, pygs.function, pygs.code)
         members |= {"opdock_known": name, "opdock_fusion": own and own.fusion}
         members["_set_jittable_templates"] = _generate_as_stock
     forward = methods.pop("forward")

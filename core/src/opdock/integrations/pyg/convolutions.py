@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from opdock.integrations.pyg import coverage, cutoffs, small
 from opdock.ops.graph import Graph, sddmm, spmm
@@ -59,7 +60,21 @@ def is_slower(layer: Any, work: cutoffs.Work, x: Any, call: tuple[Edges, Layout]
     """Not in compiled code with self-loops, for which PyG's own code breaks the graph."""
     if call[1].loops and torch.compiler.is_compiling():
         return False
-    return cutoffs.is_slower(layer, work, ends(x)[0], coverage.count_of(call[0]), heads * width, width, call[1].num_dst)
+    like, edges, nodes = ends(x)[0], coverage.count_of(call[0]), call[1].num_dst
+    if not is_dynamo_compiling() and cutoffs.is_small(layer, work, like, edges, heads * width, nodes):
+        return True
+    return cutoffs.is_slower(layer, work, like, edges, heads * width, width, nodes)
+
+
+def gcn_declines(
+    layer: Any, x: Any = None, edge_index: Any = None, edge_weight: Any = None, *_: Any, **__: Any
+) -> bool:
+    if not layer.normalize or layer.cached:
+        return True
+    if edge_weight is None or type(x) is not Tensor or not isinstance(edge_index, Tensor) or x.ndim != 2:
+        return False
+    ids = edge_index.numel()
+    return type(ids) is int and cutoffs.is_small(layer, "normalised", x, ids // 2, layer.out_channels, x.shape[0])
 
 
 def gcn(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Any:
@@ -109,15 +124,19 @@ def gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Any:
 
 
 def sage(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Any:
-    if (call := _read_plain_call(layer, x, edge_index, size)) is None:
-        return None
-    sources, roots = ends(x)
-    if layer.project and hasattr(layer, "lin"):
-        sources = layer.lin(sources).relu()
-        call = _read_plain_call(layer, (sources, roots), edge_index, size)
-    is_small = call is not None and is_slower(layer, "messages", sources, call, sources.shape[1])
-    out = _propagated(layer, sources, call, is_small)
-    out = layer.lin_l(layer.propagate(edge_index, x=(sources, roots), size=size) if out is None else out)
+    is_plain = size is None and not layer.project and not is_dynamo_compiling()
+    out, roots = small.neighbours(layer, x, edge_index) if is_plain else None, x
+    if out is None:
+        if (call := _read_plain_call(layer, x, edge_index, size)) is None:
+            return None
+        sources, roots = ends(x)
+        if layer.project and hasattr(layer, "lin"):
+            sources = layer.lin(sources).relu()
+            call = _read_plain_call(layer, (sources, roots), edge_index, size)
+        is_small = call is not None and is_slower(layer, "messages", sources, call, sources.shape[1])
+        out = _propagated(layer, sources, call, is_small)
+        out = layer.propagate(edge_index, x=(sources, roots), size=size) if out is None else out
+    out = layer.lin_l(out)
     if layer.root_weight and roots is not None:
         out = out + layer.lin_r(roots)
     return F.normalize(out, p=2.0, dim=-1) if layer.normalize else out

@@ -14,6 +14,7 @@ from opdock.integrations import patching
 from opdock.ops.graph.served import has_kernel
 from opdock.runtime.base import caches
 from opdock.runtime.base.environment import log, warn_once
+from opdock.runtime.base.torch_private import may_hook_saved_tensors
 from opdock.runtime.selection import policy
 
 Work = Literal["messages", "normalised", "attention", "scatter", "softmax"]
@@ -50,6 +51,7 @@ _LEAST_WIDTH = 64  # on an accelerator, a narrower row costs PyG about as much
 _NARROWEST_HEAD = 16  # the reference pays for each head, and loses on narrower ones at any size
 
 _cutoffs = caches.new_cache()
+_left_to_sizes = caches.new_cache()  # the work, kinds of device and policies for which a cutoff has been found
 _said: set[tuple[str, str]] = set()
 
 
@@ -60,16 +62,41 @@ def policy_of(module: Any) -> str:
     return patching.as_in_forward(module, "policy", policy.current())
 
 
+def is_small(module: Any, work: Work, like: Tensor, edges: int, width: int, nodes: int = 0) -> bool:
+    """A shortcut to PyG's code, outside compiled code. If it is true, so is `is_slower`, with nothing to log.
+
+    It holds for any dtype and plugin, and so reads little: between aten calls, each question to torch misses the cache.
+    """
+    text = policy_of(module) if may_hook_saved_tensors() else policy.current()
+    is_cpu = like.is_cpu
+    if (work, is_cpu, text) not in _left_to_sizes or log.isEnabledFor(logging.INFO):
+        return False
+    if not is_cpu:
+        width = width if width > _LEAST_WIDTH else _LEAST_WIDTH
+        return (edges + _EDGES_IN_A_NODE * nodes) * width < _ACCELERATOR[work]
+    size, least = edges * width, _CPU_KERNELS[work]
+    return size < _CPU_REFERENCE[work] and (size < least or size < least * min(torch.get_num_threads(), _MOST_THREADS))
+
+
+def has_few_rows(module: Any, src: Any) -> bool:
+    """`is_small` for a scatter of anything. Under a tracer a size is no int."""
+    if type(src) is not Tensor or not (shape := src.shape) or type(rows := shape[0]) is not int or not rows:
+        return False
+    return is_small(module, "scatter", src, rows, shape.numel() // rows)
+
+
 def is_slower(
     module: Any, work: Work, like: Tensor, edges: int, width: int, head_width: int = 0, nodes: int = 0
 ) -> bool:
     """Whether opdock's ops would be, for so many rows of that width, with the dtype and device of `like`."""
     if patching.is_exporting():  # the program may run on any graph and device
         return False
-    device_type = "cpu" if like.is_cpu else like.device.type
-    least, narrowest, reason = _cutoff(work, device_type, like.dtype, policy_of(module))
+    device_type, text = "cpu" if like.is_cpu else like.device.type, policy_of(module)
+    least, narrowest, reason = _cutoff(work, device_type, like.dtype, text)
     if least == 0:
         return False
+    if not torch.compiler.is_compiling():
+        _left_to_sizes[work, like.is_cpu, text] = True
     size = edges * width if like.is_cpu else (edges + _EDGES_IN_A_NODE * nodes) * max(width, _LEAST_WIDTH)
     if head_width < narrowest:
         reason = f"the reference is slower for heads of fewer than {narrowest} features"

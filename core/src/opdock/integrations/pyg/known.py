@@ -14,6 +14,7 @@ class Known(NamedTuple):
     options: str  # all that its constructor may take. One more could change what it computes
     forward: Callable[..., Any] | None = None
     fusion: Fusion | None = None
+    declines: Callable[..., bool] | None = None  # tells cheaply, from any arguments, that `forward` would gain nothing
 
 
 def _rgcn_messages(messages: Messages) -> Tensor | None:
@@ -25,7 +26,10 @@ def _rgcn_messages(messages: Messages) -> Tensor | None:
 _GAT = "in_channels out_channels heads concat negative_slope dropout add_self_loops edge_dim fill_value bias residual"
 LAYERS = {
     "GCNConv": Known(
-        "graph.spmm", "in_channels out_channels improved cached add_self_loops normalize bias", convolutions.gcn
+        "graph.spmm",
+        "in_channels out_channels improved cached add_self_loops normalize bias",
+        convolutions.gcn,
+        declines=convolutions.gcn_declines,
     ),
     "GINConv": Known("graph.spmm", "nn eps train_eps", convolutions.gin),
     "SAGEConv": Known(
@@ -44,6 +48,7 @@ LAYERS = {
         "in_channels out_channels metadata heads",
         attention.hgt,
         Fusion("graph.dot_attention", "attention", "v_j", attention.hgt_messages),
+        attention.hgt_declines,
     ),
     "HANConv": Known(
         "graph.gat_attention",

@@ -3,9 +3,13 @@
 Only what a replacement skips is listed. Whatever still runs is looked up on each call, and needs no watching.
 """
 
+import itertools
+import operator
 import sys
 from types import CodeType, MethodType
 from typing import Any, NamedTuple
+
+from torch.compiler import is_dynamo_compiling
 
 from opdock.integrations.patching import defined_in, home_of
 
@@ -62,9 +66,19 @@ class _Original(NamedTuple):
     code: CodeType | None  # which a hot patch swaps, leaving the function
 
 
-class Watch(NamedTuple):
-    methods: tuple[_Original, ...] = ()  # looked up on the instance
-    others: tuple[_Original, ...] = ()
+class _Lookups(NamedTuple):
+    """A watch for the instances of one class, in columns, which `map` compares without running any Python."""
+
+    owners: tuple[Any, ...]
+    names: tuple[str, ...]
+    values: tuple[Any, ...]
+    methods: tuple[str, ...]  # which an instance must not have of its own
+
+
+class Watch:
+    def __init__(self, methods: tuple[_Original, ...] = (), others: tuple[_Original, ...] = ()) -> None:
+        self.methods, self.others = methods, others  # the first are looked up on the instance
+        self.lookups: dict[type, _Lookups] = {}
 
 
 class LayerWatches(NamedTuple):
@@ -79,6 +93,7 @@ layers: dict[Any, LayerWatches] = {}
 aggregations: dict[Any, Watch] = {}
 utilities: dict[str, Watch] = {}  # the function itself comes first
 _seen: dict[tuple[Any, str], _Original] = {}
+_ABSENT = itertools.repeat(object())  # not None, which stands for a function that has not been seen
 
 
 def remember_layer(stock: Any, known: Any) -> None:
@@ -115,6 +130,10 @@ def remember_utilities() -> None:
     utilities.update({name: Watch((), _helpers(helpers)) for name, helpers in _OF_UTILITY.items()})
 
 
+def aggregate_of(stock: Any) -> _Original:
+    return _inherited(stock, "aggregate")[0]
+
+
 def function_of(module: Any, name: str) -> Any:
     """The function behind this method, past a patched class's own. None if it is not a method of `module`."""
     cls: Any = type(module)
@@ -127,6 +146,11 @@ def function_of(module: Any, name: str) -> Any:
 
 def replaced(module: Any, watch: Watch) -> str:
     """The name of a function that is no longer PyG's, or an empty string."""
+    if not is_dynamo_compiling() and (found := watch.lookups.get(type(module)) or _lookups(type(module), watch)):
+        owners, names, values, methods = found
+        is_intact = all(map(operator.is_, map(getattr, owners, names, _ABSENT), values))
+        if is_intact and module.__dict__.keys().isdisjoint(methods):
+            return ""
     for _, name, function, code in watch.methods:
         if function is None or function.__code__ is not code:
             return name
@@ -138,6 +162,21 @@ def replaced(module: Any, watch: Watch) -> str:
         if function is None or getattr(owner, name) is not function or function.__code__ is not code:
             return name
     return ""
+
+
+def _lookups(cls: Any, watch: Watch) -> _Lookups | None:
+    """Only for a patched class itself. Others may come and go, as a parametrization's do."""
+    if "opdock_methods" not in vars(cls):
+        return None
+    rows: list[tuple[Any, str, Any]] = [(cls, "__getattribute__", object.__getattribute__)]
+    for _, name, function, _ in watch.methods:
+        ours = cls.opdock_methods.get(name)
+        rows += [(cls, name, ours), (cls.opdock_stock, name, function)] if ours else [(cls, name, function)]
+    rows += [(owner, name, function) for owner, name, function, _ in watch.others]
+    rows += [(function, "__code__", code) for _, _, function, code in (*watch.methods, *watch.others)]
+    owners, names, values = zip(*rows, strict=True)
+    watch.lookups[cls] = _Lookups(owners, names, values, tuple(each.name for each in watch.methods))
+    return watch.lookups[cls]
 
 
 def _helpers(helpers: list[_Helper]) -> tuple[_Original, ...]:

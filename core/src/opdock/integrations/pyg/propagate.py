@@ -102,6 +102,17 @@ def propagate(
     return stock.propagate(layer, *args, **kwargs)
 
 
+def is_small(layer: Any, work: cutoffs.Work, edge_index: Any, x: Any) -> bool:
+    """A shortcut for `_is_slower`, from unchecked arguments. Each id counts as an edge, as in a sparse matrix."""
+    if type(x) is tuple and x:
+        x = x[0]
+    if type(x) is not Tensor or not isinstance(edge_index, Tensor) or type(edges := edge_index.numel()) is not int:
+        return False
+    shape, dim = x.shape, layer.node_dim
+    nodes = shape[dim] if -len(shape) <= dim < len(shape) else 0
+    return nodes > 0 and cutoffs.is_small(layer, work, x, edges, shape.numel() // nodes, nodes)
+
+
 def _edges_of(layer: Any, edge_index: Any) -> Edges | None:
     """None too where PyG would call `message_and_aggregate`. A sparse matrix has the destinations as its rows."""
     fuses = getattr(layer, "fuse", True)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.nn import aggr
 
-from opdock.integrations.pyg import coverage
+from opdock.integrations.pyg import coverage, cutoffs, originals
 from opdock.ops.graph.edge_index import Layout
 from opdock.ops.graph.reductions import Reduce
 from opdock.runtime.base import torch_private
@@ -25,6 +25,34 @@ class Unsorted(NamedTuple):
 
     def edges(self) -> tuple[Tensor, Tensor]:
         return self.src, self.dst
+
+
+def aggregated(
+    layer: Any, inputs: Any = None, index: Any = None, ptr: Any = None, dim_size: Any = None, *more: Any, **named: Any
+) -> Tensor | None:
+    """PyG's `aggregate`, in its very aten calls. Not calling the module pays for the patched steps around it."""
+    module = layer._modules.get("aggr_module")
+    kind = type(module).__dict__.get("opdock_stock", type(None))
+    reduce = coverage.REDUCERS.get(kind)
+    if reduce is None or ptr is not None or type(dim_size) is not int or type(index) is not Tensor or more or named:
+        return None
+    if not cutoffs.has_few_rows(module, inputs) or not coverage.accepted.get("propagate"):
+        return None
+    if module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks:
+        return None
+    if torch_private.has_global_module_hooks() or originals.replaced(module, originals.aggregations[kind]):
+        return None
+    dim, shape = layer.node_dim, inputs.shape
+    try:
+        if reduce in ("max", "min") or len(shape) != 2 or dim not in (0, -2) or index.ndim != 1:
+            return aggr.base.scatter(inputs, index, dim, dim_size, reduce)  # type: ignore[no-any-return]
+        if reduce == "mean":
+            counts = inputs.new_zeros(dim_size).scatter_add_(0, index, inputs.new_ones(shape[0])).clamp(min=1)
+        spread = index.view(-1, 1).expand_as(inputs)
+        out: Tensor = inputs.new_zeros(dim_size, shape[1]).scatter_add_(0, spread, inputs)
+        return out if reduce == "sum" else out / counts.view(-1, 1).expand_as(out)
+    except (IndexError, RuntimeError, ValueError):
+        return None
 
 
 def covers(layer: Any, x: Any, edge_index: Any) -> bool:
@@ -67,6 +95,21 @@ def gin(layer: Any, x: Tensor, edge_index: Tensor) -> Any:
     except (IndexError, RuntimeError):
         return None
     return layer.nn(out)
+
+
+def neighbours(layer: Any, x: Any, edge_index: Any) -> Tensor | None:
+    """`reduced` for the commonest call, with the fewest questions asked. None too unless the graph is small."""
+    if type(x) is not Tensor or type(edge_index) is not Tensor or edge_index.dtype != torch.int64:
+        return None
+    rows, ids, reduce = x.shape, edge_index.shape, coverage.REDUCERS.get(coverage.class_of(layer.aggr_module))
+    if reduce is None or len(rows) != 2 or len(ids) != 2 or ids[0] != 2:
+        return None
+    if not (x.layout == edge_index.layout == torch.strided and x.is_floating_point()):
+        return None
+    if not cutoffs.is_small(layer, "messages", x, ids[1], rows[1], rows[0]):
+        return None
+    src, dst = _ends(layer, edge_index)
+    return reduced(Unsorted(src, dst, rows[0]), x, reduce)
 
 
 def unsorted(ids: Tensor, layout: Layout) -> Unsorted:

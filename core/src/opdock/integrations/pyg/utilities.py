@@ -26,6 +26,7 @@ _REDUCERS: dict[Any, Any] = {"add": "sum", "amax": "max", "amin": "min"} | {r: r
 _WRITES_GLOBALS = ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME", "LOAD_NAME")
 _READS_GLOBALS = frozenset({"globals", "eval", "exec"})
 _STARTS_AN_ARGUMENT = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST")
+_GUESSED_WIDTH = 256
 
 
 def scatter(
@@ -94,6 +95,32 @@ def is_slower(module: Any, work: cutoffs.Work, src: Any) -> bool:
     if not shape or type(shape[0]) is not int or src.is_meta or not src.is_floating_point():
         return True
     return cutoffs.is_slower(module, work, src, shape[0], math.prod(shape[1:]))
+
+
+def has_small_inputs(module: Any, works: list[cutoffs.Work], values: tuple[Any, ...]) -> bool:
+    """Whether a method's arguments are features and ids, too few for these utilities to be worth replacing.
+
+    What it will give them is not known yet, so each id stands for a wide row.
+    """
+    like, rows = None, 0
+    for value in values:
+        if type(value) is not Tensor:
+            continue
+        if value.is_floating_point():
+            like = value if like is None else like
+        elif type(count := value.numel()) is not int:  # under a tracer
+            return False
+        elif count > rows:
+            rows = count
+    if like is None or not rows:
+        return False
+    rows = max(rows, like.numel() // _GUESSED_WIDTH)
+    for work in works:
+        if not cutoffs.is_small(module, work, like, rows, _GUESSED_WIDTH):
+            is_covered = not like.is_meta and coverage.is_on(module)
+            if not (is_covered and cutoffs.is_slower(module, work, like, rows, _GUESSED_WIDTH)):
+                return False
+    return True
 
 
 def _layout(edges: Edges, size: Any) -> Layout | None:
