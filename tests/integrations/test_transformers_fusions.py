@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaModel, LlamaRMSNorm
 
 import opdock
 from opdock.integrations.transformers import patch, unpatch
@@ -118,6 +118,15 @@ def another_linear(model, monkeypatch):
     return {ADD: 4, ROPE: 2}
 
 
+def another_call(model, monkeypatch):
+    layer = model.model.layers[1]
+    layer.__class__ = type("Doubles", (type(layer),), {"__call__": lambda self, h, **k: self.forward(2 * h, **k)})
+    monkeypatch.setattr(
+        nn.Linear, "__call__", lambda self, x: self.forward(x) * (0.9 if self.out_features != 50 else 1)
+    )
+    return {ADD: 2, ROPE: 2}
+
+
 def another_epsilon(model, monkeypatch):
     model.model.layers[0].self_attn.k_norm.variance_epsilon = 0.5
     return ALL | {ROPE: 1}
@@ -150,7 +159,16 @@ def frozen_in_part(model, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "alter", [another_linear, another_epsilon, other_norms, a_layer_of_the_users, a_sum_that_promotes, frozen_in_part]
+    "alter",
+    [
+        another_linear,
+        another_call,
+        another_epsilon,
+        other_norms,
+        a_layer_of_the_users,
+        a_sum_that_promotes,
+        frozen_in_part,
+    ],
 )
 def test_a_change_after_the_patch_is_honoured(alter, monkeypatch):
     stock, patched = stock_and_patched("Qwen3")
@@ -212,6 +230,43 @@ def test_each_layer_is_checkpointed_once_and_unpatch_keeps_that():
     assert len(runs) == 4 and type(model.model.layers[0]) is type(tiny().model.layers[0])
 
 
+@pytest.mark.parametrize("path", ["self_attn.v_proj", "self_attn.q_norm", "mlp.up_proj", "mlp.act_fn"])
+def test_a_hook_may_be_removed_before_a_checkpoint_runs_again(path):
+    gradients, ids = [], some_ids()
+    for model in stock_and_patched("Qwen3"):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        with model.model.layers[0].get_submodule(path).register_forward_hook(lambda *call: None):
+            loss = model(ids, labels=ids).loss
+        gradients.append(torch.autograd.grad(loss, list(model.parameters())))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+def test_a_wrap_policy_finds_every_layer_by_the_first_ones_class():
+    patch(model := tiny(), exclude="model.layers.1")
+    first, second = model.model.layers
+    assert type(first) is not type(second) and isinstance(second, type(first))
+    assert not isinstance(second, type("Derived", (type(first),), {}))
+
+
+def test_an_excluded_linear_layer_is_called():
+    patch(patched := copy.deepcopy(stock := tiny("Qwen3")), exclude="*.0.mlp.down_proj")
+    assert same_step(stock, patched) == ALL | {MLP: 1}
+
+
+def test_decoding_under_autocast_leaves_wider_weights_to_its_cache():
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), opdock.record() as calls:
+        stock_and_patched()[1](some_ids()[:, :1])
+    assert MLP not in fused(calls)
+
+
+def test_a_model_of_a_local_class_still_records_its_hidden_states():
+    class Local(LlamaModel):
+        pass
+
+    patch(model := Local(tiny().config))
+    assert len(model(some_ids(), output_hidden_states=True).hidden_states) == 3
+
+
 def test_layers_that_are_compiled_keep_them(fresh_compiler):
     stock, patched = stock_and_patched("Qwen3")
     for layer in patched.model.layers:
@@ -267,6 +322,7 @@ BODIES = {
     "h = x + self.linear(x); h *= 2; y = self.norm(h); return y": 0,
     "h = x + self.linear(x); y = self.norm(x); return y + h": 0,
     "h = x + self.linear(x[0]); y = self.norm(h); return y + h": 0,
+    "h = x + x; y = self.norm(h); return forward(y) if scale is None else y": 1,
     "h = x + scale; y = self.norm(h); return y + h": 0,
     "h = x + x; y = self.norm(h); return y + len(locals())": 0,
     "h = x; get = lambda: h; h = x + x; y = self.norm(h); return y + get()": 0,
@@ -283,8 +339,8 @@ BODIES = {
 }
 
 
-def users_layer(folder, body, monkeypatch):
-    (path := folder / "users_layer.py").write_text(LAYER.format(body))
+def users_layer(folder, body, monkeypatch, text=LAYER):
+    (path := folder / "users_layer.py").write_text(text.format(body))
     spec = importlib.util.spec_from_file_location(path.stem, path)
     monkeypatch.setitem(sys.modules, path.stem, module := importlib.util.module_from_spec(spec))
     spec.loader.exec_module(module)
@@ -303,6 +359,44 @@ def runs_as_before(layer):
 @pytest.mark.parametrize("body", BODIES)
 def test_a_users_own_layer_keeps_its_meaning(tmp_path, monkeypatch, body):
     assert runs_as_before(users_layer(tmp_path, body, monkeypatch)[0]) == BODIES[body]
+
+
+STACK = """
+from __future__ import annotations
+from torch import nn
+
+class Block(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.before, self.after = norm, type(norm)(8)
+
+    def forward(self, h, state):
+        def unused(x: Undefined):
+            pass
+        h = self.before(h)
+        h = 2 * h + state
+        h = self.after(h)
+        return h + state
+
+class Layer(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm, self.blocks = norm, nn.ModuleList(Block(type(norm)(8)) for _ in range(2))
+
+    def forward(self, h):
+        state = h.detach().cos()
+        for block in self.blocks:
+            h = block(h, state)
+            {}
+        h = self.norm(h)
+        return h
+"""
+
+
+@pytest.mark.parametrize(("then", "count"), [("state = state * 0.5", 4), ("state *= 0.5", 2), ("s = state.cos_()", 2)])
+def test_a_sum_waits_for_the_next_layer_only_if_nothing_can_write_to_its_terms(tmp_path, monkeypatch, then, count):
+    with torch.no_grad():
+        assert runs_as_before(users_layer(tmp_path, then, monkeypatch, STACK)[0]) == count
 
 
 @pytest.mark.parametrize("text", [LAYER.format(next(iter(BODIES)).replace("* a", "- a")), "not python (", ""])

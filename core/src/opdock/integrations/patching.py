@@ -53,6 +53,16 @@ class Patched:
         return self.opdock_stock.forward
 
 
+@functools.cache
+def _metaclass(base: Any) -> Any:
+    """FSDP's wrap policies take the first layer's class, and test the others against it, patched or not."""
+
+    def __instancecheck__(cls: Any, instance: Any) -> bool:
+        return bool(base.__instancecheck__(vars(cls).get("opdock_stock", cls), instance))
+
+    return type(base.__name__, (base,), {"__instancecheck__": __instancecheck__})
+
+
 def subclass(
     stock: type[nn.Module], forward: Callable[..., Any], restore: Callable[[Any], nn.Module], **members: Any
 ) -> type[nn.Module]:
@@ -64,7 +74,8 @@ def subclass(
 
     # The name is kept: libraries pick layers to shard, initialise and quantise by it.
     members |= {"forward": forward, "opdock_stock": stock, "__reduce_ex__": __reduce_ex__}
-    patched = type(stock.__name__, (stock, Patched), {"__module__": __name__, **members})
+    members["__qualname__"] = stock.__qualname__
+    patched = _metaclass(type(stock))(stock.__name__, (stock, Patched), {"__module__": __name__, **members})
     _forwards.add(patched.forward)  # type: ignore[attr-defined]  # a base class may have wrapped it
     return patched
 
@@ -185,14 +196,16 @@ def release(module: nn.Module) -> None:
     if not isinstance(module, Patched):
         return
     members = vars(wrappers.inner_class(type(module)))
-    if "opdock_stock" not in members or not is_ours(members["forward"]):  # someone has derived from it, or edited it
+    is_edited = "opdock_stock" not in members or not is_ours(members["forward"])  # or someone has derived from it
+    if is_edited or wrappers.is_pinned(module):
         vars(module)[SETTING] = False
         return
     own = module.opdock_own_forward()
     for name in (SETTING, STRICT, UNFUSED):
         vars(module).pop(name, None)
     wrappers.set_inner_class(module, module.opdock_stock)
-    vars(module).setdefault("forward", MethodType(own, module))
+    if own is not wrappers.inner_class(type(module)).forward:
+        vars(module).setdefault("forward", MethodType(own, module))
     wrappers.replace_forward(module, is_ours, own, unbound=False)
 
 

@@ -85,9 +85,14 @@ def _replace_bound(replace: Callable[[Any], None], module: nn.Module, function: 
     replace(MethodType(function, module))
 
 
+def is_pinned(module: nn.Module) -> bool:
+    """Whether a forward set on it holds that of its outer class, which would stop checkpointing under another class."""
+    return "forward" in vars(module) and type(module).forward is not inner_class(type(module)).forward
+
+
 def reaches_own_forward(module: nn.Module, is_own: Callable[[Any], bool]) -> bool:
     """Whether calling it can be made to run another forward. `is_own` recognises the functions that may be replaced."""
-    return "forward" not in vars(module) or any(_references(module, is_own, unbound=True))
+    return "forward" not in vars(module) or (not is_pinned(module) and any(_references(module, is_own, unbound=True)))
 
 
 def replace_forward(module: nn.Module, is_own: Callable[[Any], bool], function: Function, *, unbound: bool) -> None:

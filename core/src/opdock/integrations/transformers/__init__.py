@@ -45,6 +45,10 @@ def patch(
     def is_chosen(op: str, target: str) -> bool:
         return included(op, target) and not excluded(op, target)
 
+    def has_excluded_layer(op: str, path: str) -> bool:
+        layers = (name for name, child in modules[path].named_children() if isinstance(child, nn.Linear))
+        return any(excluded(op, f"{path}.{name}".strip(".")) for name in layers)
+
     embeddings = embedding.token_embeddings(modules.values())
 
     replaced, skipped, failures, changes, released = [], [], [], [], []
@@ -58,7 +62,7 @@ def patch(
         target = f"{path}.{found.part}".strip(".")
         if is_loss and fused_loss is False:
             released.append(module)
-        elif not is_chosen(found.op, target) or (found.kind is residual.KIND and excluded("llm.rms_norm", target)):
+        elif not is_chosen(found.op, target) or (found.kind is residual.KIND and not is_chosen("llm.rms_norm", target)):
             if getattr(module, patching.SETTING, False):  # by an earlier call
                 replaced.append(Entry(path, name, found.op, kind=found.kind.name))
             else:
@@ -73,7 +77,9 @@ def patch(
             state = {
                 patching.SETTING: fused_loss if is_loss else setting,
                 patching.STRICT: strict and is_required,
-                patching.UNFUSED: tuple(op for op in unfused if not is_chosen(op, target)),
+                patching.UNFUSED: tuple(
+                    op for op in unfused if not is_chosen(op, target) or has_excluded_layer(op, path)
+                ),
             }
             changes.append((module, found, state))
     if not replaced and not skipped:

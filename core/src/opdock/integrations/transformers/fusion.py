@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from opdock.integrations import patching
 from opdock.integrations.transformers.guards import is_altered
@@ -25,23 +25,27 @@ _answers = caches.new_cache()
 
 def form_of(module: Any, kind: type) -> Any:
     """What a replaced module was found to compute, if a call of it would now run that op and nothing else."""
-    forward, verdict = getattr(type(module), "opdock_replaced", (None, None))
-    if verdict is None or type(form := verdict.result.form) is not kind or type(module).forward is not forward:
+    cls = type(module)
+    forward, call, verdict = getattr(cls, "opdock_replaced", (None, None, None))
+    if verdict is None or type(form := verdict.result.form) is not kind:
         return None
-    is_unchanged = getattr(module, patching.SETTING) and not is_altered(module) and not verdict.why_not_now(module)
-    return form if is_unchanged else None
+    is_same = cls.forward is forward and cls.__call__ is call and getattr(module, patching.SETTING)
+    return form if is_same and not is_altered(module) and not verdict.why_not_now(module) else None
 
 
-def may_run(op: str, module: nn.Module, x: Tensor) -> bool:
-    """For an op on behalf of this module. An exported program keeps each module's ops apart."""
-    if op in getattr(module, patching.UNFUSED, ()):
-        return False
-    kind = "cuda" if x.is_cuda else x.device.type
-    if torch.compiler.is_dynamo_compiling():
-        return not patching.is_exporting() and _is_served_alike(op, kind, x.dtype, policy.ambient.policy)
+def runs(op: str, module: nn.Module, x: Any, fits: Any) -> bool:
+    """Whether the op is to run for this module's call. `fits` is true if its own checks have passed on the tensor x.
+
+    Ask even if they have not: a hook may be gone by the time that a checkpoint runs the module again.
+    """
+    is_wanted = bool(fits) and op not in getattr(module, patching.UNFUSED, ())
+    kind = ("cuda" if x.is_cuda else x.device.type) if is_wanted else ""
+    if torch.compiler.is_dynamo_compiling():  # an exported program keeps each module's ops apart
+        return is_wanted and not patching.is_exporting() and _is_served_alike(op, kind, x.dtype, policy.ambient.policy)
     # Selective checkpointing and FLOP counters look for torch's matmuls.
-    is_watched = op in (MLP, PROJECTIONS) and (torch_private.dispatch_modes() or torch_private.jit_tracing())
-    return patching.as_in_forward(module, op, not is_watched and _is_served_alike(op, kind, x.dtype, policy.current()))
+    is_watched = torch_private.jit_tracing() or (op in (MLP, PROJECTIONS) and torch_private.dispatch_modes())
+    is_wanted = is_wanted and not is_watched and _is_served_alike(op, kind, x.dtype, policy.current())
+    return patching.as_in_forward(module, op, is_wanted) and bool(fits)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from opdock.integrations.patching import defined_in
 from opdock.integrations.transformers import hub_kernels
 from opdock.ops.floats import FLOATS
 from opdock.runtime.base.torch_private import PLAIN_TYPES, has_global_module_hooks
@@ -89,6 +90,11 @@ def overrides(module: nn.Module, name: str, function: Any) -> bool:
     method = getattr(module, name)
     is_bound = isinstance(method, MethodType) and method.__func__ is function and method.__self__ is module
     return not is_bound or getattr(type(module), name) is not function
+
+
+def is_called_plainly(cls: Any) -> bool:
+    """Whether its `__call__` is torch's, or the one with which some releases of transformers checkpoint a layer."""
+    return any(defined_in(cls.__call__, home) for home in (nn.Module.__module__, "transformers.modeling_layers"))
 
 
 def hooks_of(module: nn.Module) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from opdock.integrations import patching
 from opdock.integrations.transformers import fusion, norms
 from opdock.integrations.transformers.guards import are_plain
 from opdock.integrations.transformers.source import Source, mentions, only_assign, overwrite
@@ -25,8 +26,8 @@ class _Unnormed(NamedTuple):
 
 
 def _put_off(owner: Any, norm: Any, x: Any, is_transposed: bool) -> Any:
-    form = are_plain(x) and x.ndim == 4 and fusion.form_of(norm, norms.PlainNorm)
-    if form and fusion.may_run(fusion.NORM_ROPE, owner, x):
+    form: Any = are_plain(x) and x.ndim == 4 and fusion.form_of(norm, norms.PlainNorm)
+    if fusion.runs(fusion.NORM_ROPE, norm, x, form and fusion.NORM_ROPE not in getattr(owner, patching.UNFUSED)):
         return _Unnormed(norm, form, x, is_transposed)
     return norm(x).transpose(1, 2) if is_transposed else norm(x)
 

@@ -26,7 +26,7 @@ _ACTIVATIONS = {"llm.swiglu": "silu", "llm.geglu": "gelu_tanh"}
 
 
 def _trust_linear(module: Any, stock: Any, assumptions: Assumptions) -> bool:
-    assumptions.trust(attribute(stock, "forward"))
+    assumptions.trust(attribute(stock, "forward"), attribute(stock, "__call__"))
     return True
 
 
@@ -47,9 +47,10 @@ class Linears:
         tensors = weights + [bias for bias in biases if bias is not None]
         if not are_plain(x, *tensors) or x.ndim < 2 or self._verdict.reason or self._verdict.why_not_now(owner):
             return None
+        cast = autocast_dtype(x)
         for tensor in tensors:
             # In decoding, nn.Linear finds its weight in autocast's cache.
-            if tensor.dtype != x.dtype and not (autocast_dtype(tensor) and autocast_dtype(x) and x.shape[-2] > 1):
+            if tensor.dtype != (cast or x.dtype) and not (cast and autocast_dtype(tensor) and x.shape[-2] > 1):
                 return None
         return weights, biases
 
@@ -57,18 +58,18 @@ class Linears:
         """Each layer's result, or None if they must be called."""
         if type(layers[0]) is not nn.Linear:
             return lora.project(owner, x, layers)
-        if not (torch.is_grad_enabled() and isinstance(x, Tensor) and x.requires_grad):  # only backward gains
-            return None
-        if (found := self._tensors(owner, x, layers)) is None or not fusion.may_run(fusion.PROJECTIONS, owner, x):
+        has_backward = torch.is_grad_enabled() and isinstance(x, Tensor) and x.requires_grad  # only that gains
+        found: Any = has_backward and self._tensors(owner, x, layers)
+        if not fusion.runs(fusion.PROJECTIONS, owner, x, found):
             return None
         absent = [None] * (3 - len(layers))
         return list(llm.multi_linear(x, *found[0], *absent, *found[1])[: len(layers)])
 
     def mlp(self, owner: nn.Module, x: Tensor, gated_op: Any, *layers: Any) -> Tensor | None:
-        """From the gate's, the up and the down projection."""
-        if (found := self._tensors(owner, x, layers)) is None or any(bias is not None for bias in found[1]):
-            return None
-        if found[0][0].shape != found[0][1].shape or not fusion.may_run(fusion.MLP, owner, x):
+        """From the op for the activation, if it has one, and the gate's, the up and the down projection."""
+        found: Any = gated_op is not None and self._tensors(owner, x, layers)
+        fits = found and all(bias is None for bias in found[1]) and found[0][0].shape == found[0][1].shape
+        if not fusion.runs(fusion.MLP, owner, x, fits):
             return None
         return llm.gated_mlp(x, *found[0], activation=_ACTIVATIONS[gated_op.opdock_name])  # type: ignore[arg-type]
 

@@ -126,8 +126,10 @@ def _as_kept(module: Any, x: Tensor) -> Tensor:
 def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs or len(args) != 1 or not isinstance(x := args[0], Tensor):
         return OTHER_ARGUMENTS
-    if isinstance(parts := _parts(self, x), str):
-        return parts
+    parts: Any = _parts(self, x)
+    reason = parts if isinstance(parts, str) else ""
+    if reason := patching.as_in_forward(self, _OP, reason) or reason:
+        return reason
     weight, bias, lora_a, lora_b, scale, dropout = parts
     if dropout is None:
         return llm.lora_linear(_as_kept(self, x), weight, lora_a, lora_b, bias, scale=scale)
@@ -135,10 +137,8 @@ def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     return llm.lora_linear(x, weight, lora_a, lora_b, bias, dropped, scale=scale)
 
 
-def project(owner: nn.Module, x: Any, layers: Sequence[Any]) -> list[Any] | None:
-    """The results of two or three layers whose adapters are alike and drop nothing, or else None."""
-    if torch.compiler.is_compiling() or not are_plain(x):
-        return None
+def _alike(x: Any, layers: Sequence[Any]) -> list[Any] | None:
+    """Each field of `_Adapted` for all the layers, if their adapters are alike and drop nothing."""
     found: list[_Adapted] = []
     for layer in layers:
         if not fusion.form_of(layer, _PlainLora) or not _applies(layer, (), {}):
@@ -146,12 +146,17 @@ def project(owner: nn.Module, x: Any, layers: Sequence[Any]) -> list[Any] | None
         if isinstance(parts := _parts(layer, x), str) or parts.dropout:
             return None
         found.append(parts)
-    weights, biases, of_a, of_b, scales, _ = zip(*found, strict=True)
+    weights, _, of_a, of_b, scales, _ = fields = list(zip(*found, strict=True))
     kinds = {(a.shape, a.dtype, a.requires_grad, b.requires_grad) for a, b in zip(of_a, of_b, strict=True)}
-    if len(kinds) > 1 or len(set(scales)) > 1 or not are_plain(*weights, *of_a, *of_b):
+    return fields if len(kinds) == len(set(scales)) == 1 and are_plain(*weights, *of_a, *of_b) else None
+
+
+def project(owner: nn.Module, x: Any, layers: Sequence[Any]) -> list[Any] | None:
+    """The results of two or three layers, or None if they must be called."""
+    found: Any = not torch.compiler.is_compiling() and are_plain(x) and _alike(x, layers)
+    if not fusion.runs(fusion.PROJECTIONS, owner, x, found):
         return None
-    if not fusion.may_run(fusion.PROJECTIONS, owner, x):
-        return None
+    weights, biases, of_a, of_b, scales, _ = found
     absent, adapters = [None] * (3 - len(layers)), (torch.cat(of_a), torch.cat(of_b))
     tensors: list[Any] = [_as_kept(layers[0], x), *weights, *absent, *biases, *absent, *adapters]
     return list(llm.multi_linear(*tensors, scale=scales[0])[: len(layers)])

@@ -11,7 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, fx, nn
+from torch.compiler import is_dynamo_compiling
 
+from opdock.integrations import patching
 from opdock.integrations.transformers import activations, fusion, numerics, tracing
 from opdock.integrations.transformers.guards import getter, is_altered, why_op_declines
 from opdock.integrations.transformers.linears import Linears
@@ -48,12 +50,18 @@ def _is_computed(node: Any) -> bool:
     return isinstance(node, fx.Node) and node.op != "get_attr"
 
 
+def _is_hooked(activation: Any) -> bool:
+    if activation is _SILU or is_dynamo_compiling():
+        return activation is not _SILU and is_altered(activation)
+    return patching.as_in_forward(activation, "hooked", found := is_altered(activation)) or found
+
+
 def _gate(fall_back: FallBack, activation: Any, gate: Tensor, up: Any) -> Any:
     """Checked on each call, as the activation may be swapped or hooked after the patch."""
     op = activations.gated_op(activation)
     if op is None:
         reason = f"no op has its activation, {type(activation).__name__}"
-    elif activation is not _SILU and is_altered(activation):
+    elif _is_hooked(activation):
         reason = "its activation has a hook or another forward"
     elif not isinstance(up, Tensor) or gate.dtype != up.dtype or gate.shape != up.shape:
         reason = "its gate and what that multiplies differ in shape or dtype"
@@ -102,9 +110,8 @@ def _usual_layers(graph: fx.Graph, product: fx.Node, activation: fx.Node, up: fx
 
 def _across_layers(linears: Linears, fall_back: FallBack, self: Any, x: Tensor, activation: Any, *layers: Any) -> Any:
     """None if each layer must be called."""
-    op = activations.gated_op(activation)
-    is_known = op is not None and (activation is _SILU or not is_altered(activation))
-    if is_known and (whole := linears.mlp(self, x, op, *layers)) is not None:
+    op = activations.gated_op(activation) if not _is_hooked(activation) else None
+    if (whole := linears.mlp(self, x, op, *layers)) is not None:
         return whole
     inner = linears.project(self, x, *layers[:2])
     return None if inner is None else layers[2](_gate(fall_back, activation, inner.pop(0), inner.pop(0)))

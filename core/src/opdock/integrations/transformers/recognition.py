@@ -22,6 +22,7 @@ from opdock.integrations.transformers import (
     residual,
     router,
 )
+from opdock.integrations.transformers.guards import is_called_plainly
 from opdock.integrations.transformers.replacement import Kind
 from opdock.integrations.transformers.verdicts import Verdict
 
@@ -98,6 +99,7 @@ def _patched_class(kind: Kind, verdict: Verdict, strict: bool, restore: Restore)
             fall_back(result)
         return stock.forward(self, *args, **kwargs)
 
+    forward.__code__ = forward.__code__.replace()  # Dynamo counts recompilations for each code object
     # Without `__wrapped__`: accelerate follows that to its end when it takes its own wrapper off.
     del patching.with_signature_of(stock.forward, forward).__wrapped__  # type: ignore[attr-defined]
     forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
@@ -105,8 +107,8 @@ def _patched_class(kind: Kind, verdict: Verdict, strict: bool, restore: Restore)
     # transformers and peft find out what a model supports, and how to save it, from its module.
     source = {"__module__": stock.__module__} if kind in (loss.KIND, residual.KIND) else {}
     patched: Any = patching.subclass(stock, forward, restore, **source, **hub_kernels.class_members(stock))
-    if stock.__call__ is nn.Module.__call__ or kind is residual.KIND:  # a fusion skips the call of any other
-        patched.opdock_replaced = patched.forward, verdict
+    if is_called_plainly(stock):
+        patched.opdock_replaced = patched.forward, stock.__call__, verdict
     return patched  # type: ignore[no-any-return]
 
 

@@ -17,8 +17,8 @@ from opdock.integrations import patching
 from opdock.integrations.transformers import fusion, norms
 from opdock.integrations.transformers.guards import are_plain, is_altered
 from opdock.integrations.transformers.replacement import Kind, Replacement
-from opdock.integrations.transformers.source import Source, mentions, overwrite, redecorated, statements
-from opdock.integrations.transformers.stock_code import Assumptions, NoMatch, attribute, layers
+from opdock.integrations.transformers.source import Source, mentions, only_assign, overwrite, redecorated, statements
+from opdock.integrations.transformers.stock_code import Assumptions, NoMatch, layers
 from opdock.ops import llm
 from opdock.runtime.base import torch_private
 
@@ -38,10 +38,10 @@ class _TakesSums:
 def _add_norm(first: Any, second: Any, norm: Any) -> tuple[Any, Any]:
     """`norm(total)` and `total`."""
     is_usual = are_plain(first, second) and first.dtype == second.dtype and first.shape == second.shape
-    if is_usual and first.is_contiguous() and second.is_contiguous() and first.device == second.device:
-        form = fusion.form_of(norm, norms.PlainNorm)
-        if form and (found := form.arguments(norm, first)) and fusion.may_run(fusion.ADD_NORM, norm, first):
-            return llm.fused_add_rms_norm(first, second, *found, offset=form.offset, casting=form.casting)
+    is_usual = is_usual and first.is_contiguous() and second.is_contiguous() and first.device == second.device
+    form: Any = is_usual and fusion.form_of(norm, norms.PlainNorm)
+    if fusion.runs(fusion.ADD_NORM, norm, first, found := form and form.arguments(norm, first)):
+        return llm.fused_add_rms_norm(first, second, *found, offset=form.offset, casting=form.casting)
     total = first + second
     return norm(total), total
 
@@ -126,6 +126,8 @@ def _chain_layers(source: Source, is_norm: IsNorm) -> bool:
             continue
         for call in (statement.value for statement in loop.body if source.assigned(statement) == hidden):  # type: ignore[attr-defined]
             if isinstance(call, ast.Call) and call.args and source.local(call.args[0]) == hidden:
+                if not only_assign(loop.body + loop.orelse, but=call):  # it could write to a term before the sum
+                    break
                 arguments = ", ".join(map(ast.unparse, (call.func, *call.args, *call.keywords)))
                 overwrite(call, f"{source.name_for(_call_layer)}({arguments})")
                 overwrite(after.value, f"{source.name_for(_norm_of)}({hidden}, {ast.unparse(after.value.func)})[0]")
@@ -134,8 +136,7 @@ def _chain_layers(source: Source, is_norm: IsNorm) -> bool:
 
 
 def _passes_anything_on(stock: Any) -> bool:
-    callers = [*layers(stock.forward)[:-1], *([] if stock.__call__ is nn.Module.__call__ else [stock.__call__])]
-    return all(inspect.isfunction(caller) and patching.home_of(caller) in _TRANSPARENT for caller in callers)
+    return all(any(patching.defined_in(each, home) for home in _TRANSPARENT) for each in layers(stock.forward)[:-1])
 
 
 def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
@@ -154,7 +155,6 @@ def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
     closed, chained = redecorated(forward, source.compiled()), None
     _fuse_adds(source := Source(inner), is_norm)
     if _passes_anything_on(stock) and _open_ends(source, is_norm):
-        assumptions.watch(attribute(stock, "__call__"))
         chained = redecorated(forward, source.compiled())
 
     def fused(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -164,9 +164,11 @@ def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
 
 
 def _norms_of(module: nn.Module) -> list[str]:
-    """Each has one weight, which spares a trace of most other children."""
+    """Each has one weight, which spares a trace of most other children. In a cycle of copies, one may have no state."""
     leaves = [
-        (name, child) for name, child in module.named_children() if not isinstance(child, nn.Linear | nn.Embedding)
+        (name, child)
+        for name, child in module.named_children()
+        if not isinstance(child, nn.Linear | nn.Embedding) and vars(child)
     ]
     verdicts = [(name, norms.KIND.verdict_on(child)) for name, child in leaves if len([*child.parameters(False)]) == 1]
     return [name for name, verdict in verdicts if verdict.result and verdict.result.form]

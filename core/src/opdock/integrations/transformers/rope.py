@@ -56,7 +56,8 @@ def _as_given(x: Tensor, layout: str) -> Tensor:
 
 
 def _rotated_features(form: _Form, table: Tensor) -> int:
-    return table.shape[-1] * (2 if form.columns in ("pairs", "complex") else 1)
+    width = int(table.shape[-1]) if isinstance(table.shape[-1], Tensor) else table.shape[-1]  # under jit.trace
+    return width * (2 if form.columns in ("pairs", "complex") else 1)
 
 
 def _rotate(op: Any, form: _Form, rotated: Sequence[Tensor], tables: Sequence[Tensor]) -> Any:

@@ -21,10 +21,9 @@ _MOST_EXPERTS, _MOST_CHOICES = 4096, 64  # beyond these it is no router, and sor
 
 def _choose(owner: nn.Module, logits: Any, top_k: Any, normalize: Any) -> Any:
     """None if the router's own statements must run."""
-    if not are_plain(logits) or logits.dtype == torch.float64 or logits.ndim == 0 or type(top_k) is not int:
-        return None
-    is_usual = type(normalize) is bool and 1 <= top_k <= _MOST_CHOICES and top_k <= logits.shape[-1] <= _MOST_EXPERTS
-    if not is_usual or not fusion.may_run(fusion.TOP_K, owner, logits):
+    fits = are_plain(logits) and logits.dtype != torch.float64 and logits.ndim > 0 and type(normalize) is bool
+    fits = fits and type(top_k) is int and 1 <= top_k <= _MOST_CHOICES and top_k <= logits.shape[-1] <= _MOST_EXPERTS
+    if not fusion.runs(fusion.TOP_K, owner, logits, fits):
         return None
     return moe.topk_softmax(logits, top_k, normalize=normalize)
 

@@ -4,6 +4,8 @@ Each edit keeps the code's meaning by itself: it calls a helper that does what t
 So a forward may branch and take any arguments, which a trace would not allow.
 """
 
+import __future__
+
 import ast
 import copy
 import functools
@@ -88,15 +90,16 @@ class Source:
     def compiled(self) -> Any:
         """The edited function, on the same globals and with the same line numbers."""
         function, node = self._function, self._node
-        node.decorator_list, node.returns, node.args.defaults = [], None, []
+        node.name, node.decorator_list, node.returns, node.args.defaults = f"{_PREFIX}edited", [], None, []
         node.args.kw_defaults = [None] * len(node.args.kwonlyargs)
         for argument in ast.walk(node.args):
             if isinstance(argument, ast.arg):
                 argument.annotation = None
         module: Any = ast.parse(f"def helpers({', '.join(self._helpers)}): pass")
         module.body[0].body = [node]
-        codes = bytecode.nested(compile(module, function.__code__.co_filename, "exec", dont_inherit=True))
-        code = next(code for code in codes if code.co_name == node.name)
+        flags = function.__code__.co_flags & __future__.annotations.compiler_flag
+        codes = bytecode.nested(compile(module, function.__code__.co_filename, "exec", flags, dont_inherit=True))
+        code = next(code for code in codes if code.co_name == node.name).replace(co_name=function.__code__.co_name)
         cells = tuple(types.CellType(self._helpers[name]) for name in code.co_freevars)
         return patching.copy_function(function, function.__globals__, cells, code)
 
@@ -128,8 +131,11 @@ def always_evaluated(node: ast.AST) -> Iterator[ast.AST]:
         yield node
 
 
-def only_assign(body: Iterable[ast.stmt]) -> bool:
-    """Whether these only set variables, from methods and layers that write to no tensor. Work may move across them."""
+def only_assign(body: Iterable[ast.stmt], but: ast.AST | None = None) -> bool:
+    """Whether these only set variables, from methods and layers that write to no tensor. Work may move across them.
+
+    `but` is a call that is let through, though not its arguments.
+    """
     for statement in body:
         if not isinstance(statement, ast.Assign):
             return False
@@ -138,7 +144,7 @@ def only_assign(body: Iterable[ast.stmt]) -> bool:
                 return False
             if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
                 return False
-            if isinstance(node, ast.Call) and getattr(node.func, "attr", "_").endswith("_"):
+            if isinstance(node, ast.Call) and node is not but and getattr(node.func, "attr", "_").endswith("_"):
                 return False
     return True
 
