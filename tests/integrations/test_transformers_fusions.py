@@ -371,9 +371,9 @@ class Block(nn.Module):
         self.before, self.after = norm, type(norm)(8)
 
     def forward(self, h, state):
+        h = self.before(h)
         def unused(x: Undefined):
             pass
-        h = self.before(h)
         h = 2 * h + state
         h = self.after(h)
         return h + state

@@ -240,7 +240,7 @@ def test_an_altered_head_or_loss_runs_its_own_code(change, when, monkeypatch):
         unpatch(patched)
     for model in (stock, patched):
         CHANGES[change](model, monkeypatch)
-    assert [entry.op for entry in patch(patched).skipped] == [FUSED]
+    assert [entry.op for entry in patch(patched).skipped if entry.kind != "residual add"] == [FUSED]
     assert_same_step(stock, patched, fused=False)
     patch(patched, strict=True)
     with pytest.raises(ValueError, match="strict is set, and the model"):

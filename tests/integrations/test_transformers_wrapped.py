@@ -139,7 +139,7 @@ def test_a_model_whose_weights_are_all_offloaded(tmp_path, tied):
         assert torch.equal(model.generate(IDS, **options), stock.generate(IDS, **options))
         unpatch(model)
         assert_all_runs(model, type(report)((), ()), step(stock)[0])
-    assert len(report.replaced) == 11
+    assert len(reported(report)) == 11
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
@@ -169,7 +169,7 @@ def test_a_users_own_wrapper_still_runs():
 def test_a_wrapper_that_only_has_its_name_is_reported():
     norm = (model := tiny()).model.norm
     norm.forward = functools.wraps(norm.forward)(lambda x: x)
-    assert [entry.path for entry in patch(model).skipped] == ["model.norm"]
+    assert [entry.path for entry in patch(model).skipped] == ["model", "model.norm"]
 
 
 def test_unpatching_a_copy_of_a_prepared_model_leaves_the_original_patched():

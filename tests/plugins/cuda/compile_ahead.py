@@ -160,7 +160,7 @@ def layer_cases(tokens):
     """The ops that stand for several of a decoder layer's modules."""
     q, k = (make(2, tokens, count, 128).transpose(1, 2) for count in (16, 8))
     yield "llm.qk_norm_rope", "qwen3", (q, k, make(128), make(128), *make(2, 1, tokens, 128))
-    yield "llm.gated_mlp", "plain", (make(4 * tokens, 1024), make(3072, 1024), make(3072, 1024), make(1024, 3072))
+    yield "llm.gated_mlp", "plain", (make(tokens, 128), make(256, 128), make(256, 128), make(128, 256))
 
 
 def other_head_cases(tokens):

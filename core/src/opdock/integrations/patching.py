@@ -75,8 +75,9 @@ def subclass(
     # The name is kept: libraries pick layers to shard, initialise and quantise by it.
     members |= {"forward": forward, "opdock_stock": stock, "__reduce_ex__": __reduce_ex__}
     members["__qualname__"] = stock.__qualname__
-    patched = _metaclass(type(stock))(stock.__name__, (stock, Patched), {"__module__": __name__, **members})
-    _forwards.add(patched.forward)  # type: ignore[attr-defined]  # a base class may have wrapped it
+    base: Any = type(stock)
+    patched: type[nn.Module] = _metaclass(base)(stock.__name__, (stock, Patched), {"__module__": __name__, **members})
+    _forwards.add(patched.forward)  # a base class may have wrapped it
     return patched
 
 

@@ -87,7 +87,7 @@ def _replace_bound(replace: Callable[[Any], None], module: nn.Module, function: 
 
 def is_pinned(module: nn.Module) -> bool:
     """Whether a forward set on it holds that of its outer class, which would stop checkpointing under another class."""
-    return "forward" in vars(module) and type(module).forward is not inner_class(type(module)).forward
+    return "forward" in vars(module) and _is_wrapper(type(module)) and "forward" in vars(type(module))
 
 
 def reaches_own_forward(module: nn.Module, is_own: Callable[[Any], bool]) -> bool:

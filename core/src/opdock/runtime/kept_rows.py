@@ -25,7 +25,9 @@ class KeptRows:
 
     def __init__(self, x: Tensor, target: Tensor | None, ignore_index: int, wanted: bool = True) -> None:
         self._rows: Tensor | None = None
-        if not wanted or target is None or not torch_private.kernel_can_read((x, target)):
+        if not wanted or target is None or not (torch_private.is_plain(x) and torch_private.is_plain(target)):
+            return
+        if torch_private.tracing() or torch_private.transforms_active():  # any other mode must change no bit
             return
         if (count := x.shape[0]) < 2 or registry.is_capturing(x.device):  # a replay may have other targets
             return
