@@ -15,7 +15,7 @@ def kernels_that_train(simulator, stock, patched, loss_of, *, strict):
     return {call.op: call.kernel for call in calls}
 
 
-@pytest.mark.parametrize(("family", "mlp"), [("Llama", "llm.swiglu"), ("Mixtral", "moe.experts")])
+@pytest.mark.parametrize(("family", "mlp"), [("Llama", "llm.gated_mlp"), ("Mixtral", "moe.experts")])
 def test_a_patched_transformer(simulator, family, mlp):
     helpers.become_musa(simulator)
     ran = kernels_that_train(simulator, *training.transformer(family), strict=True)
