@@ -10,6 +10,7 @@ import platform
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,7 @@ from benchmarks import (
     results,
     timing,
 )
+from benchmarks.graph_data import DENSE, LARGE
 from benchmarks.results import Group, Result
 
 Benchmarks = Mapping[str, Callable[[], Iterator[Result]]]
@@ -61,7 +63,9 @@ def on_a_gpu() -> dict[str, Benchmarks]:
         "More expert layers": harness.by_name(*moe.more_workloads()),
         "Routing": {**harness.by_name(*moe.permutations()), **moe_index.ROWS},
         "Graphs": graph.ON_A_GPU,
+        "The large graph": {"graph targets large": partial(graph.targets, LARGE)},
         "Graph attention": graph.ATTENTION_ROWS,
+        "Attention on the dense graph": {"graph attention dense": partial(graph.attention, DENSE, peers=False)},
         "GNN steps": gnn.ON_A_GPU,
         "Models": models.ROWS,
         "Host costs": {**host.ON_A_GPU, **host.ON_ANY_MACHINE},

@@ -227,12 +227,11 @@ ON_ANY_MACHINE: dict[str, Callable[[], Iterator[Comparison]]] = {
     "graph growth cpu": partial(growth, "cpu"),
 }
 ON_A_GPU: dict[str, Callable[[], Iterator[Comparison]]] = {
-    **{f"graph targets {size.name}": partial(targets, size) for size in (SMALL, DENSE, LARGE)},
+    **{f"graph targets {size.name}": partial(targets, size) for size in (SMALL, DENSE)},
     **{f"graph variations {size.name}": partial(variations, size) for size in (SMALL, DENSE, LARGE)},
     "graph growth gpu": partial(growth, "cuda"),
 }
 ATTENTION_ROWS: dict[str, Callable[[], Iterator[Comparison]]] = {
     "graph attention small": partial(attention, SMALL),
     "graph attention growth": partial(attention_growth, "cuda"),
-    "graph attention dense": partial(attention, DENSE, peers=False),
 }

@@ -87,12 +87,6 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     yield "empty", _mlp(make, (0, 8), 16, 8)
 
 
-def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict[str, Any]:
-    """x is normalised, as in a model. Otherwise a few rows of many are so long that their rounding, in PyTorch's own
-    products too, outweighs an ordinary result."""
-    return _mlp(make, (rows, width), 64, min(width, 64)) | {"x": F.rms_norm(make(rows, width), (width,))}
-
-
 @define_op(
     "llm.gated_mlp",
     check=_check,
@@ -102,7 +96,7 @@ def _workload(make: Callable[..., Tensor], rows: int, width: int = 1024) -> dict
     backward=_backward,
     autocast=(*_BEFORE_GATE, "down_weight"),
     samples=_samples,
-    workload=_workload,
+    workload=lambda make, rows, width=1024: _mlp(make, (rows, width), *[min(width, 64)] * 2),
     tolerance=Tolerance(half=4, full=256),  # two products in a row, with rounded operands
 )
 def gated_mlp(

@@ -14,6 +14,7 @@ from opdock_cuda.hopper.head import band_for
 from opdock_cuda.hopper.steps import HopperStep, matrix, persistent
 
 _VECTOR = 8  # elements in the copy engine's unit for strides
+_STEP = 16
 _FEWEST = 2**23  # gated values. On an H200 both steps win from there, and backward loses at a fifth of it
 _SAMPLE_WEIGHT = 2**17  # elements. The op's samples have no more, and must reach these kernels to check them
 _WEIGHTS = "gate_weight", "up_weight", "down_weight"
@@ -33,6 +34,8 @@ def refusal(call: Call) -> Refusal | None:
         return Refusal("for so few rows, torch's products are as fast and cost the host less")
     if any(size % _VECTOR for name in _WEIGHTS for size in call[name].shape):
         return Refusal(f"TMA needs widths that are multiples of {_VECTOR}")
+    if width < _STEP:
+        return Refusal(f"x is narrower than one step of the tensor cores, {_STEP}")
     if not all(_is_row_major(call[name]) for name in _WEIGHTS):
         return Refusal("a weight is not contiguous")
     if _rows(call) > 2**30:
