@@ -64,7 +64,10 @@ def pytest_ignore_collect(collection_path, config):
     return (elsewhere and collection_path.match("test_*.py")) or None
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    def is_slow(item):  # they are left out, as reporting thousands of skips is slow
+        return any(re.search(mark.kwargs.get("only", ""), item.name) for mark in item.iter_markers("thorough"))
+
     def is_native(item):
         return hasattr(item, "callspec") and item.callspec.params.get("backend") is backends.NATIVE
 
@@ -72,9 +75,13 @@ def pytest_collection_modifyitems(items):
         return item.path.is_relative_to(TESTS / "ops") and "unchecked_indices" not in item.fixturenames
 
     items[:] = [item for item in items if not is_native(item) or suits_native(item)]
+    if not config.getoption("--thorough"):
+        items[:] = [item for item in items if not is_slow(item)]
 
 
 def pytest_terminal_summary(terminalreporter, config):
+    if not config.getoption("--thorough"):
+        terminalreporter.line("the tests that are too slow for every run were left out; --thorough runs them")
     if not config.getoption("--simulator"):
         terminalreporter.line(f"each simulated device needs a process of its own: --simulator {'|'.join(SIMULATED)}")
 
@@ -82,9 +89,6 @@ def pytest_terminal_summary(terminalreporter, config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not backends.HAS_GPU:
         pytest.skip("needs a CUDA device")
-    is_slow = any(re.search(mark.kwargs.get("only", ""), item.name) for mark in item.iter_markers("thorough"))
-    if is_slow and not item.config.getoption("--thorough"):
-        pytest.skip("too slow for every run; --thorough runs it")
     if (name := simulator_of(item.path)) != item.config.getoption("--simulator"):
         pytest.skip(f"needs a process {f'with --simulator {name}' if name else 'without --simulator'}")
 
