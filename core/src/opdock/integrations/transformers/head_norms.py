@@ -60,7 +60,7 @@ def _last_norm(source: Source, name: str, stop: int) -> tuple[Any, Any] | None:
     return (value, call) if source.child_called(call) else None
 
 
-def fuse_in(source: Source, rotations: Mapping[str, IsPlain]) -> bool:
+def fuse_in(source: Source, rotations: Mapping[str, IsPlain]) -> None:
     """Edit `q, k = rotate(q, k, cos, sin)`, if the last that happened to q and to k was a norm."""
     for position, statement in enumerate(source.body):
         call: Any = statement.value if isinstance(statement, ast.Assign) else None
@@ -79,5 +79,4 @@ def fuse_in(source: Source, rotations: Mapping[str, IsPlain]) -> bool:
                 overwrite(value, f"{put_off}({', '.join(arguments)})")
             helpers = source.name_for(_norm_rope), source.name_for(rotations[rotate])
             overwrite(call, f"{helpers[0]}({rotate}, {helpers[1]}, {', '.join(names)})")
-            return True
-    return False
+            return

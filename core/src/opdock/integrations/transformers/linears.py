@@ -73,7 +73,7 @@ class Linears:
             return None
         return llm.gated_mlp(x, *found[0], activation=_ACTIVATIONS[gated_op.opdock_name])  # type: ignore[arg-type]
 
-    def fuse_in(self, source: Source) -> bool:
+    def fuse_in(self, source: Source) -> None:
         """Edit the first two or three calls `self.layer(x)` of one x, with nothing but assignments between them."""
         for start in range(len(source.body)):
             if not (first := _calls(source, source.body[start])):
@@ -91,8 +91,7 @@ class Linears:
                 source.body[start:start] = statements(text, source.body[start])
                 for call in calls:
                     overwrite(call, f"{ast.unparse(call)} if _opdock_results is None else _opdock_results.pop(0)")
-                return True
-        return False
+                return
 
 
 def _calls(source: Source, statement: ast.stmt) -> list[Any]:

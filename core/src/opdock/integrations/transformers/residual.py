@@ -7,7 +7,7 @@ In a layer, `h = a + b` and then `self.norm(h)` become one call. In the loop ove
 import ast
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,6 @@ from opdock.ops import llm
 from opdock.runtime.base import torch_private
 
 _TRANSPARENT = ("transformers.modeling_layers", "transformers.utils.deprecation")  # their wrappers read no tensor
-IsNorm = Callable[[str], bool]  # of a child's name
 
 
 class Sum(NamedTuple):
@@ -72,11 +71,11 @@ def _terms(node: Any) -> str:
     return f"{ast.unparse(node.left)}, {ast.unparse(node.right)}" if is_sum else ""
 
 
-def _fuse_norm(source: Source, start: int, total: str, helper: Any, given: str, is_norm: IsNorm) -> bool:
+def _fuse_norm(source: Source, start: int, total: str, helper: Any, given: str, names: Container[str]) -> bool:
     """If `total` only gets other names from statement `start` on, until it is normed, `helper` does that first."""
     for position, statement in enumerate(source.body[start:], start):
         value: Any = source.assigned(statement) and statement.value  # type: ignore[attr-defined]
-        if (norm := source.child_called(value)) and source.local(value.args[0]) == total and is_norm(norm):
+        if (norm := source.child_called(value)) and source.local(value.args[0]) == total and norm in names:
             call = f"_opdock_normed, {total} = {source.name_for(helper)}({given}, {ast.unparse(value.func)})"
             overwrite(value, "_opdock_normed")
             source.body[position + 1 : position + 1] = statements("del _opdock_normed", statement)
@@ -87,17 +86,17 @@ def _fuse_norm(source: Source, start: int, total: str, helper: Any, given: str, 
     return False
 
 
-def _fuse_adds(source: Source, is_norm: IsNorm) -> bool:
+def _fuse_adds(source: Source, names: Container[str]) -> bool:
     found = False
     for position, statement in reversed(list(enumerate(source.body))):
         terms = (total := source.assigned(statement)) and _terms(statement.value)  # type: ignore[attr-defined]
-        if terms and _fuse_norm(source, position + 1, total, _add_norm, terms, is_norm):
+        if terms and _fuse_norm(source, position + 1, total, _add_norm, terms, names):
             del source.body[position]
             found = True
     return found
 
 
-def _open_ends(source: Source, is_norm: IsNorm) -> bool:
+def _open_ends(source: Source, names: Container[str]) -> bool:
     """Make it take a Sum for its first argument, and return one."""
     body: list[Any] = source.body
     if sum(isinstance(node, ast.Return) for statement in body for node in ast.walk(statement)) != 1:
@@ -111,10 +110,10 @@ def _open_ends(source: Source, is_norm: IsNorm) -> bool:
         return False
     body[last:] = statements(f"return {source.name_for(Sum)}({terms})", body[last])
     has_docstring = isinstance(body[0], ast.Expr) and isinstance(body[0].value, ast.Constant)
-    return _fuse_norm(source, has_docstring, source.parameters[1], _norm_of, source.parameters[1], is_norm)
+    return _fuse_norm(source, has_docstring, source.parameters[1], _norm_of, source.parameters[1], names)
 
 
-def _chain_layers(source: Source, is_norm: IsNorm) -> bool:
+def _chain_layers(source: Source, names: Container[str]) -> bool:
     """For `h = layer(h, ...)` in a loop that uses `h` for nothing else, and then `h = self.norm(h)`."""
     body: list[Any] = source.body
     for loop, after in itertools.pairwise(body):
@@ -122,7 +121,7 @@ def _chain_layers(source: Source, is_norm: IsNorm) -> bool:
         if not isinstance(loop, ast.For) or not hidden or mentions(loop, hidden) != 2:
             continue
         norm = source.child_called(after.value)
-        if not norm or source.local(after.value.args[0]) != hidden or not is_norm(norm):
+        if not norm or source.local(after.value.args[0]) != hidden or norm not in names:
             continue
         for call in (statement.value for statement in loop.body if source.assigned(statement) == hidden):  # type: ignore[attr-defined]
             if isinstance(call, ast.Call) and call.args and source.local(call.args[0]) == hidden:
@@ -140,21 +139,18 @@ def _passes_anything_on(stock: Any) -> bool:
 
 
 def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
-    def is_norm(name: str) -> bool:
-        return name in _norms_of(module)
-
     assumptions.distinguish(module, _norms_of)
-    if not _norms_of(module):
+    if not (names := _norms_of(module)):
         raise NoMatch("it has no RMS norm")
     forward, inner = stock.forward, inspect.unwrap(stock.forward)
-    if _chain_layers(source := Source(inner), is_norm):
+    if _chain_layers(source := Source(inner), names):
         looped = redecorated(forward, source.compiled())
         return Replacement(lambda fall_back: looped, _inspect, applies=lambda *call: not torch.compiler.is_compiling())
-    if not _fuse_adds(source, is_norm):
+    if not _fuse_adds(source, names):
         raise NoMatch("it normalises no sum")
     closed, chained = redecorated(forward, source.compiled()), None
-    _fuse_adds(source := Source(inner), is_norm)
-    if _passes_anything_on(stock) and _open_ends(source, is_norm):
+    _fuse_adds(source := Source(inner), names)
+    if _passes_anything_on(stock) and _open_ends(source, names):
         chained = redecorated(forward, source.compiled())
 
     def fused(self: Any, *args: Any, **kwargs: Any) -> Any:
