@@ -121,9 +121,7 @@ def another_linear(model, monkeypatch):
 def another_call(model, monkeypatch):
     layer = model.model.layers[1]
     layer.__class__ = type("Doubles", (type(layer),), {"__call__": lambda self, h, **k: self.forward(2 * h, **k)})
-    monkeypatch.setattr(
-        nn.Linear, "__call__", lambda self, x: self.forward(x) * (0.9 if self.out_features != 50 else 1)
-    )
+    monkeypatch.setattr(nn.Linear, "__call__", lambda self, x: 0.9 * self.forward(x))
     return {ADD: 2, ROPE: 2}
 
 
@@ -239,6 +237,17 @@ def test_a_hook_may_be_removed_before_a_checkpoint_runs_again(path):
             loss = model(ids, labels=ids).loss
         gradients.append(torch.autograd.grad(loss, list(model.parameters())))
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["Qwen3", "Llama"])
+@pytest.mark.parametrize("used", ["keys", "values"])
+def test_weights_that_the_loss_does_not_use_get_no_gradient(family, used):
+    gradients = []
+    for model in stock_and_patched(family):
+        cache = next(value for value in model(some_ids(), use_cache=True).values() if hasattr(value, "layers"))
+        getattr(cache.layers[-1], used).sin().sum().backward()
+        gradients.append({name: p.grad for name, p in model.named_parameters() if p.grad is not None})
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
 def test_a_wrap_policy_finds_every_layer_by_the_first_ones_class():

@@ -40,6 +40,7 @@ def define_op(
     differentiable: Sequence[str | tuple[str, ...]] | None = None,
     saves: Sequence[str] | None = None,
     unread: Callable[[Call], Iterable[str]] | None = None,
+    own_inputs: Mapping[str, Sequence[str]] | None = None,
     gradients_keep_order: bool = False,
     differentiable_backward: bool = False,
     autocast: Sequence[str] = (),
@@ -86,6 +87,8 @@ def define_op(
             shares one gradient. If another input requires one, the call runs as plain PyTorch under autograd.
         saves: the inputs, outputs and residuals that backward takes; by default the tensor inputs and the residuals.
         unread: the saved inputs on whose values this call's gradients do not depend. Backward gets their shapes alone.
+        own_inputs: for an output, the inputs on which no other output depends. In eager mode they get no gradient,
+            rather than zeros, if that output is not used.
         gradients_keep_order: gradients have their inputs' dimension order in memory, rather than being contiguous.
         differentiable_backward: `backward` can itself be differentiated, when given None for each residual.
             `create_graph` needs this unless every tensor input is saved.
@@ -147,6 +150,7 @@ def define_op(
             differentiable=tuple((group,) if isinstance(group, str) else tuple(group) for group in groups),
             saves=(*tensors, *(residuals or ())) if saves is None else tuple(saves),
             unread=unread,
+            own_inputs=dict(own_inputs or {}),
             gradients_keep_order=gradients_keep_order,
             differentiable_backward=differentiable_backward,
             autocast=tuple(autocast),

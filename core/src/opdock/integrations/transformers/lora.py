@@ -74,6 +74,8 @@ def _adapter(module: Any, names: list[str]) -> _Adapted | str:
         return f"its base layer is a {type(base).__name__}, not a plain nn.Linear"
     if type(first) is not nn.Linear or type(second) is not nn.Linear:
         return "its adapter's layers are wrapped"
+    if nn.Linear.__call__ is not nn.Module.__call__:
+        return "another library has replaced Linear.__call__"
     if is_altered(base) or is_altered(first) or is_altered(second):
         return "one of its layers has a hook or another forward"
     if first.bias is not None or second.bias is not None:

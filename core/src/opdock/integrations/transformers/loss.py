@@ -79,6 +79,8 @@ def _why_unsupported(model: Any, head: Any, stock_loss: Any, *, may_be_sharded: 
     is_wrapped = kind is not nn.Linear and hasattr(head, "_get_fsdp_state") and not hasattr(head, "parametrizations")
     if (kind.__bases__[-1] if is_wrapped else kind) is not nn.Linear:
         return f"its head is a {patching.stock_class(head).__module__}.{kind.__name__}, not a plain nn.Linear"
+    if nn.Linear.__call__ is not nn.Module.__call__:
+        return "another library has replaced Linear.__call__"
     is_placed = is_altered(head)
     if is_placed and not _is_only_placed(head):
         return "its head has a hook or another forward, or stays sharded"

@@ -139,6 +139,7 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     forward=_forward,
     backward=_backward,
     unread=_unread,
+    own_inputs={f"out{i}": layer for i, layer in enumerate(zip(_WEIGHTS, _BIASES, strict=True), 1)},
     autocast=_TENSORS,
     samples=_samples,
     workload=lambda make, rows, width=1024: _layers(make, (rows, width), (min(width, 64),) * 3),

@@ -73,6 +73,7 @@ def _workload(make: Callable[..., Tensor], rows: int, width: int = 128) -> Any:
     outputs={"q_out": like("q", keep_order=True), "k_out": like("k", keep_order=True)},
     backward=_backward,
     differentiable=["q", "k", "q_weight", "k_weight"],
+    own_inputs={"q_out": ["q", "q_weight"], "k_out": ["k", "k_weight"]},
     gradients_keep_order=True,
     samples=_samples,
     workload=_workload,

@@ -134,6 +134,7 @@ def _workload(make: Callable[..., Tensor], rows: int, width: int = 128) -> dict[
     backward=_backward,
     differentiable=["q", "k"],
     saves=["cos", "sin"],
+    own_inputs={"q_out": ["q"], "k_out": ["k"]},
     gradients_keep_order=True,
     differentiable_backward=True,
     samples=_samples,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import itemgetter
+from types import NoneType
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ def _autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
     """A Function whose `apply(bound, *arguments)` returns the op's outputs as a tuple."""
     count, taken = len(spec.output_names), len(spec.backward_names)
     has_lists, keeps_outputs = bool(spec.list_names), purity.keeps_outputs(spec)
-    positions = spec.saved_positions
+    positions, has_own_inputs = spec.saved_positions, bool(spec.own_inputs)
     pick = itemgetter(*positions) if len(positions) > 1 else partial(spec.saved, unread=())
 
     # In the ctx style: with `setup_context`, every `apply` would inspect a signature.
@@ -73,7 +74,7 @@ def _autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
         results = _taped_forward(ctx, bound, args) if bound.wraps_backward else bound.forward(*args)
         ctx.save_for_backward(*spec.saved(args + results, bound.unread) if bound.unread else pick(args + results))
         ctx.bound = bound  # backward may run on a thread that `use` does not reach
-        if bound.ungraded:
+        if bound.ungraded or has_own_inputs:
             _leave_out(ctx, results, bound.ungraded)
         return results[:count]
 
@@ -89,13 +90,14 @@ def _autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
             ctx.lengths, saved = nested.lengths(saved), nested.flat(saved)
         ctx.save_for_backward(*saved)
         ctx.bound = bound
-        if bound.ungraded:
+        if bound.ungraded or has_own_inputs:
             _leave_out(ctx, results, bound.ungraded)
         return results[:count]
 
     def backward(ctx: Any, *grads: Any) -> Results:
-        bound = ctx.bound
-        if bound.ungraded:
+        bound, given = ctx.bound, grads
+        has_unused = has_own_inputs and NoneType in map(type, grads)
+        if bound.ungraded or has_unused:
             grads = spec.output_gradients(bound.call, grads)
         tensors = grads + (nested.grouped(ctx.saved_tensors, ctx.lengths) if has_lists else ctx.saved_tensors)
         tape = ctx.tape
@@ -112,6 +114,8 @@ def _autograd_function(spec: OpSpec) -> type[torch.autograd.Function]:
             guarded = purity.for_recomputing(spec, tensors[taken:])
             with torch_private.without_autocast():
                 gradients = reference.backward(guarded, bound.call, *tensors[:taken])
+        if has_unused:
+            gradients = spec.without_unused(gradients, given)
         spread: Results = bound.spread((*gradients, None))
         if not has_lists:
             return spread

@@ -85,6 +85,7 @@ class OpSpec:
     non_differentiable: tuple[str, ...]
     saves: tuple[str, ...]
     unread: Callable[[Call], Iterable[str]] | None
+    own_inputs: Mapping[str, Sequence[str]]
     gradients_keep_order: bool
     differentiable_backward: bool
     autocast: tuple[str, ...]
@@ -177,6 +178,12 @@ class OpSpec:
             None if position in ungraded else meta.empty(call.device).zero_() if grad is None else grad
             for position, (meta, grad) in enumerate(zip(call.outputs, given, strict=False))
         )
+
+    def without_unused(self, gradients: Results, given: Sequence[Tensor | None]) -> Results:
+        """None for the own inputs of each output that autograd gave no gradient, so that optimizers pass them over."""
+        unused = (output for output, grad in zip(self.output_names, given, strict=True) if grad is None)
+        dropped = {self.gradient_of[name] for output in unused for name in self.own_inputs.get(output, ())}
+        return tuple(None if position in dropped else gradient for position, gradient in enumerate(gradients))
 
     def unread_positions(self, call: Call) -> tuple[int, ...]:
         """Where the inputs that backward will not read stand in `saves`."""
