@@ -17,6 +17,8 @@ from benchmarks.results import BEST, OURS, Comparison
 _FEATURES, _HIDDEN, _CLASSES = 128, 256, 40
 _BOND_FEATURES = 16
 _FAN_OUT = (15, 10, 5)
+_NOISY = 15  # rounds, where the host sets the time
+_BATCHES = 128  # enough for those
 CORA = Size("Cora-sized", 2708, 10_556)
 # The speed-ups wanted over a peer, where that peer runs.
 _TARGETS = {
@@ -70,6 +72,25 @@ def _on(backend: str, step: Step, *, strict: bool = False) -> Step:
             return step()
 
     return on_backend
+
+
+def _on_new_graphs(stock: Any, batches: list[Batch]) -> dict[str, Step]:
+    """Each step gets the next batch, with a copy of its edges that is freed after it, as a loader's is.
+
+    On a GPU the stock model sees every batch first. Otherwise whichever contender came first would fill cuBLAS's cache
+    of shapes and torch's of memory for the other.
+    """
+
+    def copied(edges: Any) -> Any:
+        return edges.clone() if isinstance(edges, Tensor) else (edges[0].clone(), *edges[1:])
+
+    def step_of(model: Any) -> Step:
+        return _on("auto", _step(model, [(x, copied(edges), labels) for x, edges, labels in batches].pop))
+
+    warm_up = step_of(stock)
+    for _ in () if batches[0][0].is_cpu else batches:
+        warm_up()
+    return {OURS: step_of(_patched(stock)), "stock": step_of(stock)}
 
 
 def _exact_layer(layer: Any, x: Tensor, edges: Tensor, sample: Tensor) -> Tensor:
@@ -130,8 +151,8 @@ def one_small_graph(size: Size = CORA, device: str = "cuda") -> Iterator[Compari
     batch, stock = _batch(random_edges(size, device, shuffled=True), size.nodes, size.nodes), _model("GAT", device)
     ours, theirs = _step(_patched(stock), lambda: batch), _on("auto", _step(stock, lambda: batch))
     row, forced = f"GAT step, {size.name} shuffled", _on(device, ours, strict=True)
-    yield compare(row, {OURS: _on("auto", ours), "stock": theirs}, device, {"stock": 1.2}, repeats=35)
-    yield compare(f"{row}, opdock's ops forced", {OURS: forced, "stock": theirs}, device, repeats=35)
+    yield compare(row, {OURS: _on("auto", ours), "stock": theirs}, device, {"stock": 1.2}, rounds=_NOISY)
+    yield compare(f"{row}, opdock's ops forced", {OURS: forced, "stock": theirs}, device, rounds=_NOISY)
 
 
 def _sampled(edges: Tensor, nodes: int, roots: int) -> Batch:
@@ -151,14 +172,11 @@ def _sampled(edges: Tensor, nodes: int, roots: int) -> Batch:
 
 
 def minibatches(size: Size = SMALL, device: str = "cuda", roots: int = 1024) -> Iterator[Comparison]:
-    """Each step gets a new graph, which is freed after it as a loader's is. Sampling is not timed."""
+    """Sampling is not timed."""
     edges, stock = random_edges(size, device), _model("GraphSAGE", device)
-    batches = [_sampled(edges, size.nodes, roots) for _ in range(12 if device == "cpu" else 128)]
-    models = {OURS: _patched(stock), "stock": stock}
-    steps = {name: _step(model, [(x, ids.clone(), y) for x, ids, y in batches].pop) for name, model in models.items()}
-    steps = {name: _on("auto", step) for name, step in steps.items()}
-    name = f"GraphSAGE step, sampled from {size.name}"
-    yield compare(name, steps, device, {BEST: 1 if device == "cpu" else 1.1}, repeats=35)  # the host is noisy
+    batches = [_sampled(edges, size.nodes, roots) for _ in range(12 if device == "cpu" else _BATCHES)]
+    name, steps = f"GraphSAGE step, sampled from {size.name}", _on_new_graphs(stock, batches)
+    yield compare(name, steps, device, {BEST: 1 if device == "cpu" else 1.1}, rounds=_NOISY)
 
 
 class _GINE(nn.Module):
@@ -213,26 +231,19 @@ def _molecules(count: int, device: str, has_bond_features: bool) -> Batch:
 def small_batches(count: int = 128, device: str = "cuda", kind: str = "GIN") -> Iterator[Comparison]:
     """Each step gets a new batch of molecules, with sizes of its own."""
     torch.manual_seed(0)
-    stock, batches = _Molecules(kind).to(device), [_molecules(count, device, kind == "GINE") for _ in range(128)]
-    steps = {
-        name: _step(model, [(x, (ids.clone(), *rest), y) for x, (ids, *rest), y in batches].pop)
-        for name, model in {OURS: _patched(stock), "stock": stock}.items()
-    }
-    steps = {name: _on("auto", step) for name, step in steps.items()}
-    yield compare(f"{kind} step, batches of {count} molecules", steps, device, {"stock": 1}, repeats=35, cpu_rounds=105)
+    stock, batches = _Molecules(kind).to(device), [_molecules(count, device, kind == "GINE") for _ in range(_BATCHES)]
+    name, steps = f"{kind} step, batches of {count} molecules", _on_new_graphs(stock, batches)
+    yield compare(name, steps, device, {"stock": 1}, rounds=_NOISY, cpu_rounds=105)
 
 
 def new_graphs(size: Size = CORA, device: str = "cuda", kind: str = "GAT") -> Iterator[Comparison]:
     """Each step gets a new graph, within a tenth of that size."""
     stock, batches = _model(kind, device), []
-    for factor in (0.9 + 0.2 * torch.rand(12 if device == "cpu" else 128)).tolist():
+    for factor in (0.9 + 0.2 * torch.rand(12 if device == "cpu" else _BATCHES)).tolist():
         own = Size(size.name, round(factor * size.nodes), round(factor * size.edges))
         batches.append(_batch(random_edges(own, device, shuffled=True), own.nodes, own.nodes))
-    steps = {
-        name: _on("auto", _step(model, [(x, ids.clone(), y) for x, ids, y in batches].pop))
-        for name, model in {OURS: _patched(stock), "stock": stock}.items()
-    }
-    yield compare(f"{kind} step, new {size.name} graphs", steps, device, {"stock": 1}, repeats=35)
+    name = f"{kind} step, new {size.name} graphs"
+    yield compare(name, _on_new_graphs(stock, batches), device, {"stock": 1}, rounds=_NOISY)
 
 
 def small_new_graphs() -> Iterator[Comparison]:

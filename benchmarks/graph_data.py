@@ -1,7 +1,7 @@
 """The benchmarks' graphs, which have skewed degrees and no locality, and one comparison of steps on them."""
 
-import statistics
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -60,11 +60,12 @@ def with_backward(function: Callable[..., Tensor], x: Tensor, grad: Tensor) -> S
     return step
 
 
-def time_ms(steps: Mapping[str, Step], device: str, repeats: int = 5, cpu_rounds: int = 9) -> dict[str, float]:
+def time_ms(
+    steps: Mapping[str, Step], device: str, repeats: int = 5, rounds: int = 3, cpu_rounds: int = 9
+) -> dict[str, float]:
     if device == "cpu":
         return timing.host_ms(steps, cpu_rounds)
-    rounds = [{name: timing.device_times_ms(step, repeats) for name, step in steps.items()} for _ in range(3)]
-    return {name: statistics.median(time for times in rounds for time in times[name]) for name in steps}
+    return timing.device_ms({name: partial(partial, step) for name, step in steps.items()}, rounds, repeats)
 
 
 def compare(
@@ -74,7 +75,7 @@ def compare(
     targets: Mapping[str, float] | None = None,
     *,
     least_bytes: int = 0,
-    repeats: int = 5,
+    rounds: int = 3,
     cpu_rounds: int = 9,
 ) -> Comparison:
     """Checks each peer's results against ours, then gives times and peak memory. A peer that cannot run is named."""
@@ -86,7 +87,7 @@ def compare(
         except (torch.OutOfMemoryError, NotImplementedError) as error:
             unable[peer] = type(error).__name__
     del ours
-    times = time_ms(working, device, repeats, cpu_rounds)
+    times = time_ms(working, device, rounds=rounds, cpu_rounds=cpu_rounds)
     peak = timing.host_peak_bytes if device == "cpu" else timing.peak_bytes
     floor = None
     if least_bytes:

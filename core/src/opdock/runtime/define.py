@@ -87,8 +87,8 @@ def define_op(
             shares one gradient. If another input requires one, the call runs as plain PyTorch under autograd.
         saves: the inputs, outputs and residuals that backward takes; by default the tensor inputs and the residuals.
         unread: the saved inputs on whose values this call's gradients do not depend. Backward gets their shapes alone.
-        own_inputs: for an output, the inputs on which no other output depends. In eager mode they get no gradient,
-            rather than zeros, if that output is not used.
+        own_inputs: for an output, the inputs on which no other output depends. They get no gradient, rather than
+            zeros, if that output is not used.
         gradients_keep_order: gradients have their inputs' dimension order in memory, rather than being contiguous.
         differentiable_backward: `backward` can itself be differentiated, when given None for each residual.
             `create_graph` needs this unless every tensor input is saved.

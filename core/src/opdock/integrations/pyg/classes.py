@@ -115,13 +115,15 @@ def _method(stock: Any, name: str, called: set[str]) -> Callable[..., Any]:
     works = [] if "spmm" in called else [work for work in _ON_IDS if work in called]
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (
-            is_dynamo_compiling()
-            or (works and utilities.has_small_inputs(self, works, (*args, *kwargs.values())))
-            or not coverage.is_on(self)
-        ):
-            return getattr(stock, name)(self, *args, **kwargs)
-        return utilities.run(getattr(stock, name), self, args, kwargs)
+        function = getattr(stock, name)
+        if is_dynamo_compiling():
+            return function(self, *args, **kwargs)
+        if works and utilities.has_small_inputs(self, works, (*args, *kwargs.values())):
+            if "softmax" in called and coverage.accepted.get("softmax") and coverage.is_on(self):
+                function = utilities.with_utilities(function, None)
+        elif coverage.is_on(self):
+            return utilities.run(function, self, args, kwargs)
+        return function(self, *args, **kwargs)
 
     return _named(stock, name, method)
 

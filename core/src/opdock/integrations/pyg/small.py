@@ -30,7 +30,7 @@ class Unsorted(NamedTuple):
 def aggregated(
     layer: Any, inputs: Any = None, index: Any = None, ptr: Any = None, dim_size: Any = None, *more: Any, **named: Any
 ) -> Tensor | None:
-    """PyG's `aggregate`, in its very aten calls. Not calling the module pays for the patched steps around it."""
+    """PyG's `aggregate`, with its arithmetic. Not calling the module pays for the patched steps around it."""
     module = layer._modules.get("aggr_module")
     kind = type(module).__dict__.get("opdock_stock", type(None))
     reduce = coverage.REDUCERS.get(kind)
@@ -50,9 +50,29 @@ def aggregated(
             counts = inputs.new_zeros(dim_size).scatter_add_(0, index, inputs.new_ones(shape[0])).clamp(min=1)
         spread = index.view(-1, 1).expand_as(inputs)
         out: Tensor = inputs.new_zeros(dim_size, shape[1]).scatter_add_(0, spread, inputs)
-        return out if reduce == "sum" else out / counts.view(-1, 1).expand_as(out)
+        return out if reduce == "sum" else out / counts.view(-1, 1)
     except (IndexError, RuntimeError, ValueError):
         return None
+
+
+def softmax(src: Any, index: Any = None, ptr: Any = None, num_nodes: Any = None, dim: Any = 0) -> Tensor | None:
+    """PyG's, bit for bit. It adds 1e-16 to each sum, which is at least 1 and so stays as it is."""
+    if type(src) is not Tensor or type(index) is not Tensor or ptr is not None or type(num_nodes) is not int:
+        return None
+    shape = src.shape
+    if not src.is_floating_point() or not shape or dim not in (0, -len(shape)) or index.shape != shape[:1]:
+        return None
+    try:
+        spread = index if len(shape) == 1 else index.view(-1, *[1] * (len(shape) - 1)).expand(shape)
+        return _softmax(src, index, spread, (num_nodes, *shape[1:]))
+    except (IndexError, RuntimeError):
+        return None
+
+
+def _softmax(logits: Tensor, index: Tensor, spread: Tensor, shape: tuple[int, ...]) -> Tensor:
+    tops = logits.new_full(shape, -torch.inf).scatter_reduce_(0, spread, logits.detach(), "amax")
+    powers = (logits - tops.index_select(0, index)).exp()
+    return powers / powers.new_zeros(shape).scatter_add_(0, spread, powers).index_select(0, index)
 
 
 def covers(layer: Any, x: Any, edge_index: Any) -> bool:
@@ -127,11 +147,8 @@ def gathered(graph: Unsorted, of_sources: Tensor, of_destinations: Tensor) -> tu
 
 def attend(layer: Any, graph: Unsorted, logits: Tensor, messages: Tensor) -> tuple[Tensor, Tensor]:
     """The weighted sums of [edges, heads, channels] messages, and the weights after dropout. It rounds as PyG does."""
-    dst, shape = graph.dst, (graph.num_dst, logits.shape[1])
-    by_head = dst.unsqueeze(1).expand_as(logits)
-    tops = logits.new_full(shape, -torch.inf).scatter_reduce_(0, by_head, logits.detach(), "amax")
-    powers = (logits - tops.index_select(0, dst)).exp()
-    weights = powers / powers.new_zeros(shape).scatter_add_(0, by_head, powers).index_select(0, dst)
+    by_head, shape = graph.dst.unsqueeze(1).expand_as(logits), (graph.num_dst, logits.shape[1])
+    weights = _softmax(logits, graph.dst, by_head, shape)
     if layer.dropout:
         weights = F.dropout(weights, layer.dropout, layer.training)
     messages = weights.unsqueeze(2) * messages

@@ -16,7 +16,7 @@ import torch
 import torch_geometric
 from torch import Tensor, nn
 
-from opdock.integrations.pyg import coverage, cutoffs, originals
+from opdock.integrations.pyg import coverage, cutoffs, originals, small
 from opdock.ops import graph as ops
 from opdock.ops.graph.edge_index import Edges, Layout, apply
 from opdock.runtime.base import torch_private
@@ -147,8 +147,14 @@ def replacement(module: Any, name: str, stock: Callable[..., Tensor], /, *args: 
     return stock(*args, **kwargs) if out is None else out
 
 
+def _small_softmax(*args: Any, **kwargs: Any) -> Any:
+    watch = originals.utilities["softmax"]
+    out = None if originals.replaced(None, watch) else small.softmax(*args, **kwargs)
+    return watch.others[0].function(*args, **kwargs) if out is None else out
+
+
 class _Globals(dict[str, Any]):
-    """Reads another module's globals as they are at the time."""
+    """Reads another module's globals as they are at the time. Without a module, it is for a small graph."""
 
     __slots__ = ("called", "module", "real")
     called: frozenset[str]
@@ -157,8 +163,11 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         value = self.real[name]
-        utility = utility_named(value) if name in self.called else ""
-        return functools.partial(replacement, self.module, utility, value) if utility else value
+        if type(value) is not FunctionType or name not in self.called or not (utility := utility_named(value)):
+            return value
+        if self.module is None:
+            return _small_softmax if utility == "softmax" else value
+        return functools.partial(replacement, self.module, utility, value)
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -191,11 +200,16 @@ def called_by(function: Any) -> set[str]:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def run(function: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`function(module, ...)`, with opdock's utilities."""
-    if type(function) is FunctionType and (called := _globals_called_by(function.__code__)):
-        real = function.__globals__
-        scope = _Globals(__name__=real.get("__name__"), __builtins__=cast(Any, function).__builtins__)
-        scope.called, scope.module, scope.real = called, module, real
-        copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
-        copy.__kwdefaults__ = function.__kwdefaults__
-        return copy(module, *args, **kwargs)
-    return function(module, *args, **kwargs)
+    return with_utilities(function, module)(module, *args, **kwargs)
+
+
+def with_utilities(function: Any, module: Any) -> Any:
+    """Without a module, only the softmax is opdock's, in its form for a small graph."""
+    if type(function) is not FunctionType or not (called := _globals_called_by(function.__code__)):
+        return function
+    real = function.__globals__
+    scope = _Globals(__name__=real.get("__name__"), __builtins__=cast(Any, function).__builtins__)
+    scope.called, scope.module, scope.real = called, module, real
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -36,6 +36,14 @@ def check_id_tensor(where: str, name: str, value: Any, ndim: int = 1) -> None:
         raise argument_error(where, name, f"has shape {list(value.shape)}", f"{ndim} dimension(s)", ValueError)
 
 
+def are_below(ids: Tensor, limit: int) -> bool:
+    """And none is negative. It waits for the device once."""
+    if not ids.numel():
+        return True
+    least, most = torch.stack(torch.aminmax(ids)).tolist()
+    return bool(least >= 0 and most < limit)
+
+
 def check_ranges(where: str, *named: tuple[str, Tensor, int]) -> None:
     """Raise IndexError unless all ids lie below their limits. It waits for the device once, and not while tracing."""
     if not is_readable(named[0][1]) or not named[0][1].numel():

@@ -44,7 +44,8 @@ def _with_flat_lists(apply: Callable[..., Any], bound: BoundKernel, *args: Any) 
 
 
 def _leave_out(ctx: Any, outputs: Results, positions: Sequence[int]) -> None:
-    ctx.mark_non_differentiable(*[outputs[position] for position in positions if outputs[position] is not None])
+    if positions:
+        ctx.mark_non_differentiable(*[outputs[position] for position in positions if outputs[position] is not None])
     ctx.set_materialize_grads(False)  # or each of them would get a gradient of zeros
 
 

@@ -157,6 +157,8 @@ class TracedOp:
             gradients = as_tuple(self.backward_op(ctx.policy, ctx.needs, *layouts, *tensors, *options))
             if spec.list_names:
                 gradients = nested.grouped(gradients, nested.lengths(call.gradients))
+        if spec.own_inputs:
+            gradients = spec.without_unused(gradients, grads[: len(spec.output_names)])
         spread = [gradients[spec.gradient_of[name]] if name in call.needs_grad else None for name in spec.names]
         return tuple(map(_shaped_as, ctx.needs_input_grad, (None, None, *spread)))
 
