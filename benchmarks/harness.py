@@ -51,7 +51,7 @@ def step_on_copies(
 
     def step() -> tuple[Tensor, ...]:
         outputs = as_tuple(function(*inputs))
-        return outputs + torch.autograd.grad(outputs, leaves, grads) if leaves else outputs
+        return outputs + torch.autograd.grad(outputs[: len(grads)], leaves, grads) if leaves else outputs
 
     return step
 
@@ -74,10 +74,10 @@ def by_name(*workloads: Workload) -> dict[str, Callable[[], Iterator[Comparison]
 
 
 def draw(workload: Workload) -> tuple[Sequence[Tensor], list[Tensor]]:
-    """The inputs, and a gradient for each output."""
+    """The inputs, and a gradient for each floating-point output. Those come first."""
     torch.manual_seed(0)
     inputs = workload.inputs()
-    return inputs, [torch.randn_like(output) for output in as_tuple(workload.ours(*inputs))]
+    return inputs, [torch.randn_like(out) for out in as_tuple(workload.ours(*inputs)) if out.is_floating_point()]
 
 
 def exact_results(workload: Workload, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:

@@ -53,9 +53,11 @@ def _gated_mlp(rows: int, width: int, inner: int) -> Workload:
     return Workload(name, inputs, llm.gated_mlp, plain, others, least, flops=18 * rows * width * inner)
 
 
-def _plain_router(logits: Tensor, top_k: int) -> Tensor:
-    weights = widened(logits).softmax(-1).topk(top_k).values
-    return weights / weights.sum(-1, keepdim=True)
+def _plain_router(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    weights, ids = widened(logits).softmax(-1).topk(top_k)
+    counts = ids.new_zeros(logits.shape[-1], dtype=torch.int32)
+    ones = counts.new_ones(()).expand(ids.numel())
+    return weights / weights.sum(-1, keepdim=True), counts.index_add_(0, ids.flatten(), ones)
 
 
 def _topk_softmax(tokens: int, experts: int, top_k: int) -> Workload:
@@ -63,12 +65,14 @@ def _topk_softmax(tokens: int, experts: int, top_k: int) -> Workload:
         """With no ties, which torch's topk may break either way."""
         return [(torch.rand(tokens, experts, device="cuda").argsort().bfloat16() / 32).requires_grad_()]
 
-    def ours(logits: Tensor) -> Tensor:
-        return moe.topk_softmax(logits, top_k, normalize=True)[0]
+    def ours(logits: Tensor) -> Any:
+        return moe.topk_softmax(logits, top_k, normalize=True, count=True)[::2]
 
     plain, least = partial(_plain_router, top_k=top_k), 3 * tokens * experts * _BYTES
     others: dict[str, Any] = {"aten": plain, "compile": torch.compile(plain, dynamic=False, fullgraph=True)}
-    return Workload(f"topk_softmax {tokens} tokens, {top_k} of {experts}", inputs, ours, plain, others, least)
+    return Workload(
+        f"topk_softmax {tokens} tokens, {top_k} of {experts}, with counts", inputs, ours, plain, others, least
+    )
 
 
 def workloads() -> Iterator[Workload]:

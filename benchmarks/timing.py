@@ -14,7 +14,7 @@ Step = Callable[[], object]
 def device_times_ms(step: Step, repeats: int) -> list[float]:
     """Each call between two device events, with no sync in between: the slower of host and device sets the time."""
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)]
-    for _ in range(3):
+    for _ in range(3 if repeats > 4 else 1):  # only long steps are repeated so seldom
         step()
     for start, end in events:
         start.record()

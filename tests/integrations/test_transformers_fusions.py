@@ -2,11 +2,13 @@
 
 import copy
 import importlib.util
+import itertools
 import pickle
 import sys
 import threading
 from collections import Counter
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -239,13 +241,28 @@ def test_a_hook_may_be_removed_before_a_checkpoint_runs_again(path):
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("family", ["Qwen3", "Llama"])
-@pytest.mark.parametrize("used", ["keys", "values"])
-def test_weights_that_the_loss_does_not_use_get_no_gradient(family, used):
-    gradients = []
-    for model in stock_and_patched(family):
-        cache = next(value for value in model(some_ids(), use_cache=True).values() if hasattr(value, "layers"))
-        getattr(cache.layers[-1], used).sin().sum().backward()
+@pytest.mark.parametrize(
+    ("family", "used", "how"),
+    [
+        *itertools.product(["Qwen3", "Llama"], ["keys", "values"], [""]),
+        ("Qwen3", "keys", "LoRA"),
+        ("Qwen3", "keys", "compiled"),
+        ("Llama", "keys", "compiled LoRA"),
+    ],
+)
+def test_weights_that_the_loss_does_not_use_get_no_gradient(family, used, how, fresh_compiler):
+    def loss(model, ids):
+        return getattr(model.model(ids, use_cache=True).past_key_values.layers[-1], used).sin().sum()
+
+    stock, gradients = tiny(family, num_hidden_layers=1 if how else 2), []
+    if "LoRA" in how:
+        stock = peft.get_peft_model(stock, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)).model
+    patch(patched := copy.deepcopy(stock))
+    ours = torch.compile(loss, backend="aot_eager", fullgraph=True) if "compiled" in how else loss
+    for model, run in ((stock, loss), (patched, ours)):
+        with opdock.record() as calls:
+            run(model, some_ids()).backward()
+        assert (QKV in {call.op for call in calls}) == (model is patched)
         gradients.append({name: p.grad for name, p in model.named_parameters() if p.grad is not None})
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 

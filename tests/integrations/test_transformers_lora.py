@@ -184,8 +184,31 @@ def test_second_derivatives_with_dropout_and_a_bias():
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-def test_a_compiler_is_given_pefts_code():
-    assert_same(adapted(), False, call=lambda layer, x: torch.compile(layer, backend="aot_eager", fullgraph=True)(x))
+def test_compiled_code_runs_the_op_and_follows_the_adapter():
+    pair = adapted(lora_dropout=0.3)
+    compiled = torch.compile(layer_of(pair[1]), backend="aot_eager", fullgraph=True)
+
+    def call(layer, x):
+        return (compiled if layer is layer_of(pair[1]) else layer)(x)
+
+    for change, is_fused in (
+        (nn.Module.train, True),
+        (nn.Module.eval, True),
+        (lambda layer: layer.scale_layer(0.5), True),
+        (lambda layer: layer.scale_layer(3.0), True),
+        (lambda layer: layer.merge(), False),
+        (lambda layer: layer.unmerge(), True),
+        (lambda layer: layer.enable_adapters(False), False),
+    ):
+        for model in pair:
+            change(layer_of(model))
+        assert_same(pair, is_fused, call=call)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_holds_pefts_code(strict):
+    program = torch.export.export(layer_of(adapted()[1]), (torch.randn(2, 5, 16),), strict=strict)
+    assert "opdock" not in program.graph_module.code
 
 
 def test_a_model_is_pickled_saved_and_merged_as_pefts_is(tmp_path):

@@ -37,7 +37,8 @@ GOOD = {
     "llm.rms_norm": {"x": t(2, 4), "weight": t(4), "eps": 1.0},
     "llm.fused_add_rms_norm": {"x": t(2, 4), "residual": t(2, 4)},
     "llm.gated_rms_norm": {"x": t(2, 4), "gate": t(2, 4), "weight": t(4)},
-    "llm.multi_linear": {"x": t(2, 4), "weight1": t(3, 4), "weight2": t(2, 4), "lora_a": t(2, 4), "lora_b": t(5, 1)},
+    "llm.multi_linear": {"x": t(2, 4), "weight1": t(3, 4), "weight2": t(2, 4)}
+    | {"lora_a1": t(1, 4), "lora_a2": t(1, 4), "lora_b1": t(3, 1), "lora_b2": t(2, 1)},
     "moe.topk_softmax": {"logits": t(2, 4), "top_k": 2},
     "llm.gated_mlp": {"x": t(2, 4), "gate_weight": t(3, 4), "up_weight": t(3, 4), "down_weight": t(4, 3)},
     "llm.qk_norm_rope": {"q": t(1, 2, 3, 4), "k": t(1, 1, 3, 4), "q_weight": t(4), "k_weight": t(4)}
@@ -50,9 +51,9 @@ GOOD = {
 BAD = [
     ("llm.multi_linear", {"weight2": t(2, 3)}, ValueError, "`weight2` has shape [2, 3]; expected [out_features, 4]"),
     ("llm.multi_linear", {"bias3": t(2)}, ValueError, "`bias3` is given without `weight3`"),
-    ("llm.multi_linear", {"lora_a": None}, ValueError, "`lora_b` and `lora_a` are not given together"),
-    ("llm.multi_linear", {"lora_a": t(1, 4)}, ValueError, "`lora_a` has shape [1, 4]; expected [2, 4]"),
-    ("llm.multi_linear", {"lora_b": t(3, 1)}, ValueError, "`lora_b` has shape [3, 1]; expected [5, rank]"),
+    ("llm.multi_linear", {"lora_b2": None}, ValueError, "`lora_b2` and `lora_a1` are not given together"),
+    ("llm.multi_linear", {"lora_a2": t(2, 4)}, ValueError, "`lora_a2` has shape [2, 4]; expected [1, 4]"),
+    ("llm.multi_linear", {"lora_b2": t(3, 1)}, ValueError, "`lora_b2` has shape [3, 1]; expected [2, 1]"),
     ("llm.gated_mlp", {"up_weight": t(2, 4)}, ValueError, "`up_weight` has shape [2, 4]; expected [3, 4]"),
     (
         "llm.gated_mlp",

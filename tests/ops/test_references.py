@@ -13,6 +13,8 @@ from support.oracles import ORACLES, floats_of, run_oracle, widened
 
 ON_FLOATS = [
     *OPS,
+    "llm.qk_norm_rope",
+    "llm.gated_mlp",
     *loss_oracles.ORACLES,
     *moe_oracles.ORACLES,
     *graph_oracles.ON_FLOATS,

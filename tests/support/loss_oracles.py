@@ -64,11 +64,10 @@ def fused_linear_distillation(x, weight, teacher_x, teacher_weight, labels=None,
     return (each if reduction == "none" else each.sum() / (max(int(kept.sum()), 1) if reduction == "mean" else 1),)
 
 
-def multi_linear(x, lora_a=None, lora_b=None, scale=1.0, **layers):
+def multi_linear(x, scale=1.0, cast_adapters=False, **layers):
     weights = [layers[name] for name in ("weight1", "weight2", "weight3") if layers.get(name) is not None]
-    if lora_a is not None:
-        pairs = zip(lora_b.split([len(weight) for weight in weights]), lora_a.chunk(len(weights)), strict=True)
-        weights = [weight + scale * b @ a for weight, (b, a) in zip(weights, pairs, strict=True)]
+    if layers.get("lora_a1") is not None:
+        weights = [w + scale * layers[f"lora_b{i}"] @ layers[f"lora_a{i}"] for i, w in enumerate(weights, 1)]
     biases = [0 if layers.get(name) is None else layers[name] for name in ("bias1", "bias2", "bias3")]
     outs = [torch.einsum("...i,oi->...o", x, weight) + bias for weight, bias in zip(weights, biases, strict=False)]
     return tuple(outs)

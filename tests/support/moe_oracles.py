@@ -86,13 +86,14 @@ def experts(x, gate_up, down, expert_ids, weights, activation="silu", gate_up_bi
     return (x.new_zeros(x.shape).index_add(0, token, y * weights[token, choice, None]),)
 
 
-def topk_softmax(logits, top_k, normalize=False):
+def topk_softmax(logits, top_k, normalize=False, count=False):
     """An expert's rank is the number of those that beat it."""
     other, own, earlier = logits[..., None, :], logits[..., None], torch.ones(2 * logits.shape[-1:]).tril(-1).bool()
     ranks = ((other > own) | ((other == own) & earlier)).sum(-1)
     picks = (ranks[..., None, :] == torch.arange(top_k)[:, None]).double()
     weights = (picks * logits.exp()[..., None, :]).sum(-1)
-    return weights / (weights if normalize else logits.exp()).sum(-1, keepdim=True), picks.argmax(-1)
+    counts = picks.flatten(0, -2).sum(0).int() if count else None
+    return weights / (weights if normalize else logits.exp()).sum(-1, keepdim=True), picks.argmax(-1), counts
 
 
 PERMUTATIONS = (gather, padded_gather, binned_gather, scatter, padded_scatter, binned_scatter)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from opdock.integrations import patching
 from opdock.integrations.transformers import fusion, numerics
@@ -33,14 +34,15 @@ def _looks_like(module: nn.Module) -> bool:
 
 
 def _active(module: Any) -> list[str]:
-    return list(filter(module.lora_A.__contains__, module.active_adapters))
+    adapters = module.lora_A
+    return [name for name in module.active_adapters if name in adapters]
 
 
 def _applies(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Not where only the base layer runs, nor in a compiler, which fuses peft's code with what lies around it."""
-    if torch.compiler.is_compiling() or torch_private.jit_tracing():
+    """Not where only the base layer runs, nor in a program that is stored, which may get other adapters."""
+    if patching.is_exporting() or (not is_dynamo_compiling() and torch_private.jit_tracing()):
         return False
-    return not (module.disable_adapters or module.merged) and bool(_active(module))
+    return not (module.disable_adapters or module.merged) and len(_active(module)) > 0
 
 
 def setting(parent: nn.Module) -> Any:
@@ -121,8 +123,8 @@ def _parts(module: Any, x: Tensor) -> _Adapted | str:
 
 
 def _as_kept(module: Any, x: Tensor) -> Tensor:
-    is_copied = torch.is_grad_enabled() and (getattr(module, patching.SETTING) is True or x.is_inference())
-    return x.clone() if is_copied else x
+    is_shared = getattr(module, patching.SETTING) == _SHARES_INPUT and (is_dynamo_compiling() or not x.is_inference())
+    return x if is_shared or not torch.is_grad_enabled() else x.clone()
 
 
 def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -130,7 +132,7 @@ def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return OTHER_ARGUMENTS
     parts: Any = _parts(self, x)
     reason = parts if isinstance(parts, str) else ""
-    if reason := patching.as_in_forward(self, _OP, reason) or reason:
+    if reason := (not is_dynamo_compiling() and patching.as_in_forward(self, _OP, reason)) or reason:
         return reason
     weight, bias, lora_a, lora_b, scale, dropout = parts
     if dropout is None:
@@ -155,13 +157,13 @@ def _alike(x: Any, layers: Sequence[Any]) -> list[Any] | None:
 
 def project(owner: nn.Module, x: Any, layers: Sequence[Any]) -> list[Any] | None:
     """The results of two or three layers, or None if they must be called."""
-    found: Any = not torch.compiler.is_compiling() and are_plain(x) and _alike(x, layers)
+    found: Any = are_plain(x) and _alike(x, layers)
     if not fusion.runs(fusion.PROJECTIONS, owner, x, found):
         return None
     weights, biases, of_a, of_b, scales, _ = found
-    absent, adapters = [None] * (3 - len(layers)), (torch.cat(of_a), torch.cat(of_b))
-    tensors: list[Any] = [_as_kept(layers[0], x), *weights, *absent, *biases, *absent, *adapters]
-    return list(llm.multi_linear(*tensors, scale=scales[0])[: len(layers)])
+    absent = [None] * (3 - len(layers))
+    tensors: list[Any] = [_as_kept(layers[0], x), *weights, *absent, *biases, *absent, *of_a, *absent, *of_b, *absent]
+    return list(llm.multi_linear(*tensors, scale=scales[0], cast_adapters=bool(autocast_dtype(x)))[: len(layers)])
 
 
 def _require_same_values(module: Any, stock: Any) -> None:
@@ -197,4 +199,4 @@ def _match(module: Any, stock: Any, assumptions: Assumptions) -> Replacement:
     )
 
 
-KIND = Kind("LoRA", (_OP,), _match, _looks_like, is_optional=True)
+KIND = Kind("LoRA", (_OP,), _match, _looks_like, is_optional=True, is_inlined=True)

@@ -30,6 +30,8 @@ from opdock.integrations.transformers.verdicts import Verdict
 _BY_CODE = (loss.KIND, experts.KIND, attention.KIND, norms.KIND, mlp.KIND, router.KIND, residual.KIND)
 KINDS = (embedding.KIND, lora.KIND, *_BY_CODE)
 
+_FEWEST_COMPILED = 2**22  # elements of a module's input
+
 Restore = Callable[[Any], nn.Module]
 
 
@@ -90,7 +92,7 @@ def _patched_class(kind: Kind, verdict: Verdict, strict: bool, restore: Restore)
     is_inlined = kind.is_inlined
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() and is_inlined and _is_decoding(args[0] if args else kwargs.get("hidden_states")):
+        if is_dynamo_compiling() and is_inlined and _is_launch_bound(args[0] if args else kwargs.get("hidden_states")):
             return stock.forward(self, *args, **kwargs)
         if getattr(self, patching.SETTING, False) and (applies is None or applies(self, args, kwargs)):
             result = verdict.why_not_now(self) or ours(self, *args, **kwargs)
@@ -112,12 +114,14 @@ def _patched_class(kind: Kind, verdict: Verdict, strict: bool, restore: Restore)
     return patched  # type: ignore[no-any-return]
 
 
-def _is_decoding(x: Any) -> bool:
-    """Whether each sequence has one token. Launches then set the time, and the compiler needs the fewest."""
+def _is_launch_bound(x: Any) -> bool:
+    """As in decoding, or on a GPU with few tokens. The compiler's own kernels then cost the host the least."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     if not isinstance(x, Tensor) or patching.is_exporting():
         return False
+    if x.is_cuda and x.is_floating_point() and statically_known_true(x.numel() < _FEWEST_COMPILED):
+        return True
     return any(statically_known_true(size == 1) for size in (x.shape[1:-1] if x.is_floating_point() else x.shape[1:]))
 
 

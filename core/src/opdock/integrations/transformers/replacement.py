@@ -36,7 +36,7 @@ class Kind:
     match: Callable[[Any, Any, Assumptions], Replacement]  # from a module and its class; or it raises NoMatch
     looks_like: Callable[[nn.Module], bool]  # by names. This only decides whether the report lists what did not match
     is_optional: bool = False  # it may keep its own code under `strict`
-    is_inlined: bool = False  # in a compiled decoding step, its own code runs, for the compiler to fuse
+    is_inlined: bool = False  # in a compiled step with few tokens, its own code runs, for the compiler to fuse
 
     @cached_property
     def _verdicts(self) -> Verdicts:

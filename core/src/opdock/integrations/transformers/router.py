@@ -25,7 +25,7 @@ def _choose(owner: nn.Module, logits: Any, top_k: Any, normalize: Any) -> Any:
     fits = fits and type(top_k) is int and 1 <= top_k <= _MOST_CHOICES and top_k <= logits.shape[-1] <= _MOST_EXPERTS
     if not fusion.runs(fusion.TOP_K, owner, logits, fits):
         return None
-    return moe.topk_softmax(logits, top_k, normalize=normalize)
+    return moe.topk_softmax(logits, top_k, normalize=normalize)[:2]
 
 
 def _keywords(call: ast.Call) -> dict[Any, str]:

@@ -39,7 +39,7 @@ def _rows(indices: Tensor, weight: Tensor) -> Tensor:
     return found.view(*indices.shape, weight.shape[1])
 
 
-def positions_by_row(indices: Tensor, rows: int) -> Grouping:
+def _positions_by_row(indices: Tensor, rows: int) -> Grouping:
     """Each position is an edge into its row, so that the graph ops can sum a row's gradients in a fixed order."""
     ids = indices.flatten()
     return group((ids.clamp(-1, rows) if ids.dtype == torch.int64 else ids).int().expand(2, -1), DST, rows)
@@ -48,7 +48,7 @@ def positions_by_row(indices: Tensor, rows: int) -> Grouping:
 def _backward(call: Call, grad_out: Tensor, indices: Tensor) -> tuple[Tensor]:
     rows, width = call["weight"].shape
     walk, grad = (
-        EdgeChunks.grouped(*positions_by_row(indices, rows), "v"),
+        EdgeChunks.grouped(*_positions_by_row(indices, rows), "v"),
         widen(grad_out).reshape(indices.numel(), width),
     )
     if call["padding_idx"] is not None:

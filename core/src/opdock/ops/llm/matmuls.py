@@ -26,11 +26,11 @@ def check_layer(call: Call, weight: str, bias: str = "") -> None:
         check_shape(call, bias, call[weight].shape[0])
 
 
-def check_adapter(call: Call) -> None:
-    if call["lora_a"].dtype not in (call.dtype, working_dtype(call.dtype)):
-        raise call.error("lora_a", f"has dtype {call['lora_a'].dtype}", "x's, or float32 for a half type", TypeError)
-    check_shape(call, "lora_a", "rank", call["x"].shape[-1])
-    check_same_dtype(call, "lora_b", "lora_a")
+def check_adapter(call: Call, a: str = "lora_a", b: str = "lora_b", *, is_cast: bool = False) -> None:
+    if not is_cast and call[a].dtype not in (call.dtype, working_dtype(call.dtype)):
+        raise call.error(a, f"has dtype {call[a].dtype}", "x's, or float32 for a half type", TypeError)
+    check_shape(call, a, "rank", call["x"].shape[-1])
+    check_same_dtype(call, b, a)
     if not math.isfinite(call["scale"]):
         raise call.error("scale", f"is {call['scale']}", "a finite number")
 
@@ -52,7 +52,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def shaped(rows: Tensor, like: Tensor) -> Tensor:
     """Undoes `as_rows`. Core would check every call of an op that returns a view, and vmap cannot detach one."""
-    return rows.view(like.shape).detach() if torch_private.is_plain(rows) else rows.view(like.shape)
+    return rows.view(*like.shape).detach() if torch_private.is_plain(rows) else rows.view(*like.shape)
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

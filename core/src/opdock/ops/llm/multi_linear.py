@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opdock.ops.floats import working_dtype
+from opdock.ops.floats import check_floating, check_same_dtype, widen
 from opdock.ops.indices import check_shape
 from opdock.ops.llm.matmuls import (
     add_product,
@@ -26,53 +26,94 @@ from opdock.plugin import Call, TensorMeta, Tolerance
 from opdock.runtime.base import torch_private
 from opdock.runtime.define import define_op
 
-_WEIGHTS, _BIASES = ("weight1", "weight2", "weight3"), ("bias1", "bias2", "bias3")
-_TENSORS = ("x", *_WEIGHTS, *_BIASES, "lora_a", "lora_b")
+_WEIGHTS, _BIASES, _OF_A, _OF_B = (
+    (f"{name}1", f"{name}2", f"{name}3") for name in ("weight", "bias", "lora_a", "lora_b")
+)
+_ADAPTERS = (*_OF_A, *_OF_B)
+_TENSORS = ("x", *_WEIGHTS, *_BIASES, *_ADAPTERS)
+
+
+def _count(call: Call) -> int:
+    return 2 if call["weight3"] is None else 3
 
 
 def _check(call: Call) -> None:
     check_input(call)
-    if call["weight3"] is None and call["bias3"] is not None:
-        raise call.error("bias3", "is given without `weight3`", "None")
-    widths = [call[weight].shape[:1] for weight in _WEIGHTS if call[weight] is not None]
-    for weight, bias in zip(_WEIGHTS[: len(widths)], _BIASES, strict=False):
+    for name in ("bias3", "lora_a3", "lora_b3"):
+        if call["weight3"] is None and call[name] is not None:
+            raise call.error(name, "is given without `weight3`", "None")
+    layers = list(zip(_WEIGHTS, _BIASES, _OF_A, _OF_B, strict=True))[: _count(call)]
+    for weight, bias, *adapter in layers:
         check_layer(call, weight, bias)
-    if (call["lora_a"] is None) != (call["lora_b"] is None):
-        raise call.error("lora_b", "and `lora_a` are not given together", "both or neither")
-    if call["lora_a"] is not None:
-        check_adapter(call)
-        check_shape(call, "lora_b", sum(width for (width,) in widths), "rank")
-        check_shape(call, "lora_a", len(widths) * call["lora_b"].shape[1], call["x"].shape[-1])
+        for name in adapter:
+            if (call[name] is None) != (call["lora_a1"] is None):
+                raise call.error(name, "and `lora_a1` are not given together", "every adapter's two matrices, or none")
+    if call["lora_a1"] is None:
+        return
+    check_floating(call, "lora_a1")
+    check_adapter(call, "lora_a1", "lora_b1", is_cast=call["cast_adapters"])
+    for weight, _, a, b in layers:
+        check_same_dtype(call, a, "lora_a1")
+        check_same_dtype(call, b, "lora_a1")
+        check_shape(call, a, *call["lora_a1"].shape)
+        check_shape(call, b, call[weight].shape[0], call["lora_a1"].shape[0])
 
 
 def _output(weight: str) -> Callable[[Call], TensorMeta | None]:
     return lambda call: None if call[weight] is None else rows_of(call, weight)
 
 
-def _by_layer(low: Tensor, lora_b: Tensor, outs: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    """Each layer's columns of `low` and rows of `lora_b`."""
-    columns = low.split_with_sizes([lora_b.shape[1]] * len(outs), -1)
-    return list(zip(columns, lora_b.split_with_sizes([out.shape[-1] for out in outs]), strict=True))
+def _adapter_dtype(call: Call) -> torch.dtype:
+    return call.dtype if call["cast_adapters"] else call["lora_a1"].dtype  # type: ignore[no-any-return]
+
+
+def _stacked(names: tuple[str, ...]) -> Callable[[Call], TensorMeta | None]:
+    """The layers' matrices one below another, as they are multiplied."""
+
+    def meta(call: Call) -> TensorMeta | None:
+        if call["lora_a1"] is None or not call.needs_grad:
+            return None
+        rows = sum(call[name].shape[0] for name in names[: _count(call)])
+        return TensorMeta.contiguous((rows, call[names[0]].shape[1]), _adapter_dtype(call))
+
+    return meta
+
+
+def _low(call: Call) -> TensorMeta | None:
+    if call.needs_grad.isdisjoint(_OF_B):
+        return None
+    return TensorMeta.contiguous((*call["x"].shape[:-1], _count(call) * call["lora_a1"].shape[0]), _adapter_dtype(call))
+
+
+def _by_layer(low: Tensor, stacked_b: Tensor, outs: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Each layer's columns of `low` and rows of `stacked_b`."""
+    columns = low.split_with_sizes([stacked_b.shape[1]] * len(outs), -1)
+    return list(zip(columns, stacked_b.split_with_sizes([out.shape[-1] for out in outs]), strict=True))
 
 
 def _forward(call: Call, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     """Each layer's own product comes first and alone, so that an adapter of zeros changes none of its bits."""
-    lora_a, lora_b, scale = rest[6:]
     outs = [linear(x, rest[i], rest[3 + i]) for i in range(3) if rest[i] is not None]
-    low = None
-    if lora_a is not None:
-        low = linear(cast(x, lora_a.dtype), lora_a)
-        for out, (own, matrix) in zip(outs, _by_layer(as_rows(low), lora_b, outs), strict=True):
-            add_product(as_rows(out), own, matrix.T, scale)
-    return outs[0], outs[1], outs[2] if len(outs) > 2 else None, low if "lora_b" in call.needs_grad else None
+    results = outs[0], outs[1], outs[2] if len(outs) > 2 else None
+    if rest[6] is None:
+        return *results, None, None, None
+    scale, cast_adapters = rest[12:]
+    dtype = x.dtype if cast_adapters else rest[6].dtype
+    stacked_a, stacked_b = (cast(torch.cat(rest[start : start + len(outs)]), dtype) for start in (6, 9))
+    low = linear(cast(x, dtype), stacked_a)
+    for out, (own, matrix) in zip(outs, _by_layer(as_rows(low), stacked_b, outs), strict=True):
+        add_product(as_rows(out), own, matrix.T, scale)
+    if not call.needs_grad:
+        return *results, None, None, None
+    return *results, stacked_a, stacked_b, None if call.needs_grad.isdisjoint(_OF_B) else low
 
 
 def _backward(call: Call, *tensors: Any) -> tuple[Tensor | None, ...]:
-    x, weights, (lora_a, lora_b, low) = tensors[3], tensors[4:7], tensors[10:]
+    x, weights, (stacked_a, stacked_b, low) = tensors[3], tensors[4:7], tensors[-3:]
     grads = [as_rows(grad) for grad in tensors[:3] if grad is not None]
     wanted, found, total = call.needs_grad, dict[str, Tensor](), None
-    if lora_a is not None and not wanted.isdisjoint(("x", "lora_a", "lora_b")):
-        found, total = _adapter_gradients(call, grads, x, lora_a, lora_b, low)
+    if stacked_a is not None and ("x" in wanted or not wanted.isdisjoint(_ADAPTERS)):
+        found, total = _adapter_gradients(call, grads, x, stacked_a, stacked_b, low)
     rows = x if wanted.isdisjoint(_WEIGHTS) else as_rows(x)
     for grad, weight, name, bias in zip(grads, weights, _WEIGHTS, _BIASES, strict=False):
         if "x" in wanted and total is None:
@@ -89,35 +130,38 @@ def _backward(call: Call, *tensors: Any) -> tuple[Tensor | None, ...]:
 
 
 def _adapter_gradients(
-    call: Call, grads: list[Tensor], x: Tensor, lora_a: Tensor, lora_b: Tensor, low: Any
+    call: Call, grads: list[Tensor], x: Tensor, stacked_a: Tensor, stacked_b: Tensor, low: Any
 ) -> tuple[dict[str, Tensor], Tensor | None]:
-    """Those of the two matrices, and the adapters' part of x's."""
-    wanted, scale, of_b, of_low = call.needs_grad, call["scale"], [], []
-    columns = lora_a.new_zeros(1, lora_a.shape[0]) if low is None else as_rows(low)
-    for grad, (own, matrix) in zip(grads, _by_layer(columns, lora_b, grads), strict=True):
-        wide = cast(grad, lora_a.dtype)
-        if "lora_b" in wanted:
-            of_b.append(scaled_product(matrix, wide.T, own, scale))
-        if "lora_a" in wanted or "x" in wanted:
+    """Those of the matrices, and the adapters' part of x's."""
+    wanted, scale, own_dtype = call.needs_grad, call["scale"], call["lora_a1"].dtype
+    found, of_low, trains_a = {}, [], not wanted.isdisjoint(_OF_A)
+    columns = stacked_a.new_zeros(1, stacked_a.shape[0]) if low is None else as_rows(low)
+    for grad, name, (own, matrix) in zip(grads, _OF_B, _by_layer(columns, stacked_b, grads), strict=False):
+        wide = cast(grad, stacked_a.dtype)
+        if name in wanted:
+            found[name] = cast(scaled_product(matrix, wide.T, own, scale), own_dtype)
+        if trains_a or "x" in wanted:
             of_low.append(scaled_product(own, wide, matrix, scale))
     del wide
-    found, grad_low = {"lora_b": torch.cat(of_b)} if of_b else {}, torch.cat(of_low, 1) if of_low else low
-    if "lora_a" in wanted:
-        found["lora_a"] = grad_low.T @ as_rows(cast(x, lora_a.dtype))
-    return found, first_product(grad_low, lora_a, x.dtype) if "x" in wanted else None
+    grad_low = torch.cat(of_low, 1) if of_low else low
+    if trains_a:
+        stacked = grad_low.T @ as_rows(cast(x, stacked_a.dtype))
+        parts = zip(_OF_A, stacked.split_with_sizes([stacked_b.shape[1]] * len(grads)), strict=False)
+        found |= {name: part.to(own_dtype, copy=True) for name, part in parts if name in wanted}
+    return found, first_product(grad_low, stacked_a, x.dtype) if "x" in wanted else None
 
 
 def _unread(call: Call) -> Iterator[str]:
     yield from _BIASES
-    if call.needs_grad.isdisjoint((*_WEIGHTS, "lora_a", "lora_b")):
+    if call.needs_grad.isdisjoint((*_WEIGHTS, *_ADAPTERS)):
         yield "x"
 
 
 def _layers(make: Callable[..., Tensor], shape: tuple[int, ...], widths: tuple[int, ...], rank: int = 0) -> Any:
     root = max(shape[-1], 1) ** 0.5
     found = {name: make(width, shape[-1]) / root for name, width in zip(_WEIGHTS, widths, strict=False)}
-    if rank:
-        found |= {"lora_a": make(len(widths) * rank, shape[-1]) / root, "lora_b": make(sum(widths), rank) / 4}
+    for a, b, width in zip(_OF_A, _OF_B, widths if rank else (), strict=False):
+        found |= {a: make(rank, shape[-1]) / root, b: make(width, rank) / 4}
     return {"x": make(*shape), **found}
 
 
@@ -125,7 +169,9 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     yield "plain", _layers(make, (2, 7, 24), (40, 8, 8))
     yield "adapters", _layers(make, (9, 13), (5, 3, 4), 3) | {"bias1": make(5), "bias3": make(4), "scale": 0.3}
     wide = _layers(make, (6, 16), (8, 8), 2)
-    yield "two wider adapters", wide | {name: wide[name].to(working_dtype(wide[name].dtype)) for name in _TENSORS[-2:]}
+    wide |= {name: widen(wide[name]) for name in _ADAPTERS if name in wide}
+    yield "two wider adapters", wide
+    yield "wider adapters that are cast", wide | {"cast_adapters": True}
     yield "one row", _layers(make, (11,), (7, 2)) | {"bias2": make(2)}
     yield "transposed", _layers(make, (3, 5, 8), (6, 2), 2) | {"x": make(5, 3, 8).transpose(0, 1)}
     yield "empty", _layers(make, (0, 8), (6, 2), 2)
@@ -135,12 +181,12 @@ def _samples(make: Callable[..., Tensor]) -> Iterator[tuple[str, dict[str, Any]]
     "llm.multi_linear",
     check=_check,
     outputs={f"out{i}": _output(weight) for i, weight in enumerate(_WEIGHTS, 1)},
-    residuals={"low": lambda call: rows_of(call, "lora_a") if "lora_b" in call.needs_grad else None},
+    residuals={"stacked_a": _stacked(_OF_A), "stacked_b": _stacked(_OF_B), "low": _low},
     forward=_forward,
     backward=_backward,
     unread=_unread,
-    own_inputs={f"out{i}": layer for i, layer in enumerate(zip(_WEIGHTS, _BIASES, strict=True), 1)},
-    autocast=_TENSORS,
+    own_inputs={f"out{i}": layer for i, layer in enumerate(zip(_WEIGHTS, _BIASES, _OF_A, _OF_B, strict=True), 1)},
+    autocast=("x", *_WEIGHTS, *_BIASES),
     samples=_samples,
     workload=lambda make, rows, width=1024: _layers(make, (rows, width), (min(width, 64),) * 3),
     tolerance=Tolerance(half=4, full=256),  # two products in a row, and x's gradient is rounded after each layer's
@@ -154,21 +200,27 @@ def multi_linear(
     bias1: Tensor | None = None,
     bias2: Tensor | None = None,
     bias3: Tensor | None = None,
-    lora_a: Tensor | None = None,
-    lora_b: Tensor | None = None,
+    lora_a1: Tensor | None = None,
+    lora_a2: Tensor | None = None,
+    lora_a3: Tensor | None = None,
+    lora_b1: Tensor | None = None,
+    lora_b2: Tensor | None = None,
+    lora_b3: Tensor | None = None,
     *,
     scale: float = 1.0,
+    cast_adapters: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """`F.linear(x, weight, bias)` for each weight. Backward sums x's gradient inside the matrix products.
 
-    `lora_a` and `lora_b` give each layer an adapter as in `lora_linear`, all of one rank. Each is the layers' matrices
-    concatenated along dimension 0.
+    Either no layer or each has an adapter as in `lora_linear`, all of one rank. Autocast leaves the adapters alone.
+    `cast_adapters` multiplies them in x's dtype, with one cast for all.
     """
-    layers = [
-        (w, bias) for w, bias in zip((weight1, weight2, weight3), (bias1, bias2, bias3), strict=True) if w is not None
-    ]
-    outs = [F.linear(x, *layer) for layer in layers]
-    if lora_a is not None and lora_b is not None:
-        parts = _by_layer(F.linear(x.to(lora_a.dtype), lora_a) * scale, lora_b, outs)
-        outs = [(out + F.linear(*part)).to(x.dtype) for out, part in zip(outs, parts, strict=True)]
-    return outs[0], outs[1], outs[2] if len(outs) > 2 else None
+    layers = (weight1, bias1, lora_a1, lora_b1), (weight2, bias2, lora_a2, lora_b2), (weight3, bias3, lora_a3, lora_b3)
+    outs: list[Any] = []
+    for weight, bias, a, b in layers:
+        out = None if weight is None else F.linear(x, weight, bias)
+        if out is not None and a is not None and b is not None:
+            dtype = x.dtype if cast_adapters else a.dtype
+            out = (out + F.linear(F.linear(x.to(dtype), a.to(dtype)) * scale, b.to(dtype))).to(x.dtype)
+        outs.append(out)
+    return outs[0], outs[1], outs[2]

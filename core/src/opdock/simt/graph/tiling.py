@@ -48,8 +48,8 @@ def chunk_for(sizes: Sizes, cached: Cached) -> int:
 def node_tile(term: Term, kind: str, degree: int, cached: Cached, profile: Profile) -> Tile:
     """One warp, so that a long row holds up few others, and where it can be one vector for each of its threads."""
     if degree == 0 and term.columns > 128:  # as in an embedding's gradient, most of the work is to write zeros
-        heads, block = _features(term, 2048)
-        return Tile(1, heads, 1, 1, block, profile.warps(heads * block, 16))
+        heads, block = _features(term, 4096)
+        return Tile(1, heads, 1, 1, block, profile.warps(heads * block, 32))
     itemsize = _itemsize(term)
     vector = math.gcd(term.columns, VECTOR // itemsize)
     if cached:

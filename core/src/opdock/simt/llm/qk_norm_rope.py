@@ -103,7 +103,7 @@ def qk_norm_rope_backward(
     ]
     plan.backward(grad_q_out, grad_k_out, q, k, q_weight, k_weight, cos, sin, *found, *partials)
     for total, shares, weight in zip(plan.totals, partials, (q_weight, k_weight), strict=True):
-        found.append(weight.new_empty(weight.shape) if total else None)
+        found.append(weight.new_empty(*weight.shape) if total else None)
         if total:
             total(shares, found[-1])
     return tuple(found)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from opdock.plugin import Call
+from opdock.plugin import Call, TensorMeta
 from opdock.simt.common.launch import Profile, ceil_div
 from opdock.simt.moe.counting_sort import TILE, Digit, Pass, plan_pass
 
@@ -21,8 +21,12 @@ class SortPlan:
 
 
 def plan(call: Call, profile: Profile) -> SortPlan:
-    x, width = call["x"], torch.iinfo(call.dtype).bits
-    bits = width if call["end_bit"] is None else call["end_bit"]
+    return plan_sort(call["x"], call["end_bit"], profile)
+
+
+def plan_sort(x: TensorMeta, end_bit: int | None, profile: Profile) -> SortPlan:
+    width = torch.iinfo(x.dtype).bits
+    bits = width if end_bit is None else end_bit
     mask = None if bits == width else 2**bits - 1
     digit_bits = next((digit for most, digit, widest in _REACH if x.numel <= most and bits <= widest), None)
     if digit_bits is None:

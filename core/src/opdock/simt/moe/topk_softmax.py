@@ -1,6 +1,6 @@
 """topk_softmax: a program holds whole rows, and takes the largest free logit of each `top_k` times.
 
-Backward chooses again, which costs less than reading the choices.
+Backward chooses again, which costs less than reading the choices. The counts' atomics are exact in any order.
 """
 
 from dataclasses import dataclass, field
@@ -19,10 +19,11 @@ _MOST_EXPERTS, _MOST_CHOICES = 4096, 64
 
 @triton.jit(do_not_specialize=["rows"])
 def choose(
-    LOGITS: tl.tensor, WEIGHTS: tl.tensor, IDS: tl.tensor, GRAD: tl.tensor, GRAD_LOGITS: tl.tensor, rows: tl.tensor,
+    LOGITS: tl.tensor, WEIGHTS: tl.tensor, IDS: tl.tensor, COUNTS: tl.tensor, GRAD: tl.tensor, GRAD_LOGITS: tl.tensor,
+    rows: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Forward stores WEIGHTS and IDS, and backward, which has GRAD, stores GRAD_LOGITS."""
+    """Forward stores WEIGHTS and IDS and adds to COUNTS, and backward, which has GRAD, stores GRAD_LOGITS."""
     row, expert = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (expert < EXPERTS)
     logits = tl.load(LOGITS + row * EXPERTS + expert, inside, other=float("-inf")).to(tl.float32)
@@ -41,6 +42,9 @@ def choose(
     if GRAD is None:
         tl.store(WEIGHTS + row * TOP_K + rank, shares, is_chosen)
         tl.store(IDS + row * TOP_K + rank, expert.to(tl.int64), is_chosen)
+        if COUNTS is not None:
+            counts = tl.sum(is_chosen.to(tl.int32), 0)
+            tl.atomic_add(COUNTS + tl.arange(0, BLOCK), counts, counts > 0, sem="relaxed")
     else:
         grad = tl.load(GRAD + row * TOP_K + rank, is_chosen, other=0.0)
         found = shares * (grad - tl.sum(grad * shares, 1)[:, None])
@@ -66,14 +70,17 @@ def plan(call: Call, profile: Profile) -> ChoicePlan | Refusal:
     return ChoicePlan(*(profile.launch(choose, grid, (rows,), constants, warps) for _ in range(2)))
 
 
-def topk_softmax(plan: ChoicePlan, logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
-    weights = logits.new_empty((*logits.shape[:-1], top_k), dtype=torch.float32)
+def topk_softmax(
+    plan: ChoicePlan, logits: Tensor, top_k: int, normalize: bool, count: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    weights = logits.new_empty(*logits.shape[:-1], top_k, dtype=torch.float32)
     ids = torch.empty_like(weights, dtype=torch.int64)
-    plan.forward(logits.contiguous(), weights, ids, None, None)
-    return weights, ids
+    counts = ids.new_zeros(logits.shape[-1], dtype=torch.int32) if count else None
+    plan.forward(logits.contiguous(), weights, ids, counts, None, None)
+    return weights, ids, counts
 
 
 def topk_softmax_backward(plan: ChoicePlan, grad_weights: Tensor, logits: Tensor) -> tuple[Tensor]:
-    grad_logits = logits.new_empty(logits.shape)
-    plan.backward(logits.contiguous(), None, None, grad_weights.contiguous(), grad_logits)
+    grad_logits = logits.new_empty(*logits.shape)
+    plan.backward(logits.contiguous(), None, None, None, grad_weights.contiguous(), grad_logits)
     return (grad_logits,)

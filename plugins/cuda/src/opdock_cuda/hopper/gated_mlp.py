@@ -49,7 +49,7 @@ class _Gate:
     keeps_inputs: bool
 
     def __call__(self, x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> tuple[Any, Any, Tensor]:
-        hidden = x.new_empty((*x.shape[:-1], gate_weight.shape[0]))
+        hidden = x.new_empty(*x.shape[:-1], gate_weight.shape[0])
         gate, up = (torch.empty_like(hidden), torch.empty_like(hidden)) if self.keeps_inputs else (None, None)
         self.step(x.contiguous(), gate_weight, up_weight, None, None, gate, up, hidden)
         return gate, up, hidden
@@ -60,7 +60,7 @@ class _GateBackward:
     step: HopperStep
 
     def __call__(self, grad: Tensor, down_weight: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        grad_gate, grad_up = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
+        grad_gate, grad_up = gate.new_empty(*gate.shape), gate.new_empty(*gate.shape)
         given = grad.contiguous(), down_weight.contiguous(), None, gate.contiguous(), up.contiguous()
         self.step(*given, grad_gate, grad_up, None)
         return grad_gate, grad_up
