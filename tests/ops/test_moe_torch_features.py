@@ -67,7 +67,7 @@ def test_second_derivatives_batched_gradients_and_forward_mode(op):
     leaves = {name: tensor.nan_to_num() for name, tensor in tensors_of(arguments).items() if tensor.requires_grad}
 
     def function(*values):
-        return function_of(op)(**arguments | dict(zip(leaves, values, strict=True)))
+        return as_tuple(function_of(op)(**arguments | dict(zip(leaves, values, strict=True))))
 
     inputs = tuple(tensor.detach().requires_grad_() for tensor in leaves.values())
     assert torch.autograd.gradcheck(function, inputs, check_batched_grad=True, check_forward_ad=True)

@@ -92,8 +92,8 @@ def topk_softmax(logits, top_k, normalize=False, count=False):
     ranks = ((other > own) | ((other == own) & earlier)).sum(-1)
     picks = (ranks[..., None, :] == torch.arange(top_k)[:, None]).double()
     weights = (picks * logits.exp()[..., None, :]).sum(-1)
-    counts = picks.flatten(0, -2).sum(0).int() if count else None
-    return weights / (weights if normalize else logits.exp()).sum(-1, keepdim=True), picks.argmax(-1), counts
+    counts = [picks.flatten(0, -2).sum(0).int()] * count
+    return weights / (weights if normalize else logits.exp()).sum(-1, keepdim=True), picks.argmax(-1), *counts
 
 
 PERMUTATIONS = (gather, padded_gather, binned_gather, scatter, padded_scatter, binned_scatter)
