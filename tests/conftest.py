@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 for variable in [name for name in os.environ if name.startswith("OPDOCK_")]:
@@ -36,6 +37,10 @@ if not hasattr(torch.jit, "script"):  # PyG 2.8 cannot be imported without it, s
     sys.modules["torch_geometric"] = None
 pytest_plugins = ["opdock.testing.pytest_plugin"]
 gc.set_threshold(100_000)  # the usual 700 walks torch, transformers and every collected test again and again
+if "TORCH_TRACE" not in os.environ:
+    # pytest gives a handler to each logger that does not propagate. If this one has any, compiles dump their graphs.
+    logging.getLogger("torch.__trace").handlers.clear()
+    logging.getLogger("torch.__trace").propagate = True
 TESTS = Path(__file__).parent
 SIMULATED = {"npu": ("simulator", "plugins/ascend/simulated"), "musa": ("plugins/musa/simulated",)}
 
@@ -77,6 +82,16 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not is_native(item) or suits_native(item)]
     if not config.getoption("--thorough"):
         items[:] = [item for item in items if not is_slow(item)]
+    if config.getoption("loadgroup", False):
+        batch_large_sweeps(items)
+
+
+def batch_large_sweeps(items):
+    """After each test, xdist walks all the groups that it has handed out, and a test with no group counts as one."""
+    sizes = Counter(item.function for item in items)
+    for position, item in enumerate(items):
+        if sizes[item.function] > 200 and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(f"batch {position // 100}"))
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -93,9 +108,17 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs a process {f'with --simulator {name}' if name else 'without --simulator'}")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """Trainer calls `gc.collect`, which would take seconds to walk all that the earlier files have left."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
-def _same_start():
-    torch.manual_seed(0)
+def _same_start(simulator):
+    # torch.manual_seed formats the stack for each kind of device that has not started.
+    (torch if simulator or backends.HAS_GPU else torch.default_generator).manual_seed(0)
     yield
     opdock.set_default()
 
