@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 import triton
+from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 
 from opdock import simt
@@ -70,6 +71,18 @@ class CompileOnly(simt.Launch):
         line = {"case": self.case, "launch": repr(self), "hash": compiled.hash, "arguments_in_order": in_order}
         line |= {"kernel": f"{self.kernel.fn.__module__}.{self.kernel.fn.__name__}", "triton": triton.__version__}
         print(json.dumps(line | resources(compiled)), flush=True)
+
+
+class WithoutProducts(TorchFunctionMode):
+    """Nothing reads the values of torch's products between the launches, and a head's take a CPU many seconds."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function in (torch.mm, torch.addmm) and "out" in kwargs:
+            return kwargs["out"]
+        if function is torch.Tensor.matmul and args[1].ndim == 2:
+            return args[0].new_empty(*args[0].shape[:-1], args[1].shape[1])
+        return function(*args, **kwargs)
 
 
 def make(*shape, dtype=torch.bfloat16):
@@ -253,10 +266,11 @@ def launch_all(cases, kernels, chip, gluon=None):
         if op in (gluon or {}) and call.dtype.itemsize == 2 and "portable" not in label:
             kernel = gluon[op]
         plan = kernel.plan(spec.for_planning(call), chip)
-        results = kernel.forward(plan, *args)
-        saved = [(*args, *results)[position] for position in spec.saved_positions]
-        if kernel.backward:
-            kernel.backward(plan, *[results[position] for position in spec.graded(call)], *saved)
+        with WithoutProducts():
+            results = kernel.forward(plan, *args)
+            saved = [(*args, *results)[position] for position in spec.saved_positions]
+            if kernel.backward:
+                kernel.backward(plan, *[results[position] for position in spec.graded(call)], *saved)
 
 
 def main(families, backend, arch, warp_size, shared_memory, *token_counts):
