@@ -12,10 +12,11 @@ pytest.importorskip("torch_geometric")
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_geometric import nn as gnn
+from torch_geometric import utils
 from torch_geometric.nn.aggr import base
 
 import opdock
-from opdock.integrations.pyg import coverage, cutoffs
+from opdock.integrations.pyg import coverage, cutoffs, small
 from support.pyg import EDGES, FUSED, LAYERS, NODES, STEPS, STOCK, WIDTH, assert_same, edges, floats, outcome, twins
 
 
@@ -56,7 +57,8 @@ def warmed(name):
 def test_a_small_call_skips_the_checks_and_has_pygs_bits(name, monkeypatch):
     stock, patched, inputs = warmed(name)
     patched(*inputs)
-    monkeypatch.delattr(coverage, "is_on")
+    if name not in ("own softmax", "HGT", "softmax pooling"):  # these have fewer aten calls, which a mode would miss
+        monkeypatch.delattr(coverage, "is_on")
     monkeypatch.delattr(cutoffs, "is_slower")
     torch.testing.assert_close(outcome(patched, *inputs), outcome(stock, *inputs), rtol=0, atol=0)
 
@@ -131,3 +133,21 @@ def test_a_bad_destination_gets_pygs_error(name, bad):
         stock(x, edge_index)
     with pytest.raises(expected.type, match=re.escape(str(expected.value))):
         patched(x, edge_index)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3)])
+def test_the_small_softmax_has_pygs_bits(dtype, shape):
+    logits, index = (9 * floats(EDGES, *shape)).to(dtype), edges()[1]
+    ours, theirs = (softmax(logits, index, None, NODES) for softmax in (small.softmax, utils.softmax))
+    gradients = [torch.autograd.grad(out.square().sum(), logits)[0] for out in (ours, theirs)]
+    assert torch.equal(ours, theirs) and torch.equal(*gradients)
+
+
+@pytest.mark.parametrize("name", ["softmax", "scatter"])
+def test_a_change_to_the_softmax_takes_effect(name, monkeypatch):
+    stock, patched, inputs = warmed("own softmax")
+    unchanged, home = patched(*inputs), gnn.conv.agnn_conv if name == "softmax" else utils._softmax
+    monkeypatch.setattr(home, name, doubled(getattr(home, name)))
+    assert not torch.allclose(stock(*inputs), unchanged)
+    assert_same(stock, patched, *inputs, runs=STOCK)

@@ -1,5 +1,6 @@
 """Patched models follow the stock loss curve under Trainer, peft and mixed precision."""
 
+import copy
 import os
 
 import accelerate
@@ -144,12 +145,17 @@ def test_autocast_over_fp32_weights_with_a_grad_scaler(dtype):
 
 @pytest.mark.network
 @pytest.mark.skipif("SMOLLM2_TRAINING" not in os.environ, reason="slow on a CPU; set SMOLLM2_TRAINING=1 to run it")
-def test_smollm2_is_fine_tuned_as_stock_is(tmp_path):
+@pytest.mark.parametrize("lora", [False, True])
+def test_smollm2_is_fine_tuned_as_stock_is(lora, tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    stock, patched = (transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for _ in range(2))
-    patch(patched, strict=True)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    if lora:
+        stock = peft.get_peft_model(stock, peft.LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear"))
+    report = patch(patched := copy.deepcopy(stock), strict=True)
+    assert sum(entry.kind == "LoRA" for entry in report.replaced) == 210 * lora
     text = " ".join(f"Crate {i} holds {i * 7 % 23} lamps and leaves from pier {i % 5} at dawn." for i in range(20))
     data = examples(tokenizer(text, return_tensors="pt").input_ids[0, : 12 * 24].view(12, 24))
     options = {"max_steps": 6, "gradient_accumulation_steps": 2, "optim": "adamw_torch", "learning_rate": 5e-5}
+    options["learning_rate"] *= 40 if lora else 1
     assert_trains_alike(stock, patched, tmp_path, 12, rtol=1e-3, data=data, **options)

@@ -96,8 +96,12 @@ def test_a_gradient_can_be_registered_lazily():
     library.define("triple(Tensor x) -> Tensor")
     library.impl("triple", lambda x: 3 * x, "CompositeExplicitAutograd")
     op, x = torch.ops.opdock_test_private.triple.default, torch.ones((), requires_grad=True)
-    torch_private.register_autograd(library, "triple", lambda ctx, grad: 5 * grad, lambda ctx, inputs, output: None)
+    torch_private.register_autograd(library, "triple", lambda x: 4 * x, lambda ctx, grad: 5 * grad, lambda **_: None)
     assert torch.autograd.grad(op(x), x)[0] == 5
+    with torch.no_grad():
+        assert op(x) == 4
+        with FlopCounterMode(display=False):  # a mode must see the call, so it goes through the dispatcher
+            assert op(x) == 3
 
 
 def test_a_fake_kernel_can_be_registered_by_name():

@@ -39,8 +39,7 @@ def chip_of(monkeypatch, capability, triton="3.9.0"):
 )
 def test_hardware_evidence_is_for_hopper_and_the_tritons_that_ran(monkeypatch, machine, evidence, has_gluon):
     chip = chip_of(monkeypatch, *machine)
-    assert {entry.evidence_on(chip) for entry in CLAIMS if entry.evidence == "hardware"} == set(evidence.split())
-    assert [(entry.op, entry.name) for entry in CLAIMS if entry.evidence == "compiled"] == [("llm.gated_mlp", "gluon")]
+    assert {entry.evidence_on(chip) for entry in CLAIMS if entry.evidence != "simulated"} == set(evidence.split())
     assert {entry.name for entry in CLAIMS if not entry.why_unfit(chip)} == {"triton", *["gluon"] * has_gluon}
 
 

@@ -78,3 +78,17 @@ def test_the_example_replays_a_whole_step_and_learns_as_in_eager_mode():
     output = subprocess.check_output(command, text=True)
     eager, replayed = (list(map(float, pair)) for pair in re.findall(r"loss (\S+) -> (\S+)", output))
     assert replayed == pytest.approx(eager, rel=0.05) and replayed[1] < replayed[0] / 2
+
+
+@pytest.mark.parametrize(("tokens", "has_ops"), [(64, False), (16384, True)])
+def test_compiled_layers_with_few_tokens_are_left_to_the_compiler(tokens, has_ops, fresh_compiler):
+    stock, patched = stock_and_patched("Qwen3", "cuda")
+    for layer in patched.model.layers:
+        layer.compile(dynamic=False, fullgraph=True)
+    ids, results = torch.randint(50, (tokens // 16, 16), device="cuda"), []
+    for model in (stock, patched):
+        with opdock.record() as calls:
+            loss = model(ids, labels=ids, use_cache=False).loss
+        results.append((loss, torch.autograd.grad(loss, list(model.parameters()))))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+    assert ("llm.qk_norm_rope" in {call.op for call in calls}) == has_ops

@@ -41,7 +41,7 @@ def are_plain(*values: Any) -> bool:
             type(value) not in PLAIN_TYPES
             or value.dtype not in FLOATS
             or value.is_nested
-            or value.layout != torch.strided
+            or value.layout is not torch.strided
         ):
             return False
     return True
@@ -102,13 +102,15 @@ def hooks_of(module: nn.Module) -> list[Any]:
     return [hook for table in tables for hook in table.values()]
 
 
-def is_altered(module: nn.Module) -> bool:
-    """Whether calling it may do more than its class's forward."""
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    if len(hooks) > 0 or has_global_module_hooks():
-        return True
-    if "forward" in module.__dict__ or is_dynamo_compiling():
-        forward = module.forward
-        is_from_hub = isinstance(forward, MethodType) and hub_kernels.is_layer(forward.__func__)
-        return not is_from_hub and overrides(module, "forward", type(module).forward)
-    return False
+def is_altered(*modules: nn.Module) -> bool:
+    """Whether calling one of them may do more than its class's forward."""
+    is_traced = is_dynamo_compiling()
+    for each in modules:
+        if each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or each._backward_pre_hooks:
+            return True
+        if is_traced or "forward" in each.__dict__:
+            forward = each.forward
+            is_from_hub = isinstance(forward, MethodType) and hub_kernels.is_layer(forward.__func__)
+            if not is_from_hub and overrides(each, "forward", type(each).forward):
+                return True
+    return has_global_module_hooks()

@@ -20,7 +20,7 @@ from opdock.integrations.transformers.source import (
 from opdock.integrations.transformers.stock_code import Assumptions, attribute
 from opdock.integrations.transformers.verdicts import Verdict
 from opdock.ops import llm
-from opdock.runtime.dispatch.function import autocast_dtype
+from opdock.runtime.dispatch.function import autocast_dtype, may_autocast
 
 _ACTIVATIONS = {"llm.swiglu": "silu", "llm.geglu": "gelu_tanh"}
 
@@ -40,17 +40,20 @@ class Linears:
         """Their weights, then their biases, if they are all plain. Otherwise None."""
         weights, biases = [], []
         for layer in layers:
-            if type(layer) is not nn.Linear or is_altered(layer):
+            if type(layer) is not nn.Linear:
                 return None
             weights.append(layer.weight)
             biases.append(layer.bias)
         tensors = weights + [bias for bias in biases if bias is not None]
-        if not are_plain(x, *tensors) or x.ndim < 2 or self._verdict.reason or self._verdict.why_not_now(owner):
+        if is_altered(*layers) or not are_plain(x, *tensors) or x.ndim < 2:
             return None
-        cast = autocast_dtype(x)
+        if self._verdict.reason or self._verdict.why_not_now(owner):
+            return None
+        cast = autocast_dtype(x) if may_autocast(x) else None
+        dtype = cast or x.dtype
         for tensor in tensors:
             # In decoding, nn.Linear finds its weight in autocast's cache.
-            if tensor.dtype != (cast or x.dtype) and not (cast and autocast_dtype(tensor) and x.shape[-2] > 1):
+            if tensor.dtype != dtype and not (cast and autocast_dtype(tensor) and x.shape[-2] > 1):
                 return None
         return weights, biases
 

@@ -78,7 +78,7 @@ def _adapter(module: Any, names: list[str]) -> _Adapted | str:
         return "its adapter's layers are wrapped"
     if nn.Linear.__call__ is not nn.Module.__call__:
         return "another library has replaced Linear.__call__"
-    if is_altered(base) or is_altered(first) or is_altered(second):
+    if is_altered(base, first, second):
         return "one of its layers has a hook or another forward"
     if first.bias is not None or second.bias is not None:
         return "its adapter has a bias"

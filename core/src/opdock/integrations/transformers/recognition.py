@@ -30,7 +30,8 @@ from opdock.integrations.transformers.verdicts import Verdict
 _BY_CODE = (loss.KIND, experts.KIND, attention.KIND, norms.KIND, mlp.KIND, router.KIND, residual.KIND)
 KINDS = (embedding.KIND, lora.KIND, *_BY_CODE)
 
-_FEWEST_COMPILED = 2**22  # elements of a module's input
+# In compiled code on a GPU. With fewer, the launches of a layer of Qwen3-0.6B can take longer than an H200 does.
+_FEWEST_TOKENS = 2**14
 
 Restore = Callable[[Any], nn.Module]
 
@@ -120,8 +121,8 @@ def _is_launch_bound(x: Any) -> bool:
 
     if not isinstance(x, Tensor) or patching.is_exporting():
         return False
-    if x.is_cuda and x.is_floating_point() and statically_known_true(x.numel() < _FEWEST_COMPILED):
-        return True
+    if x.is_cuda and x.is_floating_point() and x.ndim > 2:
+        return statically_known_true(x.shape[0] * x.shape[1] < _FEWEST_TOKENS) or statically_known_true(x.shape[1] == 1)
     return any(statically_known_true(size == 1) for size in (x.shape[1:-1] if x.is_floating_point() else x.shape[1:]))
 
 

@@ -43,14 +43,14 @@ class Graph:
             edges = torch.stack([src, dst])  # a plain tensor, even from PyG's subclasses
             may_wait = validate or environment.DEBUG or src.device.type == "cpu"
             if may_wait and is_readable(edges) and not torch_private.jit_tracing():
-                if sizes[SRC] != sizes[DST] or not ids.are_below(edges, sizes[SRC]):
+                if sizes[SRC] == sizes[DST] and ids.are_below(edges, sizes[SRC]):  # the usual case, in fewer launches
+                    edges = edges.int()
+                else:
                     ids.check_ranges("Graph", ("src", edges[SRC], sizes[SRC]), ("dst", edges[DST], sizes[DST]))
-                edges = edges.int()
             else:
                 good = (torch.minimum(*edges.unbind()) >= 0) & (edges[SRC] < sizes[SRC]) & (edges[DST] < sizes[DST])
-                message = "Graph: `src` or `dst` names a node that does not exist"
-                edges = _as_int32(assertions.checked(edges, good, message))
-            self._fill(StreamCached(edges), sizes, src.dtype, [None, None])
+                edges = assertions.checked(edges, good, "Graph: `src` or `dst` names a node that does not exist")
+            self._fill(StreamCached(_as_int32(edges)), sizes, src.dtype, [None, None])
 
     def _fill(
         self,

@@ -47,7 +47,8 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Never a view, as autograd would then forbid the op's caller to write to it."""
-    return F.linear(x, weight, bias).contiguous().detach()
+    out = F.linear(x, weight, bias).contiguous()
+    return out.detach() if torch_private.is_view(out) else out
 
 
 def shaped(rows: Tensor, like: Tensor) -> Tensor:

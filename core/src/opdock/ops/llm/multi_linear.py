@@ -64,7 +64,7 @@ def _output(weight: str) -> Callable[[Call], TensorMeta | None]:
 
 
 def _adapter_dtype(call: Call) -> torch.dtype:
-    return call.dtype if call["cast_adapters"] else call["lora_a1"].dtype  # type: ignore[no-any-return]
+    return call.dtype if call["cast_adapters"] else call["lora_a1"].dtype
 
 
 def _stacked(names: tuple[str, ...]) -> Callable[[Call], TensorMeta | None]:

@@ -36,6 +36,8 @@ _functorch_active = torch._C._are_functorch_transforms_active
 _fx_tracing = getattr(_symbolic_trace, "is_fx_symbolic_tracing", None) or _symbolic_trace.is_fx_tracing
 _has_storage = torch._C._has_storage
 _FAKE_TAKES_A_LIBRARY = "lib" in inspect.signature(fake_impl.FakeImplHolder.register).parameters
+_AFTER_AUTOGRAD = torch._C._after_autograd_keyset
+_DEVICE_KEYS = frozenset(getattr(torch._C.DispatchKey, name) for name in ("CPU", "CUDA", "XPU", "PrivateUse1"))
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -61,8 +63,8 @@ def in_function_forward() -> bool:
 
 def has_global_module_hooks() -> bool:
     """Whether calling any module runs a hook, which code that skips the call would hide."""
-    forward = len(_module._global_forward_hooks) + len(_module._global_forward_pre_hooks)
-    return forward + len(_module._global_backward_hooks) + len(_module._global_backward_pre_hooks) > 0
+    forward = _module._global_forward_hooks or _module._global_forward_pre_hooks
+    return len(forward or _module._global_backward_hooks or _module._global_backward_pre_hooks) > 0
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
@@ -134,16 +136,29 @@ def find_op(library: torch.library.Library, name: str) -> Any:
 
 
 def register_autograd(
-    library: torch.library.Library, name: str, backward: Callable[..., Any], setup_context: Callable[..., None]
+    library: torch.library.Library,
+    name: str,
+    real: Callable[..., Any],
+    backward: Callable[..., Any],
+    setup_context: Callable[..., None],
 ) -> None:
-    """`torch.library.register_autograd`, with its kernel built at the first call: that takes a millisecond an op."""
+    """`torch.library.register_autograd`, with its kernel built at the first call: that takes a millisecond an op.
+
+    Where that kernel would only hand plain tensors on to the op's `real` one, as in compiled code, this calls it.
+    """
 
     @functools.cache
     def kernel() -> Callable[..., Any]:
         info = _library_autograd.Info(backward, setup_context)
         return _library_autograd.make_autograd_impl(find_op(library, name), info)
 
-    library.impl(name, lambda keyset, *args: kernel()(keyset, *args), "Autograd", with_keyset=True)
+    def enter(keyset: Any, *args: Any) -> Any:
+        if torch.is_grad_enabled() or (keyset & _AFTER_AUTOGRAD).highestPriorityTypeId() not in _DEVICE_KEYS:
+            return kernel()(keyset, *args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return real(*args)
+
+    library.impl(name, enter, "Autograd", with_keyset=True)
 
 
 def register_fake(library: torch.library.Library, name: str, fake: Callable[..., Any]) -> None:

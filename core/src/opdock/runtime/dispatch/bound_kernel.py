@@ -34,6 +34,7 @@ class BoundKernel:
 
     trusted_forward: Step | None = None
     trusted_backward: Step | None = None
+    _as_declared: Any = None
 
     def __init__(
         self,
@@ -94,9 +95,15 @@ class BoundKernel:
         return conform(returned, spec.gradient_names, call.gradients, tensors, call.device, self._who[1])
 
     def backward_as_declared(self, *tensors: Any) -> Results:
-        """The same, checked every time: gradients come in any layout, and a graph relies on the declared one."""
-        spec, call = self.spec, self.call
-        return conform(self.backward(*tensors), spec.gradient_names, call.gradients, tensors, call.device, spec.name)
+        """The same, checked for each layout that the gradients come in, as a graph relies on the declared one."""
+        returned, spec, call = self.backward(*tensors), self.spec, self.call
+        layout = self.trusted_backward, [t.stride() if type(t) is Tensor else strides_of(t) for t in tensors]
+        if layout == self._as_declared:
+            return returned
+        results = conform(returned, spec.gradient_names, call.gradients, tensors, call.device, spec.name)
+        if results is returned and self.trusted_backward:
+            self._as_declared = layout
+        return results
 
     def _choose(self, backward_strides: Mapping[str, Strides | None]) -> None:
         spec, call, policy = self.spec, self.call, Policy.decode(self.policy)

@@ -77,6 +77,10 @@ class KernelCache:
         self.spec, self.layouts = spec, caches.new_cache()
         self._kind = BoundKernel if spec.is_built_in else BoundUserKernel
 
+    def known(self, layout: Hashable, sizes: Sizes) -> BoundKernel | None:
+        by_size = self.layouts.get(layout)
+        return None if by_size is None else by_size[sizes]
+
     def find(self, policy: str, layout: Hashable, sizes: Sizes, describe: Describe) -> BoundKernel:
         """`layout` and `sizes` must hold all that could change the call's validity, kernel or plan."""
         if (by_size := self.layouts.get(layout)) is None:

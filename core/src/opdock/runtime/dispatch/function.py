@@ -88,12 +88,18 @@ def autocast_dtype(value: Any) -> torch.dtype | None:
     return torch.get_autocast_dtype(device_type) if enabled else None
 
 
+def may_autocast(value: Any) -> bool:
+    """False in the usual case, which one test settles for all of a call's tensors."""
+    if type(value) is not Tensor:
+        return True
+    return torch.is_autocast_enabled("cuda") if value.is_cuda else not value.is_cpu or torch.is_autocast_enabled("cpu")
+
+
 def autocast_operand(value: Any) -> Any:
     if value is None:
         return value
-    is_cuda = type(value) in torch_private.PLAIN_TYPES and value.is_cuda
-    if is_cuda and (not torch.is_autocast_enabled("cuda") or value.dtype == torch.get_autocast_dtype("cuda")):
-        return value  # the usual cases, without the cost of naming its device
+    if type(value) in torch_private.PLAIN_TYPES and value.is_cuda and value.dtype == torch.get_autocast_dtype("cuda"):
+        return value  # the usual case, without the cost of naming its device
     dtype = autocast_dtype(value)
     return value if dtype is None else value.to(dtype)
 
@@ -129,7 +135,8 @@ def _steps(spec: OpSpec) -> list[str]:
     """What happens to the arguments on every path, where autograd and compilers see it."""
     names = ", ".join(spec.names)
     steps = [f"if _isinstance({name}, _list): {name} = _tuple({name})" for name in spec.list_names]
-    steps += [f"{name} = _autocast{'_each' * (name in spec.list_names)}({name})" for name in spec.autocast]
+    if casts := [f"{name} = _autocast{'_each' * (name in spec.list_names)}({name})" for name in spec.autocast]:
+        steps.append(f"if _may_autocast({spec.autocast[0]}): {'; '.join(casts)}")
     steps += [f"if {name} is None: {name} = _from_data[{name!r}]({names})" for name in spec.from_data]
     if spec.seed:
         given = ", ".join(f"{name!r}: {name}" for name in spec.names)
@@ -250,6 +257,7 @@ def build_function(spec: OpSpec) -> Callable[..., Any]:
         "_output_type": spec.output_type,
         "_ambient": policy.ambient,
         "_policy": policy.current,
+        "_may_autocast": may_autocast,
         "_autocast": autocast_operand,
         "_autocast_each": lambda tensors: nested.each(Tensor, autocast_operand, tensors),
         "_draw_seed": seeds.draw,

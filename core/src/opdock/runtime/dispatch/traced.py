@@ -23,6 +23,7 @@ from opdock.runtime.execution import reference
 from opdock.runtime.schema import nested
 from opdock.runtime.schema.call import Call, TensorMeta, dtype_name
 from opdock.runtime.schema.results import Results, as_tuple, present
+from opdock.runtime.schema.signature import INTS, TENSORS
 from opdock.runtime.schema.spec import CATALOGUE, OpSpec, requires_grad
 from opdock.runtime.verify import purity
 
@@ -47,6 +48,8 @@ class TracedOp:
         self._spec, self._cache, self._key = spec, cache, key
         self._needed = functools.cache(self._names_in)
         self._options = [parameter for parameter in spec.parameters if not parameter.is_tensor]
+        has_lists = any(parameter.kind in (INTS, TENSORS) for parameter in spec.parameters)
+        self._defaults = None if has_lists else tuple(parameter.default for parameter in spec.parameters)
         self._revision: int = _current[spec.name]._revision + 1 if spec.name in _current else 0
         arguments = _schema_arguments(spec)
         outputs, results = len(spec.output_names), len(spec.output_names) + len(spec.residuals)
@@ -60,7 +63,7 @@ class TracedOp:
         header = "str opdock_policy, int opdock_needs"
         name = self._define("__forward", _schema(f"{header}, {arguments}", ["Tensor"] * results))
         _implement(name, self._forward, self._fake_forward)
-        torch_private.register_autograd(_library, name, self._gradients, self._save)
+        torch_private.register_autograd(_library, name, self._forward, self._gradients, self._save)
         if spec.outputs and not spec.is_built_in:
             # Only a real call may show that this op writes, so one with unused results must not be dropped.
             torch.fx.node.has_side_effect(torch_private.find_op(_library, _fronts[self._front]))
@@ -110,6 +113,11 @@ class TracedOp:
         return frozenset(name for position, name in enumerate(self._spec.names) if needs >> position & 1)
 
     def _forward(self, policy: str, needs: int, *args: Any) -> Any:
+        if self._defaults is not None:  # arguments that are in the cache as they stand need no cleaning
+            args += self._defaults[len(args) :]
+            layout, sizes = self._key(*args)
+            if known := self._cache.known((policy, "forward", needs, layout), sizes):
+                return _filled(known.forward(*args), known.call)
         args = self._spec.clean(args)
         layout, sizes = self._key(*args)
         describe = partial(describe_call, self._spec, args, self._needed(needs))
@@ -191,9 +199,10 @@ class TracedOp:
         return self._returned(nested.mapped(TensorMeta, lambda meta: meta.empty(call.device), call.gradients), call)
 
     def _returned(self, gradients: Results, call: Call) -> Any:
+        """As from aten's backward ops, a gradient that is not needed is None, but for those in a list."""
         if self._spec.list_names:
             return list(as_tuple(_filled(nested.flat(gradients), call)))
-        return _filled(gradients, call)
+        return _one_or_all(gradients)
 
 
 def forward(op: str, policy: str, needs_grad: Collection[str], *args: Any) -> Any:
@@ -294,7 +303,7 @@ def _one_or_all(results: Sequence[Tensor]) -> Any:
 
 
 def _filled(results: Sequence[Tensor | None], call: Call) -> Any:
-    """A schema's results cannot be None, so an empty tensor stands for each that is not needed."""
+    """Exported programs expect an empty tensor for each result that is not needed."""
     return _one_or_all([torch.empty(0, dtype=call.dtype, device=call.device) if t is None else t for t in results])
 
 
