@@ -21,19 +21,24 @@ CPU_SOURCES := plugins/cpu/pyproject.toml plugins/cpu/CMakeLists.txt $(wildcard 
 HAS_COMPILER = $(shell command -v $${CXX:-c++})
 NO_CPU_PLUGIN := The cpu plugin needs a working C++ compiler. Without it, the CPU runs plain PyTorch references.
 DEVELOPMENT := $(VENV)/.installed-dev $(VENV)/.installed-cpu
+# Or each of the tests' many processes would compile what it imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs bench wheels test-installs test-triton-3.2
+.PHONY: demo test before-tests lint mypy docs bench wheels test-installs test-triton-3.2
 
 demo: $(VENV)/.installed
 	@$(if $(HAS_COMPILER),$(MAKE) --no-print-directory $(VENV)/.installed-cpu,false) || echo "$(NO_CPU_PLUGIN)"
 	$(BIN)/python examples/train_tiny_llama.py
 
-test: $(VENV)/.installed
-	$(MAKE) --no-print-directory -j2 lint $(if $(HAS_WHEELS),$(ASCEND_VENV)/.installed) $(VENV)/torch-npu/.downloaded \
-		$(TRITON_ENDS)
+test:
+	$(MAKE) --no-print-directory -j3 before-tests
 	$(PYTEST) --dist loadgroup
 	$(PYTEST) --simulator npu
 	$(PYTEST) --simulator musa
+
+# pip would compile every module, and the tests import few of them.
+before-tests: PIP += --no-compile
+before-tests: mypy $(if $(HAS_WHEELS),$(ASCEND_VENV)/.installed) $(VENV)/torch-npu/.downloaded $(TRITON_ENDS) lint
 
 # Vendors' forks track Triton 3.2. Run this after changing a simt kernel.
 test-triton-3.2: $(FORKS_TRITON)/.installed
@@ -44,12 +49,15 @@ test-installs: $(VENV)/.installed-dev
 	$(PIP) uv
 	$(BIN)/python -m pytest -q --thorough tests/test_fresh_installs.py
 
-lint: $(DEVELOPMENT)
+lint: mypy $(DEVELOPMENT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(wildcard plugins/cpu/csrc/*/*)
-	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It can run while the cpu plugin builds, which takes as long.
+mypy: $(VENV)/.installed-dev
+	$(BIN)/mypy
 
 docs: $(DEVELOPMENT)
 	$(BIN)/python -m tools.reference
@@ -67,11 +75,12 @@ bench: $(DEVELOPMENT)
 wheels: $(VENV)/.installed-dev
 	for project in core plugins/*; do $(BIN)/python -m build --outdir dist "$$project" || exit; done
 
+# With their build tools here, the projects do not each need an environment to be built in.
 $(VENV)/.installed: $(PROJECTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) 'pip>=25.1'
-	$(PIP) '$(TORCH)' numpy
-	$(PIP) $(addprefix -e ,$(PURE_PYTHON))
+	$(PIP) '$(TORCH)' numpy 'hatchling>=1.27' editables
+	$(PIP) --no-build-isolation $(addprefix -e ,$(PURE_PYTHON))
 	touch $@
 
 $(VENV)/.installed-cpu: $(CPU_SOURCES) | $(VENV)/.installed
@@ -88,7 +97,7 @@ $(VENV)/.installed-dev: $(VENV)/.installed tools/torch_triton.py
 # triton-ascend installs as `triton`, so it gets an environment of its own. tests/plugins/ascend looks for it inside $(VENV).
 $(ASCEND_VENV)/.installed: tests/plugins/ascend/compiler-requirements.txt | $(VENV)/.installed
 	$(ASCEND_PYTHON) -m venv --clear --without-pip $(ASCEND_VENV)
-	$(BIN)/python -m pip --python $(ASCEND_VENV) install --quiet --requirement $<
+	$(BIN)/python -m pip --python $(ASCEND_VENV) install --quiet --no-compile --requirement $<
 	touch $@
 
 $(VENV)/triton-%est/.installed: Makefile | $(VENV)/.installed
