@@ -64,6 +64,10 @@ def pytest_configure(config):
         backends.install_interpreter()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks
+
+
 def pytest_ignore_collect(collection_path, config):
     elsewhere = simulator_of(collection_path) != config.getoption("--simulator")
     return (elsewhere and collection_path.match("test_*.py")) or None
