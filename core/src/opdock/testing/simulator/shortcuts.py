@@ -1,6 +1,7 @@
 """Spares Triton's interpreter work that changes no result."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -11,6 +12,8 @@ def take_shortcuts(interpreter: Any) -> None:
     # In these releases a type is known never to change once built.
     if interpreter.triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9.")):
         _build_each_type_once(interpreter)
+        _list_builtins_once(interpreter)
+        _pass_over_equal_shapes(interpreter)
 
 
 def _patch_once_per_launch(interpreter: Any) -> None:
@@ -29,6 +32,35 @@ def _patch_once_per_launch(interpreter: Any) -> None:
         original_launch(self, *args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch, launch
+
+
+def _list_builtins_once(interpreter: Any) -> None:
+    """Each launch searches all of `triton.language` for the functions to patch."""
+    is_builtin = interpreter.tl.core.is_builtin
+
+    @functools.cache
+    def names_in(owner: Any) -> list[str]:
+        return [name for name, _ in interpreter.inspect.getmembers(owner, is_builtin)]
+
+    def patch(owner: Any, *rest: Any) -> None:
+        for name in names_in(owner):
+            if is_builtin(member := getattr(owner, name)):  # or this launch has patched it
+                interpreter._patch_attr(owner, name, member, *rest)
+
+    interpreter._patch_builtin = patch
+
+
+def _pass_over_equal_shapes(interpreter: Any) -> None:
+    """Triton builds several shapes to find that two blocks need no broadcast."""
+    semantic, block = interpreter.TritonSemantic, interpreter.tl.block_type
+    original = semantic.broadcast_impl_value
+
+    def broadcast(self: Any, lhs: Any, rhs: Any) -> Any:
+        if type(lhs.type) is type(rhs.type) is block and lhs.type.shape.values == rhs.type.shape.values:
+            return lhs, rhs
+        return original(self, lhs, rhs)
+
+    semantic.broadcast_impl_value = broadcast
 
 
 def _skip_unreported_checks(interpreter: Any) -> None:
@@ -77,6 +109,12 @@ def _build_each_type_once(interpreter: Any) -> None:
     tensor = remembered(fields_of(core.tensor), lambda handle, kind: name_of(kind))
     core.block_type.__init__ = lambda self, element_ty, shape: self.__dict__.update(block(element_ty, shape))
     core.tensor.__init__ = lambda self, handle, type: self.__dict__.update(tensor(None, type), handle=handle)
+    core.block_type.with_element_ty = remembered(
+        core.block_type.with_element_ty, lambda kind, element: (kind.name, element.name)
+    )
+    core.block_type.to_ir = remembered(
+        core.block_type.to_ir, lambda kind, builder: kind.name if builder is interpreter.interpreter_builder else None
+    )
     core._type_for_tuple_values = remembered(
         core._type_for_tuple_values, lambda values, fields=None: None if fields else sizes(values)
     )
