@@ -129,6 +129,7 @@ def test_a_norms_own_method_runs(monkeypatch, fresh_compiler, owner, family, com
     assert "its _norm has been overridden" in {entry.reason for entry in patch(patched).skipped}
 
 
+@pytest.mark.thorough(only="partial-True")
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("act", [torch.relu, functools.partial(F.softplus, beta=2)], ids=["function", "partial"])
 def test_the_function_inside_a_gelu_runs(fresh_compiler, act, compiled):
@@ -171,6 +172,7 @@ CODE = {
 }
 
 
+@pytest.mark.thorough(only="(RMSNorm.forward|rotate_half)-after compiling")
 @pytest.mark.parametrize("when", ["before", "after", "after compiling"])
 @pytest.mark.parametrize("target", CODE)
 def test_new_code_in_a_stock_function_runs(monkeypatch, fresh_compiler, target, when):

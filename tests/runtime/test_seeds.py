@@ -121,7 +121,7 @@ RUNNERS = {
 }
 
 
-@pytest.mark.thorough(only="(reference|backward)-aot_eager|compiled-checkpoint")
+@pytest.mark.thorough(only="aot_eager|compiled-checkpoint")
 @pytest.mark.parametrize(
     ("way", "runner"),
     [

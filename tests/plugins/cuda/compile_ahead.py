@@ -1,9 +1,11 @@
 """Compiles the cuda plugin's kernels for a GPU that is not here, and prints one JSON line for each launch.
 
 Run as a script, without TRITON_INTERPRET: compile_ahead.py FAMILY,... BACKEND ARCH WARP_SIZE SHARED_MEMORY TOKENS...
+With VARIANTS=few, it compiles a kernel again only for another named choice, such as an activation.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -25,6 +27,7 @@ from opdock_cuda import kernels as cuda_kernels
 from opdock_cuda import triton_compat
 
 ONE_OF_EACH = "one variant of each kernel"  # of attention's nine, which take a second each
+_choices = set()
 
 
 class AbsentDriver:
@@ -65,6 +68,10 @@ class CompileOnly(simt.Launch):
     def through_triton(self, tensors):
         if self.case.endswith(ONE_OF_EACH) and (self.constants.get("CHUNKS") or self.constants.get("SOFTMAX") is False):
             return
+        choice = self.kernel.fn, *(value for value in self.constants.values() if isinstance(value, str))
+        if choice in _choices and os.environ.get("VARIANTS") == "few":
+            return
+        _choices.add(choice)
         compiled = self.kernel.run(*tensors, *self.scalars, grid=self.grid, warmup=True, **self.keywords)
         names = self.kernel.arg_names
         in_order = names[len(tensors) + len(self.scalars) :] == list(self.constants)

@@ -80,9 +80,10 @@ def kernels_in_the_source():
     return {f"{module}.{name}" for module, name in defined if name not in named}
 
 
-@pytest.mark.parametrize("end", ENDS)
-def test_every_kernel_compiles_for_hopper(end):
-    launches = compile_for(",".join(TOKENS), *CHIPS["sm_90"], 2048, **with_triton(end))
+@pytest.mark.thorough(only="oldest-all")
+@pytest.mark.parametrize(("end", "variants"), [("newest", "all"), ("oldest", "few"), ("oldest", "all")])
+def test_every_kernel_compiles_for_hopper(end, variants):
+    launches = compile_for(",".join(TOKENS), *CHIPS["sm_90"], 2048, VARIANTS=variants, **with_triton(end))
     assert {launch["triton"] for launch in launches} == {ENDS[end]}
     assert {launch["kernel"] for launch in launches} == kernels_in_the_source()
     assert_fit(launches, CHIPS["sm_90"])

@@ -12,6 +12,8 @@ SLOW = (
     r"(spmm|experts|grouped_mm|rope|norm):(bfloat16:(values|accumulation)|float32:(strides|state)):",
     r"(spmm|experts):float32:\w+:.*(hub|tiles)",
     r"(spmm|sddmm|segment_reduce|experts|grouped_mm|rope|norm|gated_mlp):bfloat16:.*(hub|tiles|ties|wide|many|long)",
+    r"(fused_add_rms_norm|geglu):.*:(wide|many-rows)\]",  # rms_norm's and swiglu's kernels
+    r"cross_entropy:bfloat16:.*:(sum-over-many-classes|widest)\]",  # as in fp32
     r":float32:(opcheck|stream:(?!late))",
     r":compile:|:frozen:.*widest|:sizes:.*(8192|\d{5})",
     r"moe\.(\w*gather|\w*scatter|grouped_mm|experts):float32:sizes",
@@ -29,6 +31,7 @@ def test_cuda_kernels(opdock_case):
 @pytest.mark.thorough(
     only=":(sizes|opcheck|compile|state|strides|nonfinite|device|frozen|stream(?!:late)):|_attention:bfloat16:(?!gradients:edges)"
 )
+@pytest.mark.thorough(only=":(inputs|written|determinism|accumulation):")  # the same aten ops; tests/ops checks these
 @pytest.mark.opdock("reference", case="*:bfloat16:*")
 def test_references_need_only_what_vendors_have(simulator, opdock_case):
     simulator.configure(missing_ops=VENDORS_LACK, host_queue=True, default_stream_is_null=False)
