@@ -152,7 +152,7 @@ def _sort(count: int, bits: int) -> Bound:
     return partial(moe.sort, _ids(count, 2**bits, torch.int32), bits)
 
 
-@_for((100, 8), (2**24, 2), (2**24, 1024), (2**24, 1025), (2**22, 2**20))
+@_for((100, 8), (2**24, 2), (2**24, 1025), (2**24, 2049), (2**22, 2**20))
 def _histogram(count: int, bins: int) -> Bound:
     return partial(moe.histogram, _ids(count, bins, torch.int32), bins)
 

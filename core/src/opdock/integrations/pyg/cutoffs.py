@@ -23,7 +23,7 @@ Work = Literal["messages", "normalised", "attention", "scatter", "softmax"]
 # On an H200 a new graph costs the host 1 to 2 ms. It pays once PyG's step would keep the device busy for that long.
 # A scatter alone saves less.
 _ACCELERATOR: dict[Work, float] = {
-    "messages": 2**27,
+    "messages": 2**28,
     "normalised": 2**27,
     "attention": 2**26,
     "scatter": 2**28,

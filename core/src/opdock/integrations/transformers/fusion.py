@@ -38,7 +38,9 @@ def runs(op: str, module: nn.Module, x: Any, fits: Any) -> bool:
 
     Ask even if they have not: a hook may be gone by the time that a checkpoint runs the module again.
     """
-    is_wanted = bool(fits) and op not in getattr(module, patching.UNFUSED, ())
+    is_wanted = False
+    if fits:  # torch 2.11 cannot trace `bool` of a tuple
+        is_wanted = op not in getattr(module, patching.UNFUSED, ())
     kind = ("cuda" if x.is_cuda else x.device.type) if is_wanted else ""
     if torch.compiler.is_dynamo_compiling():  # an exported program keeps each module's ops apart
         return is_wanted and not patching.is_exporting() and _is_served_alike(op, kind, x.dtype, policy.ambient.policy)

@@ -67,7 +67,7 @@ class _PlainLora:
 def _adapter(module: Any, names: list[str]) -> _Adapted | str:
     """The one active adapter, or why the op cannot stand for it. A look-up in a module is slow, so none is repeated."""
     if len(names) != 1:
-        return "it has several active adapters" * bool(names)
+        return "it has several active adapters" * (len(names) > 0)
     if (name := names[0]) in module.lora_variant:
         return "its adapter is DoRA or another variant"
     base, all_a, all_b, dropout = module.base_layer, module.lora_A, module.lora_B, module.lora_dropout[name]
@@ -161,9 +161,9 @@ def project(owner: nn.Module, x: Any, layers: Sequence[Any]) -> list[Any] | None
     if not fusion.runs(fusion.PROJECTIONS, owner, x, found):
         return None
     weights, biases, of_a, of_b, scales, _ = found
-    absent = [None] * (3 - len(layers))
+    absent, is_cast = [None] * (3 - len(layers)), autocast_dtype(x) is not None
     tensors: list[Any] = [_as_kept(layers[0], x), *weights, *absent, *biases, *absent, *of_a, *absent, *of_b, *absent]
-    return list(llm.multi_linear(*tensors, scale=scales[0], cast_adapters=bool(autocast_dtype(x)))[: len(layers)])
+    return list(llm.multi_linear(*tensors, scale=scales[0], cast_adapters=is_cast)[: len(layers)])
 
 
 def _require_same_values(module: Any, stock: Any) -> None:

@@ -19,7 +19,7 @@ _SIZES = ["rows", "length", "chunks", "tiles_each"]
 _UNCUT_TILES = 4  # a loop this short costs less than the second launch that chunks need
 _PROGRAMS_PER_CORE = 4
 _MAX_CHUNKS = 512
-_MAX_BINS = 1024  # `tl.histogram` takes time in proportion to its bins
+_MAX_BINS = 2048  # `tl.histogram` takes time in proportion to its bins, and atomics on fewer collide
 
 
 @triton.jit
