@@ -20,7 +20,7 @@ from opdock.runtime.selection import policy
 Work = Literal["messages", "normalised", "attention", "scatter", "softmax"]
 
 # The least edges x features at which opdock's ops run, for a graph that is new on each step.
-# On an H200 a new graph costs the host 1 to 2 ms. It pays once PyG's step would keep the device busy for that long.
+# On an H200 a new graph costs the host 1 to 3 ms. It pays once PyG's step would keep the device busy for that long.
 # A scatter alone saves less.
 _ACCELERATOR: dict[Work, float] = {
     "messages": 2**28,

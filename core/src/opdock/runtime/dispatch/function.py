@@ -66,11 +66,11 @@ def _op({signature}):
         _results = _miss({names})
     elif {applies}:
         _results = _apply(_bound, {names})
-    elif _recordings or not _bound.trusted_forward:
+    elif _recordings or not (_forward := _bound.trusted_forward):
         _results = _bound.forward({names})
     else:
         try:
-            _results = _bound.trusted_forward({names})
+            _results = _forward({names})
         except _CompileError:  # of a variant for other pointers; `forward` recovers from it
             _results = _bound.forward({names})
     return {result}

@@ -79,9 +79,9 @@ class AtNodes:
             assert table is not None
             given, operands[place] = operands[place], torch.empty_like(operands[place])
             reorder(table[2], given, operands[place])
-        out = offsets.new_empty(shape, dtype=self.out.dtype)
-        second_out = offsets.new_empty(shape, dtype=second) if second and self.kind != "weighted" else None
-        unrounded = offsets.new_empty(shape, dtype=torch.float32) if self.kind == "split" else None
+        out = offsets.new_empty(size=shape, dtype=self.out.dtype)
+        second_out = offsets.new_empty(size=shape, dtype=second) if second and self.kind != "weighted" else None
+        unrounded = offsets.new_empty(size=shape, dtype=torch.float32) if self.kind == "split" else None
         firsts = offsets.new_empty(self.states, dtype=torch.float32)
         seconds = offsets.new_empty(self.states, dtype=second) if second else None
         if self.chunks:

@@ -82,6 +82,7 @@ class _Backward:
 class NormPlan:
     launch: Launch | _Wide
     needs_copy: bool
+    is_dense: bool = field(repr=False)  # x. Naming a memory format is a twentieth of a small call's time
     rstd_shape: tuple[int, ...] | None = field(repr=False)
     needs_grad_x: bool = field(repr=False)
     backward: _Backward | None = field(repr=False)
@@ -106,7 +107,8 @@ def plan(call: Call, profile: Profile) -> NormPlan | Refusal:
         launch = profile.launch(norm_forward, grid, (layout.rows, *scalars), constants, tile.warps)
     rstd = call.residuals[0]
     backward = _plan_backward(call, profile) if call.needs_grad else None
-    return NormPlan(launch, layout.needs_copy, rstd.shape if rstd else None, call.gradients[0] is not None, backward)
+    rstd_shape, needs_grad_x = rstd.shape if rstd else None, call.gradients[0] is not None
+    return NormPlan(launch, layout.needs_copy, x == x.dense(), rstd_shape, needs_grad_x, backward)
 
 
 def _parts(layout: RowLayout, profile: Profile) -> int:
@@ -144,8 +146,8 @@ def _plan_backward(call: Call, profile: Profile) -> _Backward:
 def rms_norm(
     plan: NormPlan, x: Tensor, weight: Tensor | None, eps: float, offset: float, casting: str
 ) -> tuple[Tensor, Tensor | None]:
-    y = torch.empty_like(x, memory_format=_CONTIGUOUS)
-    rstd = None if plan.rstd_shape is None else x.new_empty(plan.rstd_shape, dtype=torch.float32)
+    y = torch.empty_like(x) if plan.is_dense else torch.empty_like(x, memory_format=_CONTIGUOUS)
+    rstd = None if plan.rstd_shape is None else x.new_empty(size=plan.rstd_shape, dtype=torch.float32)
     plan.launch(x.contiguous() if plan.needs_copy else x, None, weight, y, None, rstd)
     return y, rstd
 
@@ -156,7 +158,7 @@ def fused_add_rms_norm(
     if plan.needs_copy:
         x, residual = packed(x, residual)
     y, total = torch.empty_like(x, memory_format=_CONTIGUOUS), torch.empty_like(x, memory_format=_CONTIGUOUS)
-    rstd = None if plan.rstd_shape is None else x.new_empty(plan.rstd_shape, dtype=torch.float32)
+    rstd = None if plan.rstd_shape is None else x.new_empty(size=plan.rstd_shape, dtype=torch.float32)
     plan.launch(x, residual, weight, y, total, rstd)
     return y, total, rstd
 
@@ -182,7 +184,7 @@ def fused_add_rms_norm_backward(
         step.dots(grad_y, total, weight, rstd, dots)
         dots = dots.sum(1) if dots.shape[1] > 1 else dots
     if step.total:
-        partials = rstd.new_empty((step.main.grid[0], total.shape[-1]))
+        partials = rstd.new_empty(step.main.grid[0], total.shape[-1])
     step.main(grad_y, total, grad_total, weight, rstd, dots, grad_x, partials)
     if step.total and weight is not None:
         grad_weight = torch.empty_like(weight, memory_format=_CONTIGUOUS)
