@@ -145,6 +145,8 @@ def backend(request):
 
     The ops' own tests also run on the C++ kernels, which leave fp16 and some ops to the reference.
     """
+    if request.param is backends.NATIVE:
+        pytest.importorskip("opdock_cpu")
     opdock.set_default(request.param.plugin, strict=request.param is not backends.NATIVE)
     return request.param
 

@@ -207,6 +207,8 @@ def test_compiled_code_runs_the_op_and_follows_the_adapter():
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_holds_pefts_code(strict):
+    if strict and torch.__version__ < "2.8":
+        pytest.skip("this Dynamo does not say that it is exporting")
     program = torch.export.export(layer_of(adapted()[1]), (torch.randn(2, 5, 16),), strict=strict)
     assert "opdock" not in program.graph_module.code
 

@@ -10,10 +10,10 @@ from opdock.integrations.dgl import extremes, graphs, matmuls, ops
 from opdock.integrations.dgl.function import ALL
 from opdock.ops import graph
 from opdock.ops.graph.messages import used
-from opdock.ops.graph.served import has_kernel
 from opdock.ops.indices import INT32_MAX
 from opdock.runtime.base import environment, torch_private
 from opdock.runtime.dispatch.function import autocast_operand
+from opdock.runtime.kernel_lookup import has_kernel
 from opdock.runtime.schema.call import dtype_name
 from opdock.runtime.selection import policy
 

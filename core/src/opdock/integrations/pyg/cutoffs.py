@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from opdock.integrations import patching
-from opdock.ops.graph.served import has_kernel
 from opdock.runtime.base import caches
 from opdock.runtime.base.environment import log, warn_once
 from opdock.runtime.base.torch_private import may_hook_saved_tensors
+from opdock.runtime.kernel_lookup import has_kernel
 from opdock.runtime.selection import policy
 
 Work = Literal["messages", "normalised", "attention", "scatter", "softmax"]
@@ -113,7 +113,7 @@ def _is_below(size: Any, least: int) -> bool:
 
     if hasattr(symbolic_shapes, "guard_or_false"):
         return symbolic_shapes.guard_or_false(size < least)
-    return symbolic_shapes.statically_known_true(size < least)
+    return size < least  # type: ignore[no-any-return]  # torch 2.7 traces no other form
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -7,8 +7,8 @@ from torch import nn
 
 from opdock.integrations import patching
 from opdock.integrations.transformers.guards import is_altered
-from opdock.ops.graph.served import plugin_for
 from opdock.runtime.base import caches, torch_private
+from opdock.runtime.kernel_lookup import plugin_for
 from opdock.runtime.selection import policy
 
 ADD_NORM, NORM_ROPE = "llm.fused_add_rms_norm", "llm.qk_norm_rope"

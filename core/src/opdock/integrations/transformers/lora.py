@@ -112,7 +112,7 @@ def _parts(module: Any, x: Tensor) -> _Adapted | str:
     """Or why the op cannot serve this call."""
     if isinstance(found := _adapter(module, _active(module)), str):
         return found
-    weight, bias, lora_a, lora_b = found[:4]
+    weight, bias, lora_a, lora_b, _, _ = found
     if reason := why_op_declines(llm.lora_linear, x, weight, lora_a, lora_b, bias):
         return reason
     if not _has_usual_dtypes(module, x, weight, lora_a, lora_b):

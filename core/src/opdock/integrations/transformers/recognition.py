@@ -117,13 +117,18 @@ def _patched_class(kind: Kind, verdict: Verdict, strict: bool, restore: Restore)
 
 def _is_launch_bound(x: Any) -> bool:
     """As in decoding, or on a GPU with few tokens. The compiler's own kernels then cost the host the least."""
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
     if not isinstance(x, Tensor) or patching.is_exporting():
         return False
     if x.is_cuda and x.is_floating_point() and x.ndim > 2:
-        return statically_known_true(x.shape[0] * x.shape[1] < _FEWEST_TOKENS) or statically_known_true(x.shape[1] == 1)
-    return any(statically_known_true(size == 1) for size in (x.shape[1:-1] if x.is_floating_point() else x.shape[1:]))
+        return _is_known(x.shape[0] * x.shape[1] < _FEWEST_TOKENS) or _is_known(x.shape[1] == 1)
+    return any(_is_known(size == 1) for size in (x.shape[1:-1] if x.is_floating_point() else x.shape[1:]))
+
+
+def _is_known(condition: Any) -> Any:
+    """Without a guard, but on torch 2.7, which cannot trace that question."""
+    from torch.fx.experimental import symbolic_shapes
+
+    return symbolic_shapes.statically_known_true(condition) if hasattr(symbolic_shapes, "guard_or_false") else condition
 
 
 @functools.cache

@@ -11,12 +11,12 @@ from torch import Tensor
 from opdock.ops.graph import ids, serialization
 from opdock.ops.graph.csr import DST, SRC, Grouping, Sort, Sorted, group, group_both, group_in_order, sort_keys
 from opdock.ops.graph.in_edges import edges_into
-from opdock.ops.graph.served import has_kernel
 from opdock.ops.graph.stream_cache import StreamCached, is_keepable, is_readable
 from opdock.ops.indices import INT32_MAX, owners_of
 from opdock.ops.moe.route import route
 from opdock.runtime.base import environment, torch_private
 from opdock.runtime.execution import assertions
+from opdock.runtime.kernel_lookup import has_kernel
 from opdock.runtime.schema.call import argument_error, dtype_name
 from opdock.runtime.schema.signature import check_choice
 from opdock.runtime.selection import policy
