@@ -38,16 +38,14 @@ class Linears:
 
     def _tensors(self, owner: nn.Module, x: Tensor, layers: Sequence[Any]) -> Any:
         """Their weights, then their biases, if they are all plain. Otherwise None."""
-        weights, biases = [], []
         for layer in layers:
             if type(layer) is not nn.Linear:
                 return None
-            weights.append(layer.weight)
-            biases.append(layer.bias)
-        tensors = weights + [bias for bias in biases if bias is not None]
-        if is_altered(*layers) or not are_plain(x, *tensors) or x.ndim < 2:
+        if is_altered(*layers):  # a hook may be what gives a layer its weight
             return None
-        if self._verdict.reason or self._verdict.why_not_now(owner):
+        weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
+        tensors = weights + [bias for bias in biases if bias is not None]
+        if not are_plain(x, *tensors) or x.ndim < 2 or self._verdict.reason or self._verdict.why_not_now(owner):
             return None
         cast = autocast_dtype(x) if may_autocast(x) else None
         dtype = cast or x.dtype

@@ -39,7 +39,7 @@ def _active(module: Any) -> list[str]:
 
 
 def _applies(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Not where only the base layer runs, nor in a program that is stored, which may get other adapters."""
+    """Not where only the base layer runs, nor in an exported or jit-traced program, which keeps peft's code."""
     if patching.is_exporting() or (not is_dynamo_compiling() and torch_private.jit_tracing()):
         return False
     return not (module.disable_adapters or module.merged) and len(_active(module)) > 0

@@ -124,7 +124,7 @@ def _is_launch_bound(x: Any) -> bool:
     return any(_is_known(size == 1) for size in (x.shape[1:-1] if x.is_floating_point() else x.shape[1:]))
 
 
-def _is_known(condition: Any) -> Any:
+def _is_known(condition: bool) -> bool:
     """Without a guard, but on torch 2.7, which cannot trace that question."""
     from torch.fx.experimental import symbolic_shapes
 
