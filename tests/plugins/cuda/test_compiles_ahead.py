@@ -97,6 +97,7 @@ def test_kernels_fit_the_chip_with_this_triton(chip, family):
 
 
 @pytest.mark.thorough
+@pytest.mark.skipif(not triton_compat.HAS_GLUON, reason="needs Gluon")
 def test_hoppers_head_compiles_with_every_option_and_for_no_new_token_count():
     first, others = (compile_for("other-head", *CHIPS["sm_90"], *tokens) for tokens in ([2048], [1, 17, 3000]))
     assert_fit(first, CHIPS["sm_90"])
