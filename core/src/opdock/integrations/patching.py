@@ -148,7 +148,7 @@ def under_users_mode(module: nn.Module) -> bool:
 
 def as_in_forward(module: nn.Module, name: str, choice: _Choice) -> _Choice:
     """A checkpoint must take the same path when backward runs it again, where `use` and modes may not reach."""
-    if may_hook_saved_tensors():
+    if not is_dynamo_compiling() and may_hook_saved_tensors():
         choices = _checkpointed_choices.setdefault(module, {})
         if in_backward():
             return choices.get(name, choice)  # type: ignore[no-any-return]

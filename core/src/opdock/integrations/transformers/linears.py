@@ -20,7 +20,7 @@ from opdock.integrations.transformers.source import (
 from opdock.integrations.transformers.stock_code import Assumptions, attribute
 from opdock.integrations.transformers.verdicts import Verdict
 from opdock.ops import llm
-from opdock.runtime.dispatch.function import autocast_dtype, may_autocast
+from opdock.runtime.dispatch.function import autocast_dtype
 
 _ACTIVATIONS = {"llm.swiglu": "silu", "llm.geglu": "gelu_tanh"}
 
@@ -47,7 +47,7 @@ class Linears:
         tensors = weights + [bias for bias in biases if bias is not None]
         if not are_plain(x, *tensors) or x.ndim < 2 or self._verdict.reason or self._verdict.why_not_now(owner):
             return None
-        cast = autocast_dtype(x) if may_autocast(x) else None
+        cast = autocast_dtype(x)
         dtype = cast or x.dtype
         for tensor in tensors:
             # In decoding, nn.Linear finds its weight in autocast's cache.

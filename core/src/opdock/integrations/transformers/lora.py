@@ -132,7 +132,7 @@ def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return OTHER_ARGUMENTS
     parts: Any = _parts(self, x)
     reason = parts if isinstance(parts, str) else ""
-    if reason := (not is_dynamo_compiling() and patching.as_in_forward(self, _OP, reason)) or reason:
+    if reason := patching.as_in_forward(self, _OP, reason) or reason:
         return reason
     weight, bias, lora_a, lora_b, scale, dropout = parts
     if dropout is None:

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, fx, nn
-from torch.compiler import is_dynamo_compiling
 
 from opdock.integrations import patching
 from opdock.integrations.transformers import activations, fusion, numerics, tracing
@@ -51,8 +50,8 @@ def _is_computed(node: Any) -> bool:
 
 
 def _is_hooked(activation: Any) -> bool:
-    if activation is _SILU or is_dynamo_compiling():
-        return activation is not _SILU and is_altered(activation)
+    if activation is _SILU:
+        return False
     return patching.as_in_forward(activation, "hooked", found := is_altered(activation)) or found
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from opdock.ops.floats import working_dtype
 from opdock.ops.graph import structure
-from opdock.ops.graph.ids import check_ranges
+from opdock.ops.graph.ids import are_below, check_ranges
 from opdock.ops.graph.stream_cache import StreamCached, is_keepable, is_readable
 from opdock.ops.graph.structure import Graph
 from opdock.ops.indices import owners_of
@@ -117,7 +117,7 @@ class _Snapshot:
     def _check(self, layout: Layout, ends: Tensor) -> None:
         if self._is_index:
             check_ranges("aggregation", ("index", ends[1], layout.num_dst))
-        elif layout.num_src != layout.num_dst or not _are_below(ends, layout.num_dst):
+        elif layout.num_src != layout.num_dst or not are_below(ends, layout.num_dst):
             with _naming_nodes(layout):
                 check_ranges("Graph", ("src", ends[0], layout.num_src), ("dst", ends[1], layout.num_dst))
         self._checked.add(layout)
@@ -219,11 +219,6 @@ def with_loops(ids: Tensor, count: int) -> Tensor:
     """[2, edges] ids less their self-loops, and then one for each of the first nodes. It waits for the device."""
     loops = torch.arange(count, dtype=ids.dtype, device=ids.device)
     return torch.cat([ids[:, torch.ne(*ids.unbind())], loops.expand(2, -1)], 1)
-
-
-def _are_below(ids: Tensor, limit: int) -> bool:
-    least, most = torch.stack(torch.aminmax(ids)).tolist() if ids.numel() else (0, -1)
-    return bool(least >= 0 and most < limit)
 
 
 def _stamp(ids: tuple[Tensor, ...]) -> Any:

@@ -97,8 +97,7 @@ def _forward(call: Call, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     results = outs[0], outs[1], outs[2] if len(outs) > 2 else None
     if rest[6] is None:
         return *results, None, None, None
-    scale, cast_adapters = rest[12:]
-    dtype = x.dtype if cast_adapters else rest[6].dtype
+    scale, dtype = call["scale"], _adapter_dtype(call)
     stacked_a, stacked_b = (cast(torch.cat(rest[start : start + len(outs)]), dtype) for start in (6, 9))
     low = linear(cast(x, dtype), stacked_a)
     for out, (own, matrix) in zip(outs, _by_layer(as_rows(low), stacked_b, outs), strict=True):

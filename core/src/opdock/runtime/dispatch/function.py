@@ -88,7 +88,7 @@ def autocast_dtype(value: Any) -> torch.dtype | None:
     return torch.get_autocast_dtype(device_type) if enabled else None
 
 
-def may_autocast(value: Any) -> bool:
+def _may_autocast(value: Any) -> bool:
     """False in the usual case, which one test settles for all of a call's tensors."""
     if type(value) is not Tensor:
         return True
@@ -257,7 +257,7 @@ def build_function(spec: OpSpec) -> Callable[..., Any]:
         "_output_type": spec.output_type,
         "_ambient": policy.ambient,
         "_policy": policy.current,
-        "_may_autocast": may_autocast,
+        "_may_autocast": _may_autocast,
         "_autocast": autocast_operand,
         "_autocast_each": lambda tensors: nested.each(Tensor, autocast_operand, tensors),
         "_draw_seed": seeds.draw,
