@@ -414,6 +414,8 @@ def test_a_manifest_has_the_table_too(site):
     ("keywords", "message"),
     [
         ({"non_differentiable": ["y"]}, "`non_differentiable` has an unknown output 'y'"),
+        ({"own_inputs": {"y": ["x"]}}, "`own_inputs` has an unknown output 'y'"),
+        ({"own_inputs": {"output0": ["p"]}}, "`own_inputs` has an unknown differentiable input 'p'"),
         ({"argument_dtypes": {"p": [torch.int32]}}, "unknown tensor or dtype parameter 'p'"),
         ({"argument_dtypes": {"x": torch.int32}}, "has torch.int32 for `x`; expected a list"),
         ({"differentiable": [("x", "xs")]}, "cannot share its gradient"),

@@ -207,6 +207,8 @@ def _check_spec(spec: OpSpec, output_count: int) -> None:
     shared = {name for group in spec.differentiable if len(group) > 1 for name in group}
     require(shared.isdisjoint(spec.list_names), "a list of tensors cannot share its gradient in `differentiable`")
     require_known("non_differentiable", spec.non_differentiable, spec.output_names, "output")
+    require_known("own_inputs", spec.own_inputs, spec.output_names, "output")
+    require_known("own_inputs", itertools.chain(*spec.own_inputs.values()), [*spec.gradient_of], "differentiable input")
     if spec.seed is not None:
         seeds = [p.name for p in spec.parameters if p.kind is TENSOR and p.optional and p.default is None]
         require(spec.seed in seeds, f"`seed` is {spec.seed!r}; expected the name of a parameter `Tensor | None = None`")

@@ -276,7 +276,7 @@ def _stamped(op: Any, spec: OpSpec, revision: int) -> Callable[..., Any]:
     """
     functions = spec.reference, *(spec.outputs or {}).values(), *spec.residuals.values(), spec.unread
     declared = spec.result_names, spec.saves, spec.differentiable, spec.non_differentiable, spec.gradients_keep_order
-    facts = revision, declared, spec.backward is None, [_code_of(function) for function in functions]
+    facts = revision, declared, spec.own_inputs, spec.backward is None, [_code_of(function) for function in functions]
     field = f'"definition": {zlib.crc32(repr(facts).encode())}}}'
 
     def call(policy: str, *args: Any) -> Any:
